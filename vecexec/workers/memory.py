@@ -1,0 +1,47 @@
+"""Shared memory without a name, so that nothing is left behind, however a process ends."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import tempfile
+
+
+class Region:
+    """Part of an arena. Pickled for a worker, which has the arena under the same descriptor."""
+
+    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+        self._place = descriptor, offset, size
+        self.buffer = mmap.mmap(descriptor, size, offset=offset)
+
+    def __reduce__(self) -> tuple[type[Region], tuple[int, int, int]]:
+        return Region, self._place
+
+    def release(self) -> None:
+        """Give the pages back while the arena lives on."""
+        with contextlib.suppress(AttributeError, OSError):
+            self.buffer.madvise(mmap.MADV_REMOVE)
+
+
+class Arena:
+    """A sparse file that workers inherit. No offset is used twice, so late writes harm nobody."""
+
+    def __init__(self) -> None:
+        try:
+            self.descriptor = os.memfd_create("vecexec")
+        except (AttributeError, OSError):
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        self.size = 0
+
+    def allocate(self, size: int) -> Region:
+        offset = self.size
+        self.size += size + -size % mmap.ALLOCATIONGRANULARITY
+        os.ftruncate(self.descriptor, self.size)
+        return Region(self.descriptor, offset, size)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
