@@ -1,0 +1,305 @@
+"""`Paths`: stored episodes, as flat arrays and lengths."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from vecexec import checks, export, storage, trees
+from vecexec.table import Table
+from vecexec.trees import Array
+
+_FLAT = ("observations", "actions", "rewards", "env_infos", "agent_infos", "states", "episode_ends")
+_INFOS = ("env_infos", "agent_infos", "reset_infos")
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Paths:
+    """Episodes end to end. Observations and actions nest as their spaces do.
+
+    An info key that is absent on some steps comes with a `_key` mask.
+    """
+
+    # One row per step.
+    observations: Any
+    actions: Any
+    rewards: Array
+    env_infos: dict[Any, Any]
+    agent_infos: dict[Any, Any]
+    states: Any = None  # before each step, with `get_state`
+    episode_ends: Any = None  # after `join_trials`, true on each episode's last step
+    # One row per path.
+    lengths: Array
+    task_ids: Array
+    episode_ids: Array
+    trial_ids: Array
+    positions: Array  # of the episode in its trial
+    seeds: Array
+    terminated: Array
+    truncated: Array
+    final_observations: Any
+    reset_infos: dict[Any, Any]
+    init_state_ids: Any = None  # which of the given initial states
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def _ends(self) -> Array:
+        return np.cumsum(self.lengths)
+
+    @property
+    def _starts(self) -> Array:
+        starts: Array = self._ends - self.lengths
+        return starts
+
+    def _times(self) -> Array:
+        """Each step's index in its path."""
+        times: Array = np.arange(len(self.rewards)) - np.repeat(self._starts, self.lengths)
+        return times
+
+    def _shifted(self, flat: Array, finals: Array) -> Array:
+        following = np.roll(flat, -1, 0)
+        following[self._ends - 1] = finals
+        return following
+
+    @functools.cached_property
+    def next_observations(self) -> Any:
+        """Made on first use. A path's last row is its true final observation."""
+        return trees.apply(self._shifted, self.observations, self.final_observations)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self._path, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Array) -> Paths: ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"index must be below {len(self)} paths, got {index}.")
+            return self._path(operator.index(index) % len(self))
+        if isinstance(index, str):
+            raise TypeError(f"Paths are indexed by number, got {index!r}. Use paths.{index}.")
+        chosen = np.arange(len(self))[index]
+        lengths = self.lengths[chosen]
+        steps = np.arange(lengths.sum()) + np.repeat(self._ends[chosen] - lengths.cumsum(), lengths)
+        fields = self._fields().items()
+        return Paths(**{n: trees.take(v, steps if n in _FLAT else chosen) for n, v in fields})
+
+    def _path(self, i: int) -> dict[str, Any]:
+        steps = slice(self._ends[i] - self.lengths[i], self._ends[i])
+        flat = {name: getattr(self, name) for name in _FLAT}
+        path = {name: trees.take(v, steps) for name, v in flat.items() if v is not None}
+        path["next_observations"] = trees.apply(
+            lambda seen, finals: np.concatenate([seen[1:], finals[i : i + 1]]),
+            path["observations"],
+            self.final_observations,
+        )
+        path["task_id"] = self.task_ids.item(i)
+        path["terminated"], path["truncated"] = self.terminated.item(i), self.truncated.item(i)
+        return path
+
+    def __repr__(self) -> str:
+        if not len(self):
+            return "Paths(0 paths)"
+
+        def brief(tree: Any) -> str:
+            return str(trees.apply(lambda a: f"{a.dtype}{list(a.shape[1:])}", tree)).replace(
+                "'", ""
+            )
+
+        returns = self.returns()
+        infos = ((name, list(getattr(self, name))) for name in _INFOS)
+        return (
+            "\n  ".join(
+                [
+                    f"Paths({len(self)} paths of {len(set(self.task_ids.tolist()))} tasks, "
+                    f"{len(self.rewards)} steps",
+                    f"length {self.lengths.min()} to {self.lengths.max()}, {self.terminated.sum()} "
+                    f"terminated, return {returns.mean():.4g} ± {returns.std():.3g}",
+                    f"observations {brief(self.observations)}, actions {brief(self.actions)}",
+                    *(f"{name}: {', '.join(map(str, keys))}" for name, keys in infos if keys),
+                ]
+            )
+            + ")"
+        )
+
+    def returns(self, discount: float = 1.0) -> Array:
+        """The discounted sum of each path's rewards."""
+        discount = checks.number("discount", discount, 0, 1)
+        rewards = self.rewards if discount == 1 else self.rewards * discount ** self._times()
+        sums: Array = np.add.reduceat(rewards, self._starts)
+        return sums
+
+    def _discount_backwards(self, terms: Array, factor: float) -> Array:
+        """In place: `terms[t] += factor * terms[t + 1]`, from the end of each path."""
+        longest_first = np.argsort(-self.lengths)
+        ends, negated = self._ends[longest_first], -self.lengths[longest_first]
+        for back in range(2, self.lengths.max(initial=0) + 1):
+            steps = ends[: np.searchsorted(negated, -back, "right")] - back
+            terms[steps] += factor * terms[steps + 1]
+        return terms
+
+    def _values(self, name: str, values: Any, size: int, per: str) -> Array:
+        array = trees.to_numpy(values).astype(np.float64)
+        if array.shape != (size,):
+            raise ValueError(f"{name} must have shape ({size},), one per {per}, got {array.shape}.")
+        return array
+
+    def _bootstrap(self, final_values: Any) -> Array:
+        values = self._values("final_values", final_values, len(self), "path")
+        return np.where(self.terminated, 0.0, values)
+
+    def returns_to_go(self, discount: float = 1.0, final_values: Any = None) -> Array:
+        """The discounted return from each step on.
+
+        `final_values`, one per path, stand for what follows a path that has not terminated.
+        """
+        discount = checks.number("discount", discount, 0, 1)
+        terms = self.rewards.astype(np.float64)
+        if final_values is not None:
+            terms[self._ends - 1] += discount * self._bootstrap(final_values)
+        return self._discount_backwards(terms, discount)
+
+    def advantages(
+        self, values: Any, final_values: Any, discount: float = 0.99, gae_lambda: float = 1.0
+    ) -> Array:
+        """GAE for each step, from the values of `observations` and of `final_observations`.
+
+        It bootstraps on truncation and not on termination.
+        """
+        discount = checks.number("discount", discount, 0, 1)
+        gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
+        now = self._values("values", values, len(self.rewards), "step")
+        following = self._shifted(now, self._bootstrap(final_values))
+        errors = self.rewards + discount * following - now
+        return self._discount_backwards(errors, discount * gae_lambda)
+
+    def returns_by_position(self, discount: float = 1.0) -> Array:
+        """The mean return at each position of a trial: the adaptation curve."""
+        means: Array = np.bincount(self.positions, self.returns(discount))
+        return means / np.bincount(self.positions)
+
+    def join_trials(self) -> Paths:
+        """One path per trial. `episode_ends` marks where its episodes end."""
+        if not len(self) or self.episode_ends is not None:
+            return self
+        continues = np.diff(self.positions) == 1
+        for ids in (self.task_ids, self.trial_ids):
+            continues &= ids[1:] == ids[:-1]
+        first = np.flatnonzero(np.r_[True, ~continues])
+        last = np.flatnonzero(np.r_[~continues, True])
+        fields = self._fields()
+        for name in fields.keys() - _FLAT:
+            at_end = name in ("terminated", "truncated", "final_observations")
+            fields[name] = trees.take(fields[name], last if at_end else first)
+        fields["lengths"] = np.add.reduceat(self.lengths, first)
+        fields["episode_ends"] = np.zeros(len(self.rewards), bool)
+        fields["episode_ends"][self._ends - 1] = True
+        return Paths(**fields)
+
+    def by_task(self) -> dict[Any, Paths]:
+        """The paths of each task id, in the order of first appearance."""
+        indices: dict[Any, list[int]] = {}
+        for i, task in enumerate(self.task_ids.tolist()):
+            indices.setdefault(task, []).append(i)
+        return {task: self[chosen] for task, chosen in indices.items()}
+
+    def padded(self) -> dict[str, Any]:
+        """The flat fields as `(paths, T, ...)` arrays, zero past each path's end, and `mask`."""
+        mask = np.arange(self.lengths.max(initial=0)) < self.lengths[:, None]
+
+        def pad(flat: Array) -> Array:
+            make: Any = np.empty if flat.dtype.hasobject else np.zeros
+            result: Array = make((*mask.shape, *flat.shape[1:]), flat.dtype)
+            result[mask] = flat
+            return result
+
+        fields = {name: getattr(self, name) for name in (*_FLAT, "next_observations")}
+        return {n: trees.apply(pad, v) for n, v in fields.items() if v is not None} | {"mask": mask}
+
+    def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
+        """`padded()` as tensors. Floats become `dtype`, by default torch's. Objects stay arrays."""
+        return export.to_torch(self.padded(), device, dtype)
+
+    def to_minari(self, dataset_id: str, env: Any, **metadata: Any) -> Any:
+        """Create a Minari dataset, with the spaces of `env`: an id, an env or an executor."""
+        return export.to_minari(self, dataset_id, env, metadata)
+
+    @staticmethod
+    def concatenate(parts: Iterable[Paths]) -> Paths:
+        """Paths one after the other. Info keys that only some have get masks."""
+        parts = checks.sequence("parts", list(parts))
+        for part in parts:
+            if not isinstance(part, Paths):
+                raise TypeError(f"parts must hold Paths, got {checks.shown(part)}.")
+        fields: dict[str, Any] = {}
+        for name in parts[0]._fields():
+            values = [getattr(part, name) for part in parts]
+            if name in _INFOS:
+                table = Table()
+                for part, infos in zip(parts, values):
+                    table.extend(
+                        Table.of_batch(infos, len(part.rewards if name in _FLAT else part))
+                    )
+                fields[name] = table.build()
+                continue
+            forms = [trees.apply(lambda array: array.shape[1:], value) for value in values]
+            if odd := [form for form in forms if form != forms[0]]:
+                raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
+            fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
+        return Paths(**fields)
+
+    def save(self, file: storage.File, *, drop: Iterable[str] = ()) -> None:
+        """Write an npz file without pickles, whole or not at all.
+
+        `drop` names infos to leave out: "key", "env_infos/key/inner", or all of "env_infos".
+        """
+        fields = self._fields()
+        for name in [drop] if isinstance(drop, str) else drop:
+            infos = {key: fields[key] for key in _INFOS}
+            parts = name.split("/")
+            routes = [parts] if parts[0] in _INFOS else [[key, *parts] for key in _INFOS]
+            found = [route for route in routes if _has(self._fields(), route)]
+            if not found:
+                known = sorted({str(key) for each in infos.values() for key in each})
+                raise ValueError(f"drop must name info keys, which are {known}, got {name!r}.")
+            for field, *route in found:
+                fields[field] = _without(fields[field], route)
+        storage.save(file, fields)
+
+    @staticmethod
+    def load(file: storage.File) -> Paths:
+        """Read what `save` wrote, in this release or an earlier one. Nothing is unpickled."""
+        with storage.reading(file):
+            paths = Paths(**storage.load(file))
+            for name, value in paths._fields().items():
+                rows = paths.lengths.sum() if name in _FLAT else len(paths)
+                trees.apply(functools.partial(_check_rows, name, rows), value)
+        return paths
+
+
+def _check_rows(name: str, rows: int, array: Array) -> None:
+    if len(array) != rows:
+        raise ValueError(f"{name} has {len(array)} rows instead of {rows}")
+
+
+def _has(tree: Any, route: list[str]) -> bool:
+    entries = tree.items() if isinstance(tree, dict) else ()
+    return not route or any(str(k) == route[0] and _has(v, route[1:]) for k, v in entries)
+
+
+def _without(infos: dict[Any, Any], route: list[str]) -> dict[Any, Any]:
+    if len(route) > 1:
+        return {k: _without(v, route[1:]) if str(k) == route[0] else v for k, v in infos.items()}
+    return {k: v for k, v in infos.items() if route and str(k) not in (route[0], f"_{route[0]}")}

@@ -1,0 +1,1 @@
+"""One collection loop, and the samplers that plan episodes for it."""
