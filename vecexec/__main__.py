@@ -1,0 +1,3 @@
+from vecexec.cli import main
+
+raise SystemExit(main())

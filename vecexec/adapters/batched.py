@@ -1,0 +1,141 @@
+"""Gymnasium's natively vectorized envs and EnvPool, as `Batched` envs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecexec import machine, trees
+from vecexec.engine import registry
+from vecexec.engine.recipe import Batched
+from vecexec.protocols import BatchedEnv
+from vecexec.trees import Array
+
+
+class _WholeBatch:
+    """A vector env that steps all of its rows, and resets each one step after its end."""
+
+    def __init__(self, env: Any, max_episode_steps: int | None) -> None:
+        if env.metadata.get("autoreset_mode") != AutoresetMode.NEXT_STEP:
+            raise ValueError(f"{env} must have autoreset_mode NEXT_STEP, got {env.metadata}.")
+        self.env = env
+        self.single_observation_space = env.single_observation_space
+        self.single_action_space = env.single_action_space
+        self.max_episode_steps = max_episode_steps
+        self._actions = env.action_space.sample()  # rows that are not asked for need some too
+        self._ended = self._restarted = np.zeros(env.num_envs, bool)
+
+    def step(self, rows: Array, actions: Any) -> Any:
+        whole = len(rows) == len(self._ended)
+        if not whole:
+            actions = trees.apply(lambda old, new: _put(old, rows, new), self._actions, actions)
+        self._latest = result = self.env.step(actions)
+        self._restarted, self._ended = self._ended, result[2] | result[3]
+        return result if whole else trees.take(result, rows)
+
+    def reset(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
+        restarted, self._restarted = self._restarted, np.zeros_like(self._restarted)
+        if seeds[0] is None and options[0] is None and restarted[rows].all():
+            return trees.take((self._latest[0], self._latest[4]), rows)
+        if len(rows) < len(restarted):
+            raise ValueError(f"{self.env} cannot reset some rows only, got {rows.tolist()}.")
+        if any(repr(each) != repr(options[0]) for each in options):
+            raise ValueError(f"{self.env} takes the same reset options for all of its rows.")
+        self._ended = self._restarted
+        return self.env.reset(seed=seeds[0], options=options[0])
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _put(old: Array, rows: Array, new: Array) -> Array:
+    result = old.astype(new.dtype)
+    result[rows] = new
+    return result
+
+
+class BatchedGymnasium(Batched):
+    """The `vector_entry_point` of a Gymnasium id. `kwargs` go to `gymnasium.make_vec`.
+
+    Its rows share one random stream and reset by themselves. See docs/batched.md for the limits.
+    """
+
+    _seeds_rows = False
+    _resets_rows = False
+
+    def __init__(self, env_id: str, **kwargs: Any) -> None:
+        self._spec, self._kwargs = registry.find(env_id), kwargs
+        if self._spec.vector_entry_point is None:
+            raise ValueError(f"env_id must have a vector_entry_point, but {env_id!r} has none.")
+
+    def _build(self, size: int, limit: int | None) -> BatchedEnv:
+        kwargs = dict(self._kwargs)
+        own = kwargs.get("max_episode_steps", self._spec.max_episode_steps)
+        if limit is not None and (own is None or limit < own):
+            kwargs["max_episode_steps"] = limit  # it must end by itself what we would truncate
+        return _WholeBatch(
+            gymnasium.make_vec(self._spec, size, "vector_entry_point", **kwargs), own
+        )
+
+
+class _Pool:
+    """EnvPool steps and resets any rows, but takes their seeds only when it is made."""
+
+    def __init__(self, env_id: str, size: int, kwargs: dict[str, Any]) -> None:
+        self._id, self._size = env_id, size
+        self._kwargs = {"num_threads": min(size, machine.threads()), **kwargs}
+        self._make(np.random.randint(2**31, size=size).tolist())
+        self.single_observation_space = self.pool.observation_space
+        self.single_action_space = self.pool.action_space
+        self.max_episode_steps = self.pool.config["max_episode_steps"]
+
+    def _make(self, seeds: list[int]) -> None:
+        import envpool
+
+        self.pool = envpool.make_gymnasium(
+            self._id, num_envs=self._size, seed=seeds, **self._kwargs
+        )
+
+    def _infos(self, infos: dict[str, Any]) -> dict[str, Any]:
+        """Without the indices into this pool, which would differ between layouts."""
+        return {key: value for key, value in infos.items() if key not in ("env_id", "players")}
+
+    def reset(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
+        if any(options):
+            raise ValueError(f"EnvPool takes no reset options, got {next(filter(None, options))}.")
+        given = [seed % 2**31 for seed in seeds if seed is not None]
+        if len(given) == self._size:
+            self.close()
+            self._make(given)
+        elif given:
+            raise ValueError("EnvPool takes seeds only for all of its rows at once.")
+        observations, infos = self.pool.reset(rows.astype(np.int32))
+        return observations, self._infos(infos)
+
+    def step(self, rows: Array, actions: Any) -> Any:
+        *result, infos = self.pool.step(actions, rows.astype(np.int32))
+        return *result, self._infos(infos)
+
+    def close(self) -> None:
+        self.pool.close()
+
+
+class BatchedEnvPool(Batched):
+    """An EnvPool env. `kwargs` go to `envpool.make`.
+
+    It has no tasks, and takes no seed per episode. See docs/batched.md for the limits.
+    """
+
+    _seeds_rows = False
+
+    def __init__(self, env_id: str, **kwargs: Any) -> None:
+        if taken := sorted(kwargs.keys() & {"num_envs", "batch_size", "seed", "env_seed"}):
+            raise ValueError(f"{taken[0]} is set by the executor or sampler, got it for EnvPool.")
+        self._id, self._kwargs = env_id, kwargs
+
+    def _build(self, size: int, limit: int | None) -> BatchedEnv:
+        return _Pool(self._id, size, self._kwargs)

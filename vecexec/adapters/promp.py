@@ -1,0 +1,251 @@
+"""Drop-in replacements for ProMP's executors and `MetaSampler`."""
+
+from __future__ import annotations
+
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec import checks, trees
+from vecexec.executor import BaseExecutor
+from vecexec.layout import Unusable
+from vecexec.sampling.base import Seeded
+from vecexec.sampling.context import Act, Context
+from vecexec.sampling.loop import Loop
+from vecexec.sampling.plan import Lane, Plan, actors
+from vecexec.table import Table
+from vecexec.trees import Array
+from vecexec.workers.team import Workers, log
+
+_PATH_KEYS = ("observations", "actions", "rewards", "env_infos", "agent_infos")
+
+
+class _MetaExecutor(BaseExecutor):
+    """Lists with one entry per env. An env that is done is reset in the same step.
+
+    After a step, `final_observations` has the last observation of each episode that ended (None
+    for the other envs), `truncated` says which of those did not terminate by themselves, and
+    `restarted` which were lost with a worker.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        meta_batch_size: int,
+        envs_per_task: int,
+        max_path_length: int,
+        seed: int | None,
+        **settings: Any,
+    ) -> None:
+        self.meta_batch_size = checks.integer("meta_batch_size", meta_batch_size)
+        if seed is None:  # so that np.random.seed reproduces a run
+            seed = int.from_bytes(np.random.bytes(16), "little")
+        # ProMP's envs often declare float32 and return float64, which ProMP passes on.
+        super().__init__(
+            env, meta_batch_size, envs_per_task, max_path_length, seed=seed, native=True, **settings
+        )
+        self.final_observations: list[Any] = [None] * self.num_envs
+        self.truncated = np.zeros(self.num_envs, bool)
+        self.restarted = np.zeros(self.num_envs, bool)
+
+    def _observations(self) -> list[Any]:
+        return list(self._fleet.observations.rows(self._observe()))
+
+    def reset(self) -> list[Any]:
+        nothing = [None] * self.num_envs
+        with self._fleet.lock:
+            self._reset(list(range(self.num_envs)), nothing, nothing)
+            return self._observations()
+
+    def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
+        """Return `(obs, rewards, dones, env_infos)`."""
+        fleet = self._fleet
+        if not fleet.actions.simple:
+            rows = checks.sequence("actions", actions, self.num_envs)
+            actions = fleet.actions.join(rows)
+        with fleet.lock:
+            self._step_async(actions, raw_infos=True)
+            outcome, board = fleet.step_wait(), fleet.board
+            self.final_observations = self._final_observations(outcome.reset_rows).tolist()
+            self.truncated = board.truncated.copy()
+            self.restarted = np.zeros(self.num_envs, bool)
+            self.restarted[outcome.lost] = True
+            dones = board.terminated | board.truncated
+            return self._observations(), board.rewards.tolist(), dones, outcome.infos.rows()
+
+
+class MetaIterativeEnvExecutor(_MetaExecutor):
+    """ProMP's executor with every env in the calling process."""
+
+    def __init__(
+        self,
+        env: Any,
+        meta_batch_size: int,
+        envs_per_task: int,
+        max_path_length: int,
+        *,
+        seed: int | None = None,
+        set_task: Any = None,
+    ) -> None:
+        super().__init__(
+            env, meta_batch_size, envs_per_task, max_path_length, seed, set_task=set_task
+        )
+
+    @property
+    def envs(self) -> list[Any]:
+        self._fleet.check_open()
+        return list(self._fleet.local.block.envs)
+
+    @property
+    def ts(self) -> Array:
+        return self.timesteps
+
+    def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
+        """Any number of tasks that divides `num_envs`, each for an equal block of envs."""
+        tasks = checks.sequence("tasks", tasks)
+        if len(tasks) == self.num_tasks or mask is not None:
+            return super().set_tasks(tasks, mask)
+        width, rest = divmod(self.num_envs, len(tasks))
+        if rest:
+            raise ValueError(
+                f"set_tasks got {len(tasks)} tasks, but their number must divide "
+                f"num_envs={self.num_envs}."
+            )
+        with self._fleet.lock:
+            self._fan_out(dict(enumerate(tasks)), width)
+            self._tasks = [
+                tasks[row // width] for row in range(0, self.num_envs, self.envs_per_task)
+            ]
+
+
+class MetaParallelEnvExecutor(_MetaExecutor):
+    """ProMP's executor over workers. `set_task`, `timeout` and `restarts` are `Executor`'s."""
+
+    def __init__(
+        self,
+        env: Any,
+        meta_batch_size: int,
+        envs_per_task: int,
+        max_path_length: int,
+        *,
+        workers: Workers = "auto",
+        seed: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(
+            env, meta_batch_size, envs_per_task, max_path_length, seed, workers=workers, **settings
+        )
+
+    def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
+        observations, rewards, dones, infos = super().step(actions)
+        return observations, rewards, dones.tolist(), infos
+
+
+class _EveryRow:
+    """Shows a ProMP policy all rows at every step, with a row always meaning the same env."""
+
+    def __init__(self, policy: Any, tasks: int, width: int) -> None:
+        self._policy, self._tasks, self._width = policy, tasks, width
+        self._seen: Array | None = None
+        self.seconds = 0.0
+
+    def __call__(self, obs: Array, ctx: Context) -> Act:
+        tasks, width = self._tasks, self._width
+        rows = ctx.task * width + ctx.episode % width
+        start = time.perf_counter()
+        if self._seen is None:
+            if hasattr(self._policy, "reset"):
+                self._policy.reset(dones=[True] * tasks)
+            # Rows that never run show their task's first observation.
+            self._seen = obs[np.searchsorted(ctx.task, np.arange(tasks))].repeat(width, 0)
+        self._seen = self._seen.astype(np.result_type(self._seen, obs))
+        self._seen[rows] = obs
+        actions, infos = self._policy.get_actions(
+            list(self._seen.reshape(tasks, width, *obs.shape[1:]).copy())
+        )
+        self.seconds += time.perf_counter() - start
+        for name, nested in (("actions", actions), ("agent infos", infos or actions)):
+            if (sizes := [len(each) for each in nested]) != [width] * tasks:
+                raise Unusable(
+                    f"{name} must have {width} rows for each of {tasks} tasks, got {sizes}"
+                )
+        flat = [info for each in infos or () for info in each]
+        extras = Table.of_rows([flat[row] for row in rows.tolist()]).build() if flat else None
+        return Act(np.concatenate([trees.to_numpy(each) for each in actions])[rows], extras)
+
+
+class MetaSampler(Seeded):
+    """ProMP's sampler. Keyword arguments go to its executor, `vec_env`."""
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        rollouts_per_meta_task: int,
+        meta_batch_size: int,
+        max_path_length: int,
+        envs_per_task: int | None = None,
+        parallel: bool = False,
+        **settings: Any,
+    ) -> None:
+        checks.function(
+            "policy.get_actions", getattr(policy, "get_actions", None), "get_actions(obs)"
+        )
+        self.env, self.policy, self.parallel = env, policy, parallel
+        self.batch_size = checks.integer("rollouts_per_meta_task", rollouts_per_meta_task)
+        self.envs_per_task = self.batch_size if envs_per_task is None else envs_per_task
+        self.meta_batch_size, self.max_path_length = meta_batch_size, max_path_length
+        self.total_timesteps_sampled = 0
+        if not parallel and (found := sorted(settings.keys() & {"workers", "timeout", "restarts"})):
+            raise ValueError(f"{found[0]} needs subprocesses, got parallel=False.")
+        executor = MetaParallelEnvExecutor if parallel else MetaIterativeEnvExecutor
+        self.vec_env = executor(
+            env, meta_batch_size, self.envs_per_task, max_path_length, **settings
+        )
+        self._team = self.vec_env._fleet
+        self._loop = Loop(self._team)
+        super().__init__(self._team.root)
+
+    def update_tasks(self) -> None:
+        """Give the envs new tasks from `env.sample_tasks`."""
+        instance = hasattr(self.env, "sample_tasks") and not isinstance(self.env, type)
+        tasks = (self.env if instance else self.vec_env).sample_tasks(self.meta_batch_size)
+        self.vec_env.set_tasks(
+            checks.sequence("sample_tasks(n)", tasks, self.meta_batch_size, "task")
+        )
+
+    def obtain_samples(
+        self, log: bool = False, log_prefix: str = ""
+    ) -> OrderedDict[int, list[dict[str, Any]]]:
+        """Return `rollouts_per_meta_task` paths for each task index."""
+        tasks, width, start = self.meta_batch_size, self.envs_per_task, time.perf_counter()
+        policy = _EveryRow(self.policy, tasks, width)
+        lanes = [
+            Lane(task, range(row, self.batch_size, width), slot=task * width + row)
+            for task in range(tasks)
+            for row in range(min(width, self.batch_size))
+        ]
+        fleet = self._loop.fleet
+        with fleet.lock:
+            self._loop.start(Plan(actors=actors((policy, None)), num_tasks=tasks, key=self._key()))
+            try:
+                recording = self._loop.run(lanes)
+            finally:
+                fleet.expire()
+            paths = recording.paths(recording.index(), *self._layouts(), 1)
+            self._calls += 1
+        self.total_timesteps_sampled += len(paths.rewards)
+        if log:
+            _report(log_prefix, policy.seconds, time.perf_counter() - start - policy.seconds)
+        result: OrderedDict[int, list[dict[str, Any]]] = OrderedDict((k, []) for k in range(tasks))
+        for path in paths:
+            result[path["task_id"]].append({key: path[key] for key in _PATH_KEYS})
+        return result
+
+
+def _report(prefix: str, policy_time: float, env_time: float) -> None:
+    log.info("%sPolicyExecTime %.6f", prefix, policy_time)
+    log.info("%sEnvExecTime %.6f", prefix, env_time)

@@ -1,0 +1,99 @@
+"""The engine as a Stable-Baselines3 `VecEnv`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from vecexec.engine import compat
+from vecexec.errors import EnvError
+from vecexec.executor import Executor
+
+__all__ = ["SB3VecEnv"]
+
+
+class SB3VecEnv(VecEnv):  # type: ignore[misc]
+    """Takes `Executor`'s arguments but `autoreset_mode`. That executor is `self.executor`."""
+
+    def __init__(self, env: Any, *args: Any, **kwargs: Any) -> None:
+        if "autoreset_mode" in kwargs:
+            raise TypeError("autoreset_mode cannot be given: a VecEnv resets in the same step.")
+        self.executor = executor = Executor(env, *args, **kwargs)
+        super().__init__(
+            executor.num_envs, executor.single_observation_space, executor.single_action_space
+        )
+
+    def set_tasks(self, tasks: Sequence[Any], mask: Any = None) -> None:
+        self.executor.set_tasks(tasks, mask)
+
+    def reset(self) -> Any:
+        executor, fleet = self.executor, self.executor._fleet
+        options = [each or None for each in self._options]
+        with fleet.lock:
+            self.reset_infos = executor._reset(
+                list(range(self.num_envs)), self._seeds, options
+            ).rows()
+            self._reset_seeds()
+            self._reset_options()
+            return fleet.observations.batch(executor._observe())
+
+    def step_async(self, actions: Any) -> None:
+        with self.executor._fleet.lock:
+            self.executor._step_async(actions, raw_infos=True)
+
+    def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
+        executor, fleet = self.executor, self.executor._fleet
+        with fleet.lock:
+            outcome, board = fleet.step_wait(), fleet.board
+            infos = outcome.infos.rows()
+            for info, cut in zip(infos, (board.truncated & ~board.terminated).tolist()):
+                info["TimeLimit.truncated"] = cut
+            finals = executor._final_observations(outcome.reset_rows)
+            for row, info in zip(outcome.reset_rows, outcome.reset_infos.rows()):
+                infos[row]["terminal_observation"] = finals[row]
+                self.reset_infos[row] = info
+            for row in outcome.lost:
+                infos[row]["restarted"] = True
+            observations = fleet.observations.batch(executor._observe())
+            dones = board.terminated | board.truncated
+            return observations, board.rewards.astype(np.float32), dones, infos
+
+    def _ask(self, indices: Any, doing: str, function: Any, *args: Any) -> list[Any]:
+        rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        ascending = sorted(set(rows))
+        results = dict(
+            zip(ascending, self.executor._fleet.apply(ascending, doing, function, *args))
+        )
+        return [results[row] for row in rows]
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        try:
+            return self._ask(indices, attr_name, compat.attribute, attr_name)
+        except EnvError as error:
+            if error.original_type == "AttributeError":  # as callers of a VecEnv expect
+                raise AttributeError(error.original_message) from error
+            raise
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._ask(None, "has_attr", compat.has_attribute, attr_name))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        rows = sorted({range(self.num_envs)[index] for index in self._get_indices(indices)})
+        self.executor._set_attr(rows, attr_name, [value] * len(rows))
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any
+    ) -> list[Any]:
+        return self._ask(indices, method_name, compat.call, method_name, args, kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return self._ask(indices, "env_is_wrapped", compat.is_wrapped, wrapper_class)
+
+    def get_images(self) -> list[Any]:
+        return list(self.executor.render())
+
+    def close(self) -> None:
+        self.executor.close()

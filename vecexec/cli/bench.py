@@ -1,0 +1,45 @@
+"""`vecexec bench`: time a user's env, and recommend `workers` and `num_envs`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from vecexec import checks, machine
+from vecexec.cli import timing
+from vecexec.cli.demo import factory_of
+from vecexec.workers.team import log
+
+
+def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
+    sizes = sorted({checks.integer("--num-envs", size) for size in num_envs})
+    rounds = checks.integer("--rounds", rounds)
+    factory = functools.partial(timing.prepared, factory_of(env))
+    workers = (0, "auto", machine.cores())
+    columns: dict[str, dict[str, Any]] = {}
+    speeds: dict[tuple[int, Any], float] = {}
+    log.addFilter(lambda record: "would be faster" not in record.getMessage())  # we say so below
+    print(f"Timing {len(sizes)} batch sizes on {timing.environment()}", flush=True)
+    for size in sizes:
+        with contextlib.ExitStack() as stack:
+            envpool_id = env if isinstance(env, str) else None
+            found = timing.contenders(
+                stack, factory, size, workers=workers, peers=peers, envpool_id=envpool_id
+            )
+            rates = timing.interleave(found, rounds, 0.1)
+        bare = rates.pop(timing.BARE)
+        column: dict[str, Any] = {"bare loop, steps per second": f"{np.median(bare):,.0f}"}
+        column |= {name: timing.Ratio.of(each, bare) for name, each in rates.items()}
+        columns[f"{size} envs"] = column
+        for each in workers:
+            speeds[size, each] = column[f"vecexec workers={each}"].median
+    print("\nRatios to the bare loop: median ± half the interquartile range\n")
+    print(timing.markdown(columns))
+    # The fewest envs and processes that come within 5% of the best.
+    size, choice = next(
+        key for key, speed in speeds.items() if speed >= 0.95 * max(speeds.values())
+    )
+    print(f"\nRecommended: workers={choice!r}, num_envs={size} ({speeds[size, choice]:.2f}x bare)")

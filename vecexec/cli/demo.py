@@ -1,0 +1,107 @@
+"""`vecexec demo`: one meta-batch, with other physics and other policy weights in each task."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from vecexec import tasks as hooks
+from vecexec.engine import compat, registry
+from vecexec.envs.family import quiet_mujoco
+from vecexec.sampling.context import Context
+from vecexec.sampling.sampler import Sampler
+from vecexec.workers.team import Workers
+
+TASKS, EPISODES, STEPS, HIDDEN = 8, 16, 200, 32
+
+
+def mlp(obs: Any, ctx: Context) -> Any:
+    """`ctx.params` has each task's weights. BLAS would round differently for each batch size."""
+    x = obs.reshape(len(obs), -1) if isinstance(obs, np.ndarray) else np.ones((len(ctx.t), 1))
+    for weights in ctx.params:
+        x = np.tanh(np.einsum("ri,rio->ro", x[:, : weights.shape[1]], weights[ctx.task]))
+    x += 0.3 * ctx.normal(x.shape[1])
+    space = ctx.action_space
+    if isinstance(space, spaces.Discrete):
+        return x.argmax(1) + space.start
+    return np.clip(x.reshape(-1, *space.shape), space.low, space.high).astype(space.dtype)
+
+
+def make_quietly(factory: Any) -> Any:
+    if importlib.util.find_spec("mujoco") is None:
+        return factory()
+    with quiet_mujoco():
+        return factory()
+
+
+def factory_of(env: Any) -> Any:
+    make = functools.partial(gymnasium.make, registry.find(env)) if isinstance(env, str) else env
+    return functools.partial(make_quietly, make)
+
+
+def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:
+    """Tasks that suit the env, their names, and the hook for them."""
+    scales = np.linspace(0.6, 1.4, TASKS).tolist()
+    bare = getattr(env, "unwrapped", env)
+    if compat.has_attribute(env, "sample_tasks"):
+        drawn = list(compat.attribute(env, "sample_tasks")(TASKS))
+        return drawn, [str(task)[:60] for task in drawn], None
+    if hasattr(getattr(bare, "model", None), "body_mass"):
+        tasks = [{"body_mass": scale, "body_inertia": scale} for scale in scales]
+        return tasks, [f"mass and inertia x {scale:.2f}" for scale in scales], hooks.scale_mujoco
+    if name := next((name for name in ("length", "l") if hasattr(bare, name)), None):
+        lengths = [getattr(bare, name) * scale for scale in scales]
+        names = [f"pole length {length:.2f}" for length in lengths]
+        return [{name: length} for length in lengths], names, hooks.set_attributes
+    return [{}] * TASKS, ["the env as it is built"] * TASKS, hooks.set_attributes
+
+
+def run(env: Any, workers: Workers, out: str | None) -> None:
+    if out is not None and not os.path.isdir(os.path.dirname(out) or "."):
+        raise ValueError(f"--out must be in a folder that exists, got {out!r}.")
+    if env is None:
+        env = "HalfCheetah-v5" if importlib.util.find_spec("mujoco") else "CartPole-v1"
+        if env == "CartPole-v1":
+            print("MuJoCo is not installed (the `mujoco` extra), so this demo uses CartPole-v1.")
+    factory = factory_of(env)
+    try:
+        example = factory()
+    except gymnasium.error.Error as error:
+        raise ValueError(f"cannot make {env}: {error}") from error
+    np.random.seed(0)
+    tasks, names, hook = _family(example)
+    observations, actions = map(compat.space, (example.observation_space, example.action_space))
+    steps = min(STEPS, compat.time_limit(example) or STEPS)
+    getattr(example, "close", lambda: None)()
+    if not isinstance(actions, spaces.Box | spaces.Discrete):
+        raise ValueError(f"the demo's policy needs Box or Discrete actions, got {actions}.")
+    inputs = min(256, spaces.flatdim(observations)) if isinstance(observations, spaces.Box) else 1
+    shapes = [(inputs, HIDDEN), (HIDDEN, spaces.flatdim(actions))]
+    weights = [np.random.normal(0, shape[0] ** -0.5, (TASKS, *shape)) for shape in shapes]
+
+    with Sampler(
+        factory, mlp, max_path_length=steps, workers=workers, seed=0, set_task=hook
+    ) as sampler:
+        print(
+            f"{getattr(env, '__name__', env)}: {TASKS} tasks x {EPISODES} episodes, "
+            f"workers={workers}, subprocesses: {len(sampler.worker_pids)}",
+            flush=True,
+        )
+        start = time.perf_counter()
+        paths = sampler.sample(EPISODES, tasks=tasks, params=weights, progress=True)
+        seconds = time.perf_counter() - start
+    print("task    return")
+    for task, some in paths.by_task().items():
+        print(f"{task:4}  {some.returns().mean():8.2f}  {names[task]}")
+    total = len(paths.rewards)
+    print(f"{total:,} steps in {seconds:.2f} s: {total / seconds:,.0f} steps per second")
+    if out is not None:
+        paths.save(out)
+        print(f"Saved to {out}. Read it with vecexec.Paths.load.")

@@ -1,0 +1,58 @@
+"""What our meta envs share."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from vecexec import checks
+
+
+class TaskFamily:
+    """A subclass gives `_draw(rng)`, and keeps its task in `_task`."""
+
+    _task: Any
+
+    def _draw(self, rng: np.random.Generator) -> Any:
+        raise NotImplementedError
+
+    def sample_tasks(self, n: int, seed: int | np.random.Generator | None = None) -> list[Any]:
+        """`n` tasks, from `seed` or else from `np.random`. The env's own stream is not touched."""
+        rng = np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
+        return [self._draw(rng) for _ in range(checks.integer("n", n))]
+
+    def get_task(self) -> Any:
+        return copy.deepcopy(self._task)
+
+
+def vector(task: Any, size: int) -> Any:
+    array = np.array(task, np.float64)
+    if array.shape != (size,):
+        raise ValueError(f"task must be {size} numbers, got {checks.shown(task)}.")
+    return array
+
+
+def fields(task: Any, known: Mapping[str, float]) -> dict[str, float]:
+    """A dict task, with the defaults `known` for what it leaves out."""
+    if not isinstance(task, Mapping) or not task.keys() <= known.keys():
+        raise ValueError(
+            f"task must be a dict with keys of {list(known)}, got {checks.shown(task)}."
+        )
+    return {name: float(task.get(name, default)) for name, default in known.items()}
+
+
+@contextlib.contextmanager
+def quiet_mujoco() -> Iterator[None]:
+    """While loading Gymnasium's models, about which MuJoCo warns and writes a log file."""
+    import mujoco
+
+    previous = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)

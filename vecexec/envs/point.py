@@ -1,0 +1,86 @@
+"""2-D point navigation, one by one and batched. The two agree bit for bit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+
+from vecexec.envs.family import TaskFamily, vector
+from vecexec.trees import Array
+
+_REACH = 0.1  # per step and axis
+
+
+class _Plane(TaskFamily):
+    def __init__(self, start_noise: float) -> None:
+        self.start_noise = start_noise
+        self.single_observation_space = Box(-np.inf, np.inf, (2,), np.float64)
+        self.single_action_space = Box(-_REACH, _REACH, (2,), np.float64)
+
+    def _draw(self, rng: np.random.Generator) -> Array:
+        return rng.uniform(-0.5, 0.5, 2)
+
+    def _start(self, rng: np.random.Generator) -> Array:
+        return rng.uniform(-self.start_noise, self.start_noise, 2)
+
+
+class PointNavigation(_Plane, gymnasium.Env[Array, Array]):
+    """A point moves by the action, clipped to ±0.1, and is rewarded with minus its distance to a
+    goal that it cannot see. A task is the goal, drawn from [-0.5, 0.5]². Episodes start within
+    `start_noise` of the origin, and never end by themselves.
+    """
+
+    def __init__(self, start_noise: float = 0.0) -> None:
+        super().__init__(start_noise)
+        self.observation_space = self.single_observation_space
+        self.action_space = self.single_action_space
+        self._task = np.zeros(2)
+        self._position = np.zeros(2)
+
+    def set_task(self, task: Any) -> None:
+        self._task = vector(task, 2)
+
+    def reset(
+        self, *, seed: int | None = None, options: Any = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._position = self._start(self.np_random) if self.start_noise else np.zeros(2)
+        return self._position.copy(), {}
+
+    def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        self._position += np.clip(action, -_REACH, _REACH)
+        distance = np.sqrt(np.square(self._position - self._task).sum())
+        return self._position.copy(), -distance, False, False, {}
+
+
+class BatchedPointNavigation(_Plane):
+    """`n` rows of `PointNavigation`, for `vecexec.Batched`."""
+
+    def __init__(self, n: int, start_noise: float = 0.0) -> None:
+        super().__init__(start_noise)
+        self._task = np.zeros((n, 2))
+        self._positions = np.zeros((n, 2))
+        self._rngs: dict[int, np.random.Generator] = {}
+
+    def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        self._task[rows] = [vector(task, 2) for task in tasks]
+
+    def reset(self, rows: Array, seeds: Sequence[int | None], options: Any) -> tuple[Array, Any]:
+        self._positions[rows] = 0.0
+        for row, seed in zip(rows.tolist(), seeds) if self.start_noise else ():
+            if seed is not None or row not in self._rngs:
+                self._rngs[row] = np.random.default_rng(seed)
+            self._positions[row] = self._start(self._rngs[row])
+        return self._positions[rows], {}
+
+    def step(self, rows: Array, actions: Array) -> tuple[Array, Array, Array, Array, Any]:
+        which = slice(None) if len(rows) == len(self._positions) else rows
+        self._positions[which] += np.clip(actions, -_REACH, _REACH)
+        positions = self._positions[which]
+        squares = np.square(positions - self._task[which])
+        never = np.zeros(len(rows), bool)
+        return positions, -np.sqrt(squares[:, 0] + squares[:, 1]), never, never, {}

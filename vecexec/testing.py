@@ -1,0 +1,196 @@
+"""Finding what would break the library's guarantees in a user's env."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from vecexec import checks, trees, wire
+from vecexec.engine.fleet import Fleet
+from vecexec.engine.recipe import Hooks, Recipe
+from vecexec.engine.shard import DISABLED
+from vecexec.errors import EnvError, VecExecError
+from vecexec.protocols import TaskHook
+
+__all__ = ["Finding", "check_env"]
+
+_FIXES = {
+    "rebuild": "Pass a factory that builds the env from scratch, holds no open file, lock or "
+    "connection, and whose modules a fresh interpreter can import.",
+    "error": "Mend the env, or pass tasks if it cannot run without one.",
+    "seed": "In reset, call super().reset(seed=seed), and draw only from self.np_random "
+    "or np.random.",
+    "state": "In reset, restore everything that step changes.",
+    "task": "Make set_task replace all that reset and step read of a task, and do not draw a new "
+    "task in reset.",
+    "spaces": "Declare the shape, dtype and bounds that the env really returns.",
+}
+_SEEDS = (11, 12, 13)
+
+
+class Finding(NamedTuple):
+    kind: str  # "rebuild", "error", "seed", "state", "task" or "spaces"
+    problem: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"[{self.kind}] {self.problem}\n    Fix: {self.fix}"
+
+
+def _finding(kind: str, problem: str) -> Finding:
+    return Finding(kind, problem, _FIXES[kind])
+
+
+def _same(a: Any, b: Any) -> bool:
+    try:
+        np.testing.assert_equal(a, b)
+    except AssertionError:
+        return False
+    return True
+
+
+class _Probe:
+    """A new env, run through the engine with the same actions in every episode."""
+
+    def __init__(self, recipe: Recipe, steps: int, root: int = 0, workers: int = 0) -> None:
+        self.fleet = Fleet(recipe, root, workers)
+        self._steps = steps
+
+    def set_task(self, task: Any) -> _Probe:
+        if task is not None:
+            self.fleet.edit([0], None, [wire.freeze(task, "each of tasks")], key=0)
+        return self
+
+    def episode(self, seed: int) -> list[Any]:
+        """Each observation, with the reward that came with it."""
+        fleet, space = self.fleet, self.fleet.description.action_space
+        assert space is not None
+        space.seed(seed)
+        fleet.reset([0], [seed], [None])
+        trace = [(self._observation(), 0.0)]
+        while len(trace) <= self._steps and not (fleet.board.terminated | fleet.board.truncated)[0]:
+            actions = fleet.actions.split_actions(fleet.actions.join([space.sample()]), 1)
+            fleet.step_async(actions, DISABLED)
+            fleet.step_wait()
+            trace.append((self._observation(), float(fleet.board.rewards[0])))
+        return trace
+
+    def _observation(self) -> Any:
+        arrays = trees.snapshot(self.fleet.board.observations)
+        return next(iter(self.fleet.observations.rows(arrays)))
+
+    def episodes(self, count: int = len(_SEEDS)) -> list[Any]:
+        return [self.episode(seed) for seed in range(_SEEDS[0], _SEEDS[0] + count)]
+
+
+def _outside(space: Space[Any], observation: Any) -> bool:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return not space.contains(observation)
+
+
+def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
+    first = new()
+    description = first.fleet.description
+    yield from (_finding("rebuild", n) for n in description.warnings)
+    if description.observation_space is None or description.action_space is None:
+        yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
+        return
+    if tasks is None:
+        try:
+            tasks = list(first.fleet.call([0], "sample_tasks", 4)[0])
+        except EnvError as error:
+            if "no attribute 'sample_tasks'" not in error.original_message:
+                raise
+    task = tasks[0] if tasks else None
+
+    reference = first.set_task(task).episodes()
+    seen = (observation for episode in reference for observation, _ in episode)
+    for observation in seen:
+        if _outside(description.observation_space, observation):
+            space = description.observation_space
+            yield _finding("spaces", f"The observation {observation!r} is not in {space}.")
+            break
+
+    # Another root gives the constructor other random numbers, as another slot does.
+    repeatable = _same(reference, new(root=1).set_task(task).episodes())
+    if not repeatable:
+        yield _finding(
+            "seed", "Two new envs gave different episodes for one seed and the same actions."
+        )
+    elif not _same(reference, first.episodes()):
+        problem = (
+            "An env that had run before gave other episodes than a new one, for the same seeds."
+        )
+        # A generator that was seeded once, in the constructor, looks like any other state.
+        streams = first.fleet.local.block.envs[0]
+        streams = getattr(getattr(streams, "unwrapped", streams), "__dict__", {})
+        own = any(
+            isinstance(value, np.random.Generator | np.random.RandomState) and name != "_np_random"
+            for name, value in streams.items()
+        )
+        yield _finding("seed" if own else "state", problem)
+        repeatable = False
+
+    try:
+        remote = new(workers=1).set_task(task).episodes()
+    except (VecExecError, TypeError) as error:
+        yield _finding("rebuild", f"The env does not work in a worker: {_headline(error)}")
+    else:
+        if repeatable and not _same(reference, remote):
+            yield _finding("rebuild", "In a worker the env gives other episodes than here.")
+
+    others = [other for other in tasks or () if not _same(other, task)]
+    if others and repeatable:
+        # Enough episodes for tasks that differ only in their odds.
+        count = max(len(_SEEDS), 100 // len(reference[0]))
+        before = first.episodes(count)
+        if all(_same(before, first.set_task(other).episodes(count)) for other in others):
+            yield _finding("task", f"{len(others) + 1} different tasks gave the same episodes.")
+        elif not _same(reference, first.set_task(task).episodes()):
+            yield _finding("task", "A task gave other episodes after other tasks had been set.")
+
+
+def _headline(error: Exception) -> str:
+    return str(error).split("\n")[0]
+
+
+def check_env(
+    env: Any,
+    *,
+    tasks: Sequence[Any] | None = None,
+    set_task: TaskHook | None = None,
+    steps: int = 50,
+) -> list[Finding]:
+    """Run `env` here and in a worker, and return what is wrong with it: nothing, if all is well.
+
+    `tasks` default to some from the env's `sample_tasks`. Episodes last at most `steps`.
+    """
+    steps = checks.integer("steps", steps)
+    tasks = None if tasks is None else checks.sequence("tasks", tasks)
+    probes: list[_Probe] = []
+    found: list[Finding] = []
+
+    def new(**kwargs: int) -> _Probe:
+        probes.append(_Probe(recipe, steps, **kwargs))
+        return probes[-1]
+
+    try:
+        recipe = Recipe(env, 1, None, Hooks(set_task))
+    except TypeError as error:
+        if not hasattr(env, "step"):
+            raise
+        return [_finding("rebuild", str(error))]
+    try:
+        found.extend(_findings(new, tasks))
+    except EnvError as error:
+        unusable = not error.original_type and "observation" in str(error)
+        found.append(_finding("spaces" if unusable else "error", _headline(error)))
+    finally:
+        for probe in probes:
+            probe.fleet.close()
+    return found
