@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from vecexec import checks, seeding, wire
 from vecexec.engine.fleet import Fleet, Outcome, warn
 from vecexec.engine.recipe import Hooks, Recipe
-from vecexec.engine.shard import NEXT_STEP, SAME_STEP
+from vecexec.engine.shard import DISABLED, NEXT_STEP, SAME_STEP
 from vecexec.errors import EnvError
 from vecexec.layout import Unusable
 from vecexec.protocols import TaskHook
@@ -118,7 +118,8 @@ class BaseExecutor:
     def _step_async(self, actions: Any, raw_infos: bool = False) -> None:
         fleet = self._fleet
         fleet.begin()
-        fleet.check_ready(self._mode)
+        if fleet.due is not None or self._mode == DISABLED:
+            fleet.check_ready(self._mode)
         try:
             arrays = fleet.actions.split_actions(actions, self.num_envs)
         except Unusable as error:
@@ -130,9 +131,12 @@ class BaseExecutor:
     def _final_observations(self, rows: list[int]) -> Array:
         """An object array with the last observation of the episodes that ended in `rows`."""
         finals = np.empty(self.num_envs, object)
-        if rows:
-            arrays = [array.take(rows, 0) for array in self._fleet.board.finals]
-            for row, observation in zip(rows, self._fleet.observations.rows(arrays)):
+        layout, arrays = self._fleet.observations, self._fleet.board.finals
+        if layout.simple and layout.numeric:
+            for row in rows:
+                finals[row] = arrays[0][row].copy()
+        elif rows:
+            for row, observation in zip(rows, layout.rows([a.take(rows, 0) for a in arrays])):
                 finals[row] = observation
         return finals
 

@@ -85,7 +85,8 @@ class Layout:
         self.declared = space is not None
         self.leaves: list[Leaf] = []
         self._template = self._visit(space, (), cast)
-        self.simple = self._template == 0
+        self.simple = self._template == 0  # one leaf, not nested
+        self.numeric = not any(leaf.dtype.hasobject for leaf in self.leaves)
 
     def _visit(self, space: Space[Any] | None, path: Path, cast: bool) -> Any:
         if isinstance(space, spaces.Dict):
@@ -113,7 +114,7 @@ class Layout:
 
     def batch(self, arrays: Sequence[Array], tuples: bool = True) -> Any:
         """Leaves as users see them. Irregular ones become tuples, as in Gymnasium, if `tuples`."""
-        if self.simple and not arrays[0].dtype.hasobject:
+        if self.simple and self.numeric:
             return arrays[0]
         batched: list[Any] = list(arrays)
         for i, (leaf, array) in enumerate(zip(self.leaves, arrays)):
@@ -141,6 +142,10 @@ class Layout:
 
     def split_actions(self, actions: Any, rows: int) -> list[Array]:
         """Check a batch of actions. They keep their dtype, as they do in `SyncVectorEnv`."""
+        if self.simple and type(actions) is np.ndarray and actions.dtype.kind in "biuf":
+            shape = actions.shape
+            if shape[1:] == self.leaves[0].shape and shape[:1] == (rows,):
+                return [actions]
         arrays = []
         for leaf in self.leaves:
             value = leaf.find(actions, "actions") if leaf.path else actions

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec import trees
+from vecexec import records, trees
 from vecexec.trees import SCALARS, Array
 
 Path = tuple[Any, ...]
@@ -21,6 +21,8 @@ Key = tuple[Path, str, tuple[int, ...]]  # where, dtype or one of the next two, 
 OBJECT, NODE = "object", "dict"
 # A byte per row that says whether it has a value (absent past its end), and those values.
 Columns = dict[Key, tuple[bytearray, Any]]
+# The only column of a table whose rows are packed. It holds their form and their bytes.
+_PACKED: Any = "packed"
 
 _ABSENT: Any = type("Absent", (), {})()
 _PERMUTE_IN_PLACE = 1 << 17  # bytes
@@ -39,19 +41,18 @@ def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
 
 
 def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> None:
-    everywhere = b"\1" * len(rows)
     for name in dict.fromkeys(chain.from_iterable(rows)):
         path = (*prefix, name)
         values = [row.get(name, _ABSENT) for row in rows]
-        types = set(map(type, values))
-        if len(types) == 1 and (dtype := SCALARS.get(types.pop())):
+        if (dtype := SCALARS.get(type(values[0]))) and len(set(map(type, values))) == 1:
             try:
-                data = bytearray(np.array(values, dtype))
+                columns[path, dtype, ()] = (
+                    bytearray(b"\1" * len(rows)),
+                    bytearray(np.array(values, dtype)),
+                )
+                continue
             except OverflowError:
                 pass
-            else:
-                columns[path, dtype, ()] = bytearray(everywhere), data
-                continue
         kinds = list(map(_kind, values))
         for kind in filter(None, dict.fromkeys(kinds)):
             mask = bytearray([other == kind for other in kinds])
@@ -98,8 +99,22 @@ class Table:
     @classmethod
     def of_rows(cls, rows: Sequence[dict[Any, Any]]) -> Table:
         table = cls(len(rows))
-        _gather(table.columns, (), rows)
+        if packed := records.pack(rows):
+            table.columns[_PACKED] = packed  # type: ignore[assignment]
+        else:
+            _gather(table.columns, (), rows)
         return table
+
+    def _unpacked(self) -> Columns:
+        if _PACKED in self.columns:
+            arrays, size = self._unpack(False), self.size
+            self.size, self.columns = 0, {}
+            self.append(size, arrays.items())
+        return self.columns
+
+    def _unpack(self, masks: bool) -> dict[Any, Array]:
+        packed: Any = self.columns[_PACKED]
+        return records.unpack(packed[0], self.size, packed[1], masks)
 
     @classmethod
     def opaque(cls, rows: list[dict[Any, Any]]) -> Table:
@@ -152,10 +167,23 @@ class Table:
         values += data
 
     def extend(self, other: Table) -> Table:
-        for key, (mask, data) in other.columns.items():
+        self._unpacked()
+        for key, (mask, data) in other._unpacked().items():
             self._grow(key, mask, data)
         self.size += other.size
         return self
+
+    def adopt(self, size: int, columns: Columns) -> None:
+        """`extend`, for columns that nobody else holds."""
+        mine = self.columns
+        if not self.size:
+            self.columns = columns
+        elif _PACKED in mine and _PACKED in columns and mine[_PACKED][0] == columns[_PACKED][0]:
+            mine[_PACKED][1].extend(columns[_PACKED][1])
+        elif mine or columns:
+            self.extend(Table(size, columns))
+            return
+        self.size += size
 
     def append(self, size: int, arrays: Iterable[tuple[Any, Array]]) -> None:
         """Add `size` rows, given as named arrays."""
@@ -178,7 +206,7 @@ class Table:
         """
         result = Table(len(order))
         holes = bool(self.columns) and len(order) > 0 and order.min() < 0
-        for key in list(self.columns):
+        for key in list(self._unpacked()):
             present, data = self.columns.pop(key) if consume else self.columns[key]
             count = present.count(1)
             if count == self.size and not holes:
@@ -193,7 +221,7 @@ class Table:
 
     def rows(self) -> list[dict[Any, Any]]:
         rows: list[dict[Any, Any]] = [{} for _ in range(self.size)]
-        for key, (present, data) in self.columns.items():
+        for key, (present, data) in self._unpacked().items():
             path = key[0]
             where = list(compress(range(self.size), present))
             values: Any = [{} for _ in where] if key[1] == NODE else _values(key, len(where), data)
@@ -209,28 +237,28 @@ class Table:
 
         A key that some rows lack gets a `_key` mask. With `all_masks`, every key does.
         """
-        kinds: dict[Path, list[Key]] = {}
-        for key in self.columns:
-            kinds.setdefault(key[0], []).append(key)
         size = self.size
+        if _PACKED in self.columns:
+            return self._unpack(all_masks)
+        everywhere = b"\1" * size
         nodes: dict[Path, dict[Any, Any]] = {(): {}}
-        for path, keys in kinds.items():
-            parent = nodes.get(path[:-1])
-            if parent is None:  # it is a dict in some rows only, and was kept as objects
+        for key, (present, data) in self.columns.items():
+            path, dtype, _ = key
+            parent = nodes.get(path[:-1])  # None under what is a dict in some rows only
+            name, whole = path[-1], present == everywhere
+            if parent is None or (not whole and name in parent):
                 continue
-            key = keys[0]
-            present, data = self.columns[key]
-            whole = present.count(1) == size
+            keys = [key] if whole else [other for other in self.columns if other[0] == path]
             mask = np.ndarray(size, bool, present) if whole else self._mask(present)
-            if key[1] == NODE and len(keys) == 1:
-                parent[path[-1]] = nodes[path] = {}
+            if dtype == NODE and len(keys) == 1:
+                parent[name] = nodes[path] = {}
             elif whole:
-                parent[path[-1]] = _values(key, size, data)
+                parent[name] = _values(key, size, data)
             else:
-                parent[path[-1]], mask = self._widen(keys)
-                whole = bool(mask.all())
+                parent[name], mask = self._widen(keys)
+                whole = not all_masks and bool(mask.all())
             if all_masks or not whole:
-                parent.setdefault(f"_{path[-1]}", mask)
+                parent.setdefault(f"_{name}", mask)
         return nodes[()]
 
     def _widen(self, keys: list[Key]) -> tuple[Array, Array]:

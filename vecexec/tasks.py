@@ -30,7 +30,8 @@ def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dic
     """The first values of everything that this or an earlier task has named."""
     if not isinstance(task, Mapping):
         raise TypeError(f"a task for {hook} must be a dict, got {checks.shown(task)}.")
-    originals: dict[str, Any] = vars(env).setdefault(f"_before_{hook}", {})
+    originals: dict[str, Any] = getattr(env, f"_before_{hook}", {})
+    setattr(env, f"_before_{hook}", originals)
     for name in task:
         if name not in originals:
             originals[name] = copy.deepcopy(getattr(*_split(target, name)))

@@ -68,13 +68,14 @@ class _MetaExecutor(BaseExecutor):
             actions = fleet.actions.join(rows)
         with fleet.lock:
             self._step_async(actions, raw_infos=True)
-            outcome, board = fleet.step_wait(), fleet.board
-            self.final_observations = self._final_observations(outcome.reset_rows).tolist()
+            infos, ended, _, lost = fleet.step_wait()
+            board = fleet.board
+            self.final_observations = self._final_observations(ended).tolist()
             self.truncated = board.truncated.copy()
             self.restarted = np.zeros(self.num_envs, bool)
-            self.restarted[outcome.lost] = True
+            self.restarted[lost] = True
             dones = board.terminated | board.truncated
-            return self._observations(), board.rewards.tolist(), dones, outcome.infos.rows()
+            return self._observations(), board.rewards.tolist(), dones, infos.rows()
 
 
 class MetaIterativeEnvExecutor(_MetaExecutor):

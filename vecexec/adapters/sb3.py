@@ -47,15 +47,15 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         executor, fleet = self.executor, self.executor._fleet
         with fleet.lock:
-            outcome, board = fleet.step_wait(), fleet.board
-            infos = outcome.infos.rows()
+            table, ended, reset_infos, lost = fleet.step_wait()
+            board, infos = fleet.board, table.rows()
             for info, cut in zip(infos, (board.truncated & ~board.terminated).tolist()):
                 info["TimeLimit.truncated"] = cut
-            finals = executor._final_observations(outcome.reset_rows)
-            for row, info in zip(outcome.reset_rows, outcome.reset_infos.rows()):
+            finals = executor._final_observations(ended)
+            for row, info in zip(ended, reset_infos.rows()):
                 infos[row]["terminal_observation"] = finals[row]
                 self.reset_infos[row] = info
-            for row in outcome.lost:
+            for row in lost:
                 infos[row]["restarted"] = True
             observations = fleet.observations.batch(executor._observe())
             dones = board.terminated | board.truncated

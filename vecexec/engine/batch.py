@@ -11,7 +11,7 @@ from vecexec import checks, seeding, trees, wire
 from vecexec.engine.block import Block, Description, Edit, shapes
 from vecexec.errors import USER_ERRORS
 from vecexec.layout import Unusable
-from vecexec.table import Table
+from vecexec.table import Columns, Table
 from vecexec.trees import Array
 from vecexec.workers.host import PULSE
 
@@ -40,17 +40,17 @@ class Batch(Block):
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         return super().apply([0], doing, request) * len(rows)
 
-    def _store(self, rows: Array | slice, size: int, observations: Any, infos: Any) -> Table:
+    def _store(self, rows: Array | slice, size: int, observations: Any, infos: Any) -> Columns:
         for leaf, array in zip(self.observations.leaves, self.board.observations):
             value = leaf.find(observations, "the observation") if leaf.path else observations
             array[rows] = leaf.observed(value, (size,))
         if not infos:
-            return Table(size)
+            return {}
         if not isinstance(infos, Mapping):
             raise Unusable(f"the infos must be a dict of arrays, got {checks.shown(infos)}")
-        return Table.of_batch(infos, size)
+        return Table.of_batch(infos, size).columns
 
-    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Table:
+    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Columns:
         index = np.array(rows)
         with self.calling(rows[0], "reset"):
             if seeds[0] is not None:
@@ -58,10 +58,12 @@ class Batch(Block):
             observations, infos = self.envs[0].reset(index.copy(), seeds, options)
             return self._store(index, len(rows), observations, infos)
 
-    def step(self, rows: Array | None, actions: list[Array]) -> Table:
+    def step(
+        self, rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Columns, list[int]]:
         board, size = self.board, len(actions[0])
         if not size and self.recipe.resets_rows:  # the other kind resets its rows in a step
-            return Table()
+            return {}, []
         where = slice(None) if rows is None else rows
         callers = seeding.installed()
         try:  # as `calling` does, without the cost of a generator
@@ -78,7 +80,8 @@ class Batch(Block):
                 if value.shape != (size,):
                     raise Unusable(f"{name} must have shape ({size},), got {value.shape}")
                 array[where] = value
-            return self._store(where, size, observations, infos)
+            ended = (board.terminated | board.truncated).nonzero()[0].tolist()
+            return self._store(where, size, observations, infos), ended
         except USER_ERRORS as error:
             first = 0 if rows is None or not size else int(rows[0])
             raise self.blame(first, "step", error) from error

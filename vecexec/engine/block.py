@@ -16,7 +16,7 @@ from vecexec.engine.board import Board
 from vecexec.engine.recipe import Recipe
 from vecexec.errors import USER_ERRORS, EnvError
 from vecexec.layout import Layout, Unusable
-from vecexec.table import Table
+from vecexec.table import Columns
 from vecexec.trees import Array
 from vecexec.workers.host import PULSE
 
@@ -48,7 +48,6 @@ class Block(abc.ABC):
     board: Board
     observations: Layout
     actions: Layout
-    raw_infos = False  # whether the step's caller wants one dict per env, not columns
 
     def __init__(self, recipe: Recipe, share: range) -> None:
         self.recipe = recipe
@@ -121,9 +120,14 @@ class Block(abc.ABC):
         """
 
     @abc.abstractmethod
-    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Table:
+    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Columns:
         """Return the infos."""
 
     @abc.abstractmethod
-    def step(self, rows: Array | None, actions: list[Array]) -> Table:
-        """Return the infos. The flags on the board have been cleared."""
+    def step(
+        self, rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Columns, list[int]]:
+        """Return the infos, and the rows that ended. The flags on the board have been cleared.
+
+        With `raw_infos`, the caller wants the infos as one dict per env in the end.
+        """

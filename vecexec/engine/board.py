@@ -18,7 +18,7 @@ _ALIGN = 64
 def pack(array: Array) -> Any:
     """Built-in types, which pickle several times quicker than arrays."""
     if not array.dtype.hasobject:
-        return array.dtype.str, array.shape, bytearray(array.data)
+        return array.dtype.str, array.shape, array.tobytes()
     values = array.tolist()
     kinds = {(v.dtype, v.shape) if type(v) is np.ndarray and v.ndim else None for v in values}
     if len(kinds) == 1 and None not in kinds and not values[0].dtype.hasobject:
@@ -28,7 +28,7 @@ def pack(array: Array) -> Any:
 
 def unpack(packed: Any) -> Array:
     if type(packed) is tuple:
-        return np.ndarray(packed[1], packed[0], packed[2])
+        return np.ndarray(packed[1], packed[0], bytearray(packed[2]))
     return trees.objects(unpack(packed["rows"]) if type(packed) is dict else packed)
 
 
@@ -63,7 +63,7 @@ class Board:
         half = len(leaves) // 2
         self.observations, self.finals = leaves[:half], leaves[half:]
         unshared = [a.dtype.hasobject or not self._shared for a in arrays]
-        self._carried = [array for array, carry in zip(arrays, unshared) if carry]
+        self.carried = [array for array, carry in zip(arrays, unshared) if carry]
         self._carried_always = sum(unshared[: len(arrays) - half])
 
     def part(self, rows: range) -> Board:
@@ -73,8 +73,8 @@ class Board:
 
     def export(self, finals: bool) -> list[Any]:
         """What must travel on the pipe, as it is not in shared memory."""
-        return [pack(a) for a in self._carried[: None if finals else self._carried_always]]
+        return [pack(a) for a in self.carried[: None if finals else self._carried_always]]
 
     def receive(self, exported: list[Any]) -> None:
-        for array, packed in zip(self._carried, exported):
+        for array, packed in zip(self.carried, exported):
             array[...] = unpack(packed)

@@ -14,18 +14,31 @@ Reset = Callable[..., tuple[Any, Any]]
 Step = Callable[[Any], tuple[Any, Any, Any, Any, Any]]
 
 
+_MISSING = object()
+
+
+def _own(env: Any, name: str, default: Any = None) -> Any:
+    """An attribute that is not forwarded from an inner env.
+
+    Not through `__dict__`: once that is touched, CPython reads the env's attributes more slowly.
+    """
+    try:
+        return object.__getattribute__(env, name)
+    except AttributeError:
+        return default
+
+
 def layers(env: Any) -> Iterator[Any]:
     """The env and those that it wraps, outermost first."""
     while hasattr(env, "step"):
         yield env
-        fields = getattr(env, "__dict__", {})
-        env = fields.get("env", fields.get("_wrapped_env"))
+        env = _own(env, "env", _own(env, "_wrapped_env"))
 
 
 def owner(env: Any, name: str) -> Any:
     """The outermost layer that itself has the attribute `name`, or None."""
     for layer in layers(env):
-        if hasattr(type(layer), name) or name in getattr(layer, "__dict__", ()):
+        if hasattr(type(layer), name) or _own(layer, name, _MISSING) is not _MISSING:
             return layer
     return next((layer for layer in layers(env) if hasattr(layer, name)), None)
 
@@ -58,7 +71,7 @@ def _owner_or_env(env: Any, name: str) -> Any:
 
 
 def time_limit(env: Any) -> int | None:
-    limits = (getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in layers(env))
+    limits = (_own(layer, "_max_episode_steps") for layer in layers(env))
     return min(filter(None, limits), default=None)
 
 
@@ -93,6 +106,13 @@ def _keywords(reset: Any) -> frozenset[str] | None:
         return None
     anything = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return None if anything and "seed" not in parameters else frozenset(parameters)
+
+
+def bypass_checks(env: Any) -> None:
+    """Let steps skip the two checking wrappers of `gymnasium.make`, whose job the engine does."""
+    for layer in reversed(list(layers(env))):
+        if type(layer) in (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker):
+            layer.step = layer.env.step
 
 
 def bind(env: Any) -> tuple[Reset, Step]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +25,11 @@ from vecexec.workers.team import Call, Team, Workers, log
 _TIMED_STEPS = 200
 
 
-class Outcome(NamedTuple):
-    """What a step gives besides the board."""
-
-    infos: Table  # one row per stepped env
-    reset_rows: list[int]
-    reset_infos: Table
-    lost: list[int]  # rows whose episode was lost with a worker
+# What a step gives besides the board: the infos of the stepped envs, the rows that were reset,
+# their infos, and the rows whose episode was lost with a worker.
+Outcome = tuple[Table, list[int], Table, list[int]]
+# A member, its part of the batch, and which of its rows those are (None for all).
+Cut = tuple[int, slice, Array | None]
 
 
 def agree(descriptions: Sequence[Description], starts: Iterable[int]) -> Description:
@@ -83,9 +81,12 @@ class Fleet(Team):
         self._journal: dict[int, dict[str | None, bytes]] = {}
         self._stale: set[int] = set()  # rows that may not hold the task in the journal
         self._last: tuple[list[Array], Array] | None = None  # for `restarts`
+        self._whole: list[Cut] = [
+            (m, slice(s.start, s.stop), None) for m, s in enumerate(self.shares)
+        ]
         self._all = np.ones(self.size, bool)
         self.due: Array | None = self._all  # the envs that need a reset before they step
-        self._stepping: tuple[list[Call], list[int], Array | None, float] | None = None
+        self._stepping: tuple[list[Call], list[Cut], Array | None, float] | None = None
         self._speedups: list[float] | None = [] if len(self.shares) > self.here else None
         self._start()
 
@@ -103,7 +104,7 @@ class Fleet(Team):
         self._prepare("attach", {m: self._attachment(m) for m in members})
         self._prepare("edit", {m: (self._history(self.shares[m]),) for m in members})
         if self._last is not None:
-            last = {m: trees.take(self._last, self._slices[m]) for m in members}
+            last = {m: trees.take(self._last, self._whole[m][1]) for m in members}
             self._prepare("take_over", last)
         for member in members:
             generations[member] += 1
@@ -119,7 +120,6 @@ class Fleet(Team):
         held.region = held.pool._share(size) if held.pool else None
         self.board = Board(self.observations, self.size, held.region and held.region.buffer)
         self._parts = [self.board.part(share) for share in self.shares]
-        self._slices = [slice(share.start, share.stop) for share in self.shares]
 
     def _attachment(self, member: int) -> tuple[Any, ...]:
         generation = self._generations[member]
@@ -136,7 +136,7 @@ class Fleet(Team):
             for name, data in self._journal.get(row, {}).items()
         ]
 
-    def _split(self, rows: Sequence[int] | Array) -> Iterator[tuple[int, int, slice]]:
+    def _split(self, rows: Sequence[int]) -> Iterator[tuple[int, int, slice]]:
         """For each member with some of the ascending `rows`: it, its first row, and which."""
         cuts = [0, *(bisect.bisect_left(rows, start) for start in self._starts[1:]), len(rows)]
         for member, start in enumerate(self._starts):
@@ -146,9 +146,10 @@ class Fleet(Team):
         seeding.install(seeding.installed())
 
     def begin(self, resetting: bool = False) -> None:
-        if self._stepping is not None and not resetting and not self.closed:
-            raise StateError("A step is under way. Call step_wait(), or reset() to drop it.")
-        self._stepping = None
+        if self._stepping is not None:
+            if not resetting and not self.closed:
+                raise StateError("A step is under way. Call step_wait(), or reset() to drop it.")
+            self._stepping = None
         super().begin()
 
     def expire(self) -> None:
@@ -225,7 +226,7 @@ class Fleet(Team):
         infos = Table()
         results = self._gather([self.send(m, "reset", a, plain=True) for m, a in args.items()])
         for member, (columns, exported) in zip(args, results):
-            infos.extend(Table(len(args[member][0]), columns))
+            infos.adopt(len(args[member][0]), columns)
             self._parts[member].receive(exported)
         self._remember()
         self.due = due if due is None else self._marked(due, rows, False)
@@ -248,47 +249,60 @@ class Fleet(Team):
         self, actions: list[Array], mode: str, rows: Array | None = None, raw_infos: bool = False
     ) -> None:
         """Start to step the ascending `rows`, or all envs."""
-        start = time.perf_counter()
-        plain = not any(array.dtype.hasobject for array in actions)
+        start = perf_counter()
         due, self.due = self.due, self._all
-        calls, sizes = [], []
-        for member, first, cut in self._split(range(self.size) if rows is None else rows):
-            whole = cut.stop - cut.start == len(self.shares[member])
-            some = None if rows is None or whole else rows[cut] - first
-            if self.is_local(member):
-                mine = [a[cut].copy() if plain else trees.snapshot(a[cut]) for a in actions]
-                args = some, mine
-            else:
+        cuts = self._whole if rows is None else self._some(rows)
+        plain = self.actions.numeric
+        calls = []
+        for member, cut, some in cuts:
+            if member >= self.here:
                 args = some if some is None else pack(some), [pack(a[cut]) for a in actions]
-            calls.append(self.send(member, "step", (*args, mode, raw_infos), plain=plain))
-            sizes.append(cut.stop - cut.start)
-        self._stepping = calls, sizes, due, time.perf_counter() - start
+                calls.append(self.send(member, "step", (*args, mode, raw_infos), plain))
+            else:
+                mine = [a[cut].copy() if plain else trees.snapshot(a[cut]) for a in actions]
+                calls.append(Call(member, "step", (some, mine, mode, raw_infos)))
+        if not self.here:
+            seeding.install(seeding.installed())  # see _split
+        self._stepping = calls, cuts, due, perf_counter() - start
+
+    def _some(self, rows: Array) -> list[Cut]:
+        return [
+            (
+                member,
+                cut,
+                None if cut.stop - cut.start == len(self.shares[member]) else rows[cut] - first,
+            )
+            for member, first, cut in self._split(rows.tolist())
+        ]
 
     def step_wait(self) -> Outcome:
-        start = time.perf_counter()
-        self.check_open()
+        start = perf_counter()
         stepping, self._stepping = self._stepping, None
-        if stepping is None:
+        if stepping is None or self.closed:
+            self.check_open()
             raise StateError("No step is under way. Call step_async(actions) first.")
-        calls, sizes, due, sending = stepping
-        outcome, busy = Outcome(Table(), [], Table(), []), 0.0
-        for call, size, result in zip(calls, sizes, self._gather(calls)):
-            infos, reset_rows, reset_infos, lost, exported, seconds = result
-            first = self._starts[call.member]
-            outcome.infos.extend(Table(size, infos))
-            if reset_rows:
-                outcome.reset_rows.extend([first + row for row in reset_rows])
-                outcome.reset_infos.extend(Table(len(reset_rows), reset_infos))
-            if lost:
-                outcome.lost.extend([first + row for row in lost])
+        calls, cuts, due, sending = stepping
+        infos, reset_infos, busy = Table(), Table(), 0.0
+        reset_rows: list[int] = []
+        lost: list[int] = []
+        for (member, cut, _), result in zip(cuts, self._gather(calls)):
+            columns, reset, reset_columns, gone, exported, seconds = result
+            infos.adopt(cut.stop - cut.start, columns)
+            if reset:
+                first = self._starts[member]
+                reset_rows += [first + row for row in reset] if first else reset
+                reset_infos.adopt(len(reset), reset_columns)
+            if gone:
+                lost += [self._starts[member] + row for row in gone]
             if exported:
-                self._parts[call.member].receive(exported)
+                self._parts[member].receive(exported)
             busy += seconds
-        self._remember()
+        if self.restarts:
+            self._remember()
         self.due = due
-        if self._speedups is not None and outcome.infos.size == self.size:
-            self._advise(self._speedups, busy / (sending + time.perf_counter() - start))
-        return outcome
+        if self._speedups is not None and cuts is self._whole:
+            self._advise(self._speedups, busy / (sending + perf_counter() - start))
+        return infos, reset_rows, reset_infos, lost
 
     def _advise(self, speedups: list[float], speedup: float) -> None:
         speedups.append(speedup)

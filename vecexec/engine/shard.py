@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,6 @@ SAME_STEP, NEXT_STEP, DISABLED = "SameStep", "NextStep", "Disabled"
 # Step infos, rows that were reset, their infos, rows that were lost, the board, seconds taken
 Stepped = tuple[Columns, list[int], Columns, list[int], list[Any], float]
 
-_NONE = np.empty(0, np.intp)
-
 
 class Shard:
     """The envs `share`, all in one process. Rows count from the first of them."""
@@ -36,7 +34,10 @@ class Shard:
         self.block: Block = (Batch if recipe.batched else Singles)(recipe, share)
         self._limit = recipe.limit
         self._size = len(share)
-        self._lost: Array | None = None
+        self._ended: list[int] = []  # rows whose flags are set on the board
+        self._lost: set[int] = set()
+        self._clear_steps = 0  # no env reaches the limit within so many steps
+        self._ones = np.ones(self._size, np.int64)
         self._remote = False
         crowded = machine.CROWDED.set(in_worker() or len(share) < recipe.size)
         self._process_key = seeding.branch(root, seeding.PROCESSES, share.start, generation)
@@ -86,7 +87,8 @@ class Shard:
             array[...] = last
         board.terminated[...] = False
         board.truncated[...] = done
-        self._lost = np.ones(self._size, bool)
+        self._ended = np.flatnonzero(done).tolist()
+        self._lost = set(range(self._size))
 
     def edit(self, edits: Sequence[Edit], key: int | None = None) -> list[int]:
         return self.block.edit(edits, key) if edits else []
@@ -99,79 +101,83 @@ class Shard:
     ) -> tuple[Columns, list[Any]]:
         board = self._board
         infos = self._restart(rows, seeds, [data and wire.loads(data) for data in options])
-        board.terminated[rows] = board.truncated[rows] = False
-        return infos.columns, board.export(False) if self._remote else []
+        where = np.array(rows)
+        board.terminated[where] = board.truncated[where] = False
+        self._ended = (board.terminated | board.truncated).nonzero()[0].tolist()
+        return infos, board.export(False) if self._remote else []
 
-    def _restart(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> Table:
+    def _restart(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> Columns:
         first = self.block.first_seeds
         if first:
             seeds = [first.get(row) if seed is None else seed for row, seed in zip(rows, seeds)]
         infos = self.block.reset(rows, seeds, options)
-        for row in rows if first else ():
+        steps = self._board.steps
+        for row in rows:
+            steps[row] = 0
             first.pop(row, None)
-        self._board.steps[rows] = 0
-        if self._lost is not None:
-            self._lost[rows] = False
-            self._lost = self._lost if self._lost.any() else None
+            self._lost.discard(row)
         return infos
 
     def step(self, rows: Any, actions: list[Any], mode: str, raw_infos: bool) -> Stepped:
         """Step `rows`, or all envs for None, and reset those that `mode` says to."""
-        start = time.perf_counter()
+        start = perf_counter()
         board = self._board
-        self.block.raw_infos = raw_infos
         if self._remote:
-            rows, actions = rows and unpack(rows), [unpack(packed) for packed in actions]
+            rows, actions = rows and unpack(rows), list(map(unpack, actions))
+        due = self._ended if mode == NEXT_STEP else []
+        if self._ended:
+            board.terminated.fill(False)
+            board.truncated.fill(False)
 
-        # Envs that ended last step, or were lost with their worker, sit this one out.
-        due = board.terminated | board.truncated if mode == NEXT_STEP else None
-        board.terminated.fill(False)
-        board.truncated.fill(False)
-        lost: list[int] = []
-        if self._lost is not None:
-            infos = self._advance_around(
-                self._lost if due is None else self._lost | due, rows, actions
-            )
-            lost = (self._lost if due is None else self._lost & ~due).nonzero()[0].tolist()
+        # Envs that ended in the last step, or were lost with their worker, sit this one out.
+        lost = sorted(self._lost.difference(due)) if self._lost else []
+        if due or lost:
+            infos, ended = self._step_around(due + lost, rows, actions, raw_infos)
             board.truncated[lost] = True
-        elif due is not None and due.any():
-            infos = self._advance_around(due, rows, actions)
+            board.steps[due] = -1
+            ended = sorted(ended + lost)
         else:
-            infos = self._advance(rows, actions)
+            infos, ended = self.block.step(rows, actions, raw_infos)
 
-        if mode == SAME_STEP:
-            due = board.terminated | board.truncated
-        ended = _NONE if due is None else due.nonzero()[0]
-        again = ended.tolist()
-        reset_infos: Columns = {}
-        if again:
-            if mode == NEXT_STEP:
-                board.truncated[ended] = False
-            else:
-                for final, observation in zip(board.finals, board.observations):
-                    final[ended] = observation.take(ended, 0)
-            reset_infos = self._restart(again, [None] * len(again), [None] * len(again)).columns
-        exported = board.export(bool(again)) if self._remote else []
-        return infos.columns, again, reset_infos, lost, exported, time.perf_counter() - start
-
-    def _advance(self, rows: Array | None, actions: list[Array]) -> Table:
-        board = self._board
-        infos = self.block.step(rows, actions)
-        if rows is None:
-            board.steps += 1
-        else:
-            board.steps[rows] += 1
+        # Counting idle envs too is quicker, and they are reset before they step again.
+        board.steps += self._ones
         if self._limit is not None:
-            board.truncated |= board.steps >= self._limit
-        return infos
+            self._clear_steps -= 1
+            if self._clear_steps < 0:
+                ended = self._truncate(self._limit, rows)
+        self._ended = ended
 
-    def _advance_around(self, resting: Any, rows: Array | None, actions: list[Array]) -> Table:
+        if mode == SAME_STEP and ended:
+            due = ended
+            for final, observation in zip(board.finals, board.observations):
+                for row in ended:
+                    final[row] = observation[row]
+        reset_infos = self._restart(due, [None] * len(due), [None] * len(due)) if due else {}
+        exported = board.export(bool(due)) if self._remote and board.carried else []
+        return infos, due, reset_infos, lost, exported, perf_counter() - start
+
+    def _truncate(self, limit: int, rows: Array | None) -> list[int]:
+        """Truncate the envs at the limit. Return all that have ended."""
+        board = self._board
+        which = slice(None) if rows is None else rows
+        steps = board.steps[which]
+        board.truncated[which] |= steps >= limit
+        self._clear_steps = limit - 1 - int(steps.max())
+        return (board.terminated | board.truncated).nonzero()[0].tolist()
+
+    def _step_around(
+        self, resting: list[int], rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Columns, list[int]]:
         """Step all but the `resting` envs, which get no reward and no info."""
-        asked = np.arange(self._size) if rows is None else rows
-        moving = ~resting[asked]
-        self._board.rewards[resting] = 0.0
-        infos = self._advance(asked[moving], [array[moving] for array in actions])
-        return infos.take(np.where(moving, moving.cumsum() - 1, -1)) if infos.columns else infos
+        moving = np.ones(self._size, bool)
+        moving[resting] = False
+        self._board.rewards[~moving] = 0.0
+        moving = moving if rows is None else moving[rows]
+        some = moving.nonzero()[0] if rows is None else rows[moving]
+        infos, ended = self.block.step(some, [array[moving] for array in actions], raw_infos)
+        if infos:
+            infos = Table(len(some), infos).take(np.where(moving, moving.cumsum() - 1, -1)).columns
+        return infos, ended
 
     def close(self) -> None:
         self.block.close()

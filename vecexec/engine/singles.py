@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecexec import checks, seeding, trees, wire
-from vecexec.engine import compat
+from vecexec import checks, seeding, trees
+from vecexec.engine import compat, tripwire
 from vecexec.engine.block import Block, Description, Edit, check_shapes, shapes
 from vecexec.engine.board import Board
 from vecexec.engine.cloning import Cloner
 from vecexec.engine.recipe import Hooks
 from vecexec.errors import USER_ERRORS
 from vecexec.layout import Layout, Unusable
-from vecexec.table import Table
+from vecexec.table import Columns, Table
 from vecexec.trees import IMMUTABLE, Array
+from vecexec.wire import loads
 from vecexec.workers.host import BEATS, PULSE
 
 INIT_STATE = "init_state"  # the reset option that carries one
@@ -56,7 +58,7 @@ def _copy_info(info: Any) -> dict[Any, Any]:
     copied = {}
     for key, value in info.items():
         try:
-            copied[key] = trees.snapshot(value)
+            copied[key] = value if type(value) in IMMUTABLE else trees.snapshot(value)
         except Exception as error:
             raise Unusable(f"info[{key!r}] cannot be pickled ({error})") from error
     return copied
@@ -126,6 +128,9 @@ class Singles(Block):
     def attach(self, board: Board, observations: Layout, actions: Layout) -> None:
         super().attach(board, observations, actions)
         self._rewards: Any = memoryview(board.rewards.data)
+        self._tripwire = tripwire.Tripwire() if tripwire.works() else None
+        self._progress: tuple[list[Any], Any] = [], None  # the slots to step, and those ahead
+        # Per env: its row, the stream to install if any, its step, and where its observation goes.
         self._slots: list[Any] = [None] * len(self.envs)
         self._resets: list[Any] = [None] * len(self.envs)
         for row in range(len(self.envs)):
@@ -138,8 +143,10 @@ class Singles(Block):
             out = self.board.observations[0][row].data  # checks shape and dtype in C
         else:
             out = _Row(self.observations, self.board, row)
+        if self.share[row] > 0:  # the first env keeps Gymnasium's warnings
+            compat.bypass_checks(self.envs[row])
         self._resets[row], step = _bind(self.envs[row], self._hooks)
-        self._slots[row] = row, self.streams[row], step, out
+        self._slots[row] = [row, None if self._tripwire else self.streams[row], step, out]
 
     def _store(self, row: int, observation: Any) -> None:
         """The slow way, for values that need converting."""
@@ -153,7 +160,7 @@ class Singles(Block):
             with self.calling(row, "set_task" if name is None else f"setting {name}"):
                 if key is not None:
                     seeding.reseed_global(seeding.child(key, zlib.crc32(data)))
-                env, value = self.envs[row], wire.loads(data)
+                env, value = self.envs[row], loads(data)
                 if name is not None:
                     compat.set_attribute(env, name, value)
                     continue
@@ -181,27 +188,23 @@ class Singles(Block):
         owner.set_task(task)
         return None
 
-    def _table(self, rows: Sequence[int], infos: dict[int, Any], raw: bool = False) -> Table:
-        size = len(rows)
-        if not infos:
-            return Table(size)
-        each = list(infos.values()) if len(infos) == size else [infos.get(i, {}) for i in rows]
-        return Table.opaque(each) if raw else Table.of_rows(each)
+    def _table(self, rows: Sequence[int], infos: dict[int, Any], raw: bool) -> Columns:
+        each = list(infos.values()) if len(infos) == len(rows) else [infos.get(i, {}) for i in rows]
+        return (Table.opaque(each) if raw else Table.of_rows(each)).columns
 
-    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Table:
+    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Columns:
         infos, row, cells = {}, 0, PULSE.cells
         callers = seeding.installed()
         try:
             for row, seed, given, cells[BEATS] in zip(rows, seeds, options, PULSE.counter):
-                _, stream, _, out = self._slots[row]
-                seeding.install(stream)
+                seeding.install(self.streams[row])
                 if seed is not None:
                     seeding.reseed_global(seed)
                 result = self._resets[row](seed=seed, options=given)
                 if not isinstance(result, tuple) or len(result) != 2:
                     raise Unusable(f"expected (observation, info), got {checks.shown(result)}")
                 try:
-                    out[:] = result[0]
+                    self._slots[row][3][:] = result[0]
                 except Exception:
                     self._store(row, result[0])
                 if result[1]:
@@ -210,20 +213,33 @@ class Singles(Block):
             raise self.blame(row, "reset", error) from error
         finally:
             seeding.install(callers)
-        return self._table(rows, infos)
+        return self._table(rows, infos, False) if infos else {}
 
-    def step(self, rows: Array | None, actions: list[Array]) -> Table:
+    def _trip(self) -> None:
+        """The env that is stepping uses `np.random`. From now on, install every env's stream."""
+        slots, ahead = self._progress
+        seeding.install(self.streams[slots[-1 - operator.length_hint(ahead)][0]])
+        self._tripwire = None
+        for slot, stream in zip(self._slots, self.streams):
+            slot[1] = stream
+
+    def step(
+        self, rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Columns, list[int]]:
         # The hot loop of the library: every name is local, and rare cases cost a branch.
-        chosen = range(len(self._slots)) if rows is None else rows.tolist()
-        slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
-        install, cells, plain = seeding.install, PULSE.cells, IMMUTABLE.issuperset
-        rewards, board = self._rewards, self.board
-        infos, row = {}, 0
-        work = zip(slots, self.actions.rows(actions), PULSE.counter)
+        slots = self._slots if rows is None else [self._slots[row] for row in rows.tolist()]
+        install, cells, rewards, wire = seeding.install, PULSE.cells, self._rewards, self._tripwire
+        infos, ended, row, ahead = {}, [], 0, iter(slots)
+        each = actions[0] if self.actions.simple else self.actions.rows(actions)
         callers = seeding.installed()
         try:
-            for (row, stream, step, out), action, cells[BEATS] in work:
-                install(stream)
+            if wire is not None:
+                self._progress = slots, ahead
+                install(wire.stand_in)
+                wire.on_trip = self._trip
+            for (row, stream, step, out), action, cells[0] in zip(ahead, each, PULSE.counter):
+                if stream is not None:
+                    install(stream)
                 observation, reward, terminated, truncated, info = step(action)
                 try:
                     out[:] = observation
@@ -231,15 +247,24 @@ class Singles(Block):
                 except Exception:
                     self._store(row, observation)
                     rewards[row] = _scalar(reward)
-                if terminated:
-                    board.terminated[row] = True
-                if truncated:
-                    board.truncated[row] = True
+                if terminated or truncated:
+                    self.board.terminated[row] = bool(terminated)
+                    self.board.truncated[row] = bool(truncated)
+                    ended.append(row)
                 if info:
-                    flat = type(info) is dict and plain(map(type, info.values()))
-                    infos[row] = info.copy() if flat else _copy_info(info)
+                    infos[row] = {**info}
+                    for value in info.values():
+                        if type(value) not in IMMUTABLE:
+                            infos[row] = _copy_info(info)
+                            break
         except USER_ERRORS as error:
             raise self.blame(row, "step", error) from error
         finally:
+            if wire is not None:
+                wire.on_trip = None
             install(callers)
-        return self._table(chosen, infos, self.raw_infos)
+        if not infos:
+            return {}, ended
+        return self._table(
+            range(len(slots)) if rows is None else rows.tolist(), infos, raw_infos
+        ), ended

@@ -61,19 +61,19 @@ Events = list[tuple[int, int]]
 class Waiter:
     """Polls briefly before it sleeps, as waking a core costs more than a batch of cheap steps.
 
-    It sleeps at once when the last wait was long, and for a while after another program has
-    taken the core during a poll.
+    It sleeps at once when the last wait was long. It does so too for many waits after another
+    program has taken the core during a poll, which costs as much as some sixty polls gain.
     """
 
     SPIN = 2e-3
-    PREEMPTED = 5e-4
-    MIN_REST, MAX_REST = 2e-3, 1.0
+    PREEMPTED = 1.2e-3
 
     def __init__(self, poll: Callable[[float | None], Events]) -> None:
         self._poll = poll
         self._expect_soon = True
-        self._rest = self.MIN_REST
-        self._rest_until = 0.0
+        self._wins = 0  # polls that paid off since the last preemption
+        self._rest = 1
+        self._resting = 0
 
     def wait(self, seconds: float | None) -> Events:
         poll, clock = self._poll, time.perf_counter
@@ -81,16 +81,18 @@ class Waiter:
         if events or seconds == 0:
             return events
         start = now = clock()
-        if self._expect_soon and now > self._rest_until:
+        if self._resting:
+            self._resting -= 1
+        elif self._expect_soon:
             while not events and now - start < self.SPIN:
                 os.sched_yield()
                 events = poll(0)
                 before, now = now, clock()
                 if now - before > self.PREEMPTED:
-                    again = before - self._rest_until < 0.02
-                    self._rest = min(4 * self._rest, self.MAX_REST) if again else self.MIN_REST
-                    self._rest_until = now + self._rest
+                    self._rest = min(8 * self._rest, 1024) if self._wins < 60 else 1
+                    self._resting, self._wins = self._rest, 0
                     break
+            self._wins += 1
         if not events:
             events = poll(None if seconds is None else seconds * 1000)
             self._expect_soon = clock() - start < self.SPIN

@@ -33,6 +33,7 @@ def _die_with_caller(lifeline: int) -> None:
 
 def main(requests: int, replies: int, lifeline: int, arena: int, index: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to an env's children
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     for descriptor in (requests, replies, lifeline, arena):
         os.set_inheritable(descriptor, False)
     _die_with_caller(lifeline)

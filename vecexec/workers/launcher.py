@@ -14,8 +14,8 @@ import sys
 from collections.abc import Mapping
 
 _BOOT = (
-    "import json, sys; sys.path[:], args = json.loads(sys.argv.pop()); "
-    "from vecexec.workers.child import main; main(*args)"
+    "import os; os.setpgid(0, 0); import json, sys; "
+    "sys.path[:], args = json.loads(sys.argv.pop()); from vecexec.workers.child import main; main(*args)"
 )
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -37,7 +37,9 @@ def thread_limits(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 class Process:
-    """A fresh interpreter in a session of its own, where the terminal's Ctrl-C does not reach.
+    """A fresh interpreter in a process group of its own, out of reach of the terminal's Ctrl-C.
+
+    Not a session: Linux schedules those apart, and `sched_yield` then stops helping.
 
     It has a pipe each way, and a lifeline: a socket whose closing kills it.
     """
@@ -59,16 +61,19 @@ class Process:
                 with contextlib.suppress(AttributeError, OSError):
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 18)
             inherited = [requests, replies, far_end.fileno(), arena]
+            # The worker inherits this mask, so no Ctrl-C strikes it before it has left our group.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             self._popen = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, json.dumps([search_path(), [*inherited, pulse]])],
                 stdin=subprocess.DEVNULL,
                 pass_fds=inherited,
                 env={**environment, **thread_limits(environment)},
-                start_new_session=True,
             )
+            self._pipes = [self.reader, self.writer]
+            self.pid = self._popen.pid
             ours.pop_all()
-        self._pipes = [self.reader, self.writer]
-        self.pid = self._popen.pid
 
     def exit_code(self, seconds: float = 0.0) -> int | None:
         """None if it still runs after `seconds`. Negative for a signal."""
@@ -110,6 +115,8 @@ class Process:
         """Signal the worker and whatever it has started."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
+        if self.exit_code() is None:  # it may not have its group yet
+            os.kill(self.pid, number)
 
     def hang_up(self) -> None:
         """Close the pipes, which asks the worker to close its objects and exit."""

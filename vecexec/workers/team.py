@@ -175,7 +175,8 @@ class Team(abc.ABC):
 
     def begin(self) -> None:
         """Start one of the user's calls: renew the budget, and mend what the last one broke."""
-        self.check_open()
+        if self.closed:
+            self.check_open()
         if not self._disturbed:
             self._spent = 0
         self._disturbed = False
@@ -239,7 +240,6 @@ class Team(abc.ABC):
         member: int,
         method: str,
         args: tuple[Any, ...],
-        *,
         plain: bool = False,
         patience: float | None = None,
     ) -> Call:
@@ -286,10 +286,8 @@ class Team(abc.ABC):
         return [call for call, reply in waiting if reply.data is not None]
 
     def result(self, call: Call) -> Any:
-        """Run a local call, or open a reply that has come."""
-        if call.reply is None:
-            return getattr(self._held.local, call.method)(*call.args)
-        assert call.reply.data is not None
+        """Open a reply that has come."""
+        assert call.reply is not None and call.reply.data is not None
         self._open_calls.discard(call)
         error, result = wire.loads(call.reply.data)
         if error is not None:
@@ -301,8 +299,13 @@ class Team(abc.ABC):
         results = []
         for call in calls:
             if call.reply is None:
-                self.flush()
-            while call.reply is not None and call.reply.data is None:
+                if self._open_calls:
+                    self.flush()
+                results.append(getattr(self._held.local, call.method)(*call.args))
+                continue
+            if call.reply.data is None:
+                self._pool._wait((call.reply,), self.timeout)  # mostly that is all it takes
+            while call.reply.data is None:
                 self.poll([c for c in calls if c.reply and c.reply.data is None], True, replace)
             results.append(self.result(call))
         return results
