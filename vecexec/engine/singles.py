@@ -98,9 +98,7 @@ class Singles(Block):
             self.new_stream(seeding.child(key, index))
             with self.calling(row, "its factory"):
                 self._hooks = self.recipe.hooks.open()
-                maker = self.recipe.maker(index)
-                env = self.recipe.registrations.build(maker)
-                self._claim(row, env)
+                maker, env = self.recipe.maker(index), self._make(row)
                 self.envs.append(env)
                 self._shapes.append(shapes(*_spaces(env)))
                 warnings += self.limit_warnings(compat.time_limit(env))
@@ -114,6 +112,11 @@ class Singles(Block):
             metadata = dict(getattr(first, "metadata", None) or {})
             facts = trees.snapshot((*_spaces(first), metadata, getattr(first, "render_mode", None)))
         return Description._make((*facts, self._shapes, warnings))
+
+    def _make(self, row: int) -> Any:
+        env = self.recipe.registrations.build(self.recipe.maker(self.share[row]))
+        self._claim(row, env)
+        return env
 
     def _claim(self, row: int, env: Any) -> None:
         if not (hasattr(env, "step") and hasattr(env, "reset")):
@@ -167,11 +170,15 @@ class Singles(Block):
                 other = self._set_task(env, value)
                 if other is None or other is env:
                     continue
-                self._claim(row, other)
-                found = shapes(*_spaces(other))
-                self.envs[row] = other
-                self._wire(row)
-                self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
+                usable = None
+                try:
+                    self._claim(row, other)
+                    found = shapes(*_spaces(other))
+                    usable = other if found == self._shapes[row] else None
+                finally:  # the hook may have closed the old env, so we cannot fall back on that
+                    self.envs[row] = self._make(row) if usable is None else usable
+                    self._wire(row)
+                    self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
             check_shapes(found, self._shapes[row], self.share[row], "the env that it replaces")
             swapped.append(row)
         return swapped

@@ -99,12 +99,15 @@ class Farm(Team):
 
     def run(self, lanes: list[Lane], recording: Recording, between: Callable[[], None]) -> None:
         members = range(len(self.shares))
-        dealer = _Dealer(cut(lanes, len(members), len(self.shares[0]), self.recipe.batched))
+        groups = cut(lanes, len(members), len(self.shares[0]), self.recipe.batched)
+        dealers = [_Dealer(groups)] * len(members)
+        if not self.recipe.seeds_rows:  # its episodes depend on where they run, so fix that
+            dealers = [_Dealer(groups[member :: len(members)]) for member in members]
         busy: dict[int, Call] = {}
 
         def feed(member: int) -> None:
             busy.pop(member, None)
-            if chunk := dealer.next(member):
+            if chunk := dealers[member].next(member):
                 busy[member] = self.send(member, "run", (chunk,))
 
         def serve(block: bool = False) -> None:
@@ -116,13 +119,13 @@ class Farm(Team):
             between()
 
         try:
-            chunk = dealer.next(0) if self.here else None
+            chunk = dealers[0].next(0) if self.here else None
             for member in members[self.here :]:
                 feed(member)
             while chunk or busy:
                 if chunk:
                     self.local.run(chunk, recording, serve)
-                    chunk = dealer.next(0)
+                    chunk = dealers[0].next(0)
                 else:
                     serve(block=True)
         finally:

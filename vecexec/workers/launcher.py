@@ -15,7 +15,8 @@ from collections.abc import Mapping
 
 _BOOT = (
     "import os; os.setpgid(0, 0); import json, sys; "
-    "sys.path[:], args = json.loads(sys.argv.pop()); from vecexec.workers.child import main; main(*args)"
+    "sys.path[:], args = json.loads(sys.argv.pop()); "
+    "from vecexec.workers.child import main; main(*args)"
 )
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -14,7 +15,8 @@ from typing import Any
 from vecexec import checks
 from vecexec.errors import WorkerDied
 from vecexec.workers.host import BEATS, CANCELLED, PULSE, Host
-from vecexec.workers.launcher import search_path, thread_limits
+from vecexec.workers.launcher import thread_limits
+from vecexec.workers.local_ray import confined
 from vecexec.workers.pool import Pool, Worker
 
 
@@ -89,7 +91,13 @@ class RayWorker(Worker):
         self._ray.kill(self.actor)
 
 
-def _end(ray: Any, workers: dict[int, Any], private: bool, pid: int) -> None:
+# The ids of the pools that use a Ray connection of our making. The last one to close ends it.
+_users: set[int] = set()
+
+
+def _end(ray: Any, workers: dict[int, Any], pool_id: int, pid: int) -> None:
+    last = _users == {pool_id}
+    _users.discard(pool_id)
     if os.getpid() != pid or not ray.is_initialized():
         return
     running = [worker for worker in workers.values() if worker.fault is None and worker.pid]
@@ -100,7 +108,7 @@ def _end(ray: Any, workers: dict[int, Any], private: bool, pid: int) -> None:
         ray.wait(closing, num_returns=len(closing), timeout=2.5)
     for worker in workers.values():
         worker.lose(WorkerDied("was closed with its pool."))
-    if private:
+    if last:
         ray.shutdown()
 
 
@@ -125,17 +133,16 @@ class RayPool(Pool):
         if connecting and address is not None:
             ray.init(address)
         elif connecting:
-            ray.init(
-                "local",
-                num_cpus=n * int(max(1, options.get("num_cpus", 1))),
-                include_dashboard=False,
-            )
+            with confined():
+                cpus = n * math.ceil(options.get("num_cpus", 1) or 1)
+                ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level="warning")
+        if connecting or _users:
+            _users.add(id(self))
         runtime_env = dict(options.get("runtime_env") or {})
         given = dict(runtime_env.get("env_vars") or {})
-        path = {"PYTHONPATH": os.pathsep.join(search_path())} if connecting and not address else {}
-        runtime_env["env_vars"] = {**path, **thread_limits({**os.environ, **given}), **given}
+        runtime_env["env_vars"] = {**thread_limits({**os.environ, **given}), **given}
         self._options = {"num_cpus": 1, **options, "runtime_env": runtime_env}
-        self._finalizer = weakref.finalize(self, _end, ray, self._workers, connecting, os.getpid())
+        self._finalizer = weakref.finalize(self, _end, ray, self._workers, id(self), os.getpid())
         try:
             workers = [self._worker(index) for index in range(n)]
             for worker in workers:
@@ -147,6 +154,11 @@ class RayPool(Pool):
         except BaseException:
             self.close()
             raise
+
+    def _check_open(self) -> None:
+        if not self._closed and not self._ray.is_initialized():  # or Ray would start itself anew
+            self._closed = "has lost its Ray, which was shut down"
+        super()._check_open()
 
     def _launch(self, index: int) -> Worker:
         return RayWorker(self._ray, self._options, self._start_timeout)

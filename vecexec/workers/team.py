@@ -190,7 +190,8 @@ class Team(abc.ABC):
         self.abandon()
         pool, ping = self._pool, pickle.dumps((HOST, "ping", ()))
         timeout = self.timeout or (_GRACE if self._held.owns_pool else None)
-        replies = {m: pool._send(worker, ping, 0.0) for m, worker in self._held.workers.items()}
+        busy = {c.member for c in self._open_calls if c.reply is None or c.reply.data is None}
+        replies = {member: pool._send(self._held.workers[member], ping, 0.0) for member in busy}
         while waiting := [reply for reply in replies.values() if not reply.over]:
             pool._wait(waiting, timeout)
         for member, reply in replies.items():

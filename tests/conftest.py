@@ -1,0 +1,78 @@
+import contextlib
+import importlib.util
+
+import pytest
+
+import vecexec
+from vecexec.workers.local_ray import confined
+
+
+class PipesOnly(vecexec.ProcessPool):
+    """A pool on a machine that gives it no shared memory."""
+
+    def _share(self, size):
+        return None
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with vecexec.ProcessPool(3) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def pipes():
+    with PipesOnly(2) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A Ray cluster on loopback, to which tests may add nodes."""
+    ray = pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    with confined():
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 8})
+        ray.init(cluster.address, logging_level="error")
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def ray_pool(cluster):
+    with vecexec.RayPool(2) as pool:
+        yield pool
+
+
+def back_end(request):
+    name = request.param
+    return request.getfixturevalue(name) if name in ("pool", "pipes", "ray_pool") else name
+
+
+RAY = ["ray_pool"] if importlib.util.find_spec("ray") else []
+
+
+@pytest.fixture(params=[0, "auto", "pool", "pipes", *RAY])
+def workers(request):
+    """Every back end. The tests that take this are the contract suite."""
+    return back_end(request)
+
+
+@pytest.fixture(params=[2, *RAY])
+def remote(request):
+    """Back ends on which every env is in another process."""
+    return back_end(request)
+
+
+@pytest.fixture(params=["caller", "workers"])
+def policy_in(request):
+    return request.param
+
+
+@pytest.fixture
+def keep():
+    """Closes what it is given at the end of the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))

@@ -1,0 +1,78 @@
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import vecexec
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_same(a, b, where="value"):
+    """Equal in structure, dtype and every bit."""
+    if isinstance(a, vecexec.Paths):
+        a, b = ({f.name: getattr(p, f.name) for f in dataclasses.fields(p)} for p in (a, b))
+    if isinstance(a, dict):
+        assert a.keys() == b.keys(), where
+        for key in a:
+            assert_same(a[key], b[key], f"{where}[{key!r}]")
+    elif isinstance(a, np.ndarray | np.generic):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), where
+        if a.dtype == object:
+            assert_same(a.tolist(), b.tolist(), where)
+        else:
+            np.testing.assert_array_equal(a, b, where)
+    elif isinstance(a, tuple | list):
+        assert (type(a), len(a)) == (type(b), len(b)), where
+        for i, (x, y) in enumerate(zip(a, b)):
+            assert_same(x, y, f"{where}[{i}]")
+    else:
+        assert a == b, where
+
+
+def start(code, *args, **popen):
+    """Run a script, without a main guard, that can import the test envs."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "PYTHONPATH": path},
+        **popen,
+    )
+
+
+def run(code, *args, **popen):
+    """The output of a script that must succeed."""
+    process = start(code, *args, **popen)
+    try:
+        out, err = process.communicate(timeout=150)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out, err
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def children():
+    return {child.pid for child in psutil.Process().children()}

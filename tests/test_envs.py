@@ -1,0 +1,131 @@
+"""Our meta envs, and the checker for users' envs."""
+
+import itertools
+import os
+import random
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env as gymnasium_check
+from helpers import assert_same
+from zoo import Count, Script, Walk
+
+import vecexec
+from vecexec.testing import check_env
+
+IDS = [name for name in gym.registry if name.startswith("vecexec/")]
+
+
+@pytest.mark.parametrize("env_id", IDS)
+@pytest.mark.filterwarnings("ignore:.*Box")
+def test_our_envs_pass_both_checkers(env_id):
+    env = gym.make(env_id).unwrapped
+    tasks = env.sample_tasks(3, seed=0)
+    assert_same(tasks, env.sample_tasks(3, seed=0))
+    env.set_task(tasks[1])
+    assert_same(env.get_task(), tasks[1])
+    gymnasium_check(env, skip_render_check=True)
+    assert check_env(env_id) == []
+    with pytest.raises(ValueError, match="task must"):
+        env.set_task([1, 2, 3])
+
+
+def test_rewards_follow_the_task():
+    def step(env_id, task, action):
+        env = gym.make(f"vecexec/{env_id}-v0")
+        env.unwrapped.set_task(task)
+        env.reset(seed=0)
+        _, reward, _, _, info = env.step(action)
+        return reward, info
+
+    assert step("PointNavigation", [0.4, 0.4], np.array([5.0, 0]))[0] == pytest.approx(-0.5)
+    assert [step("BernoulliBandit", [0, 1, 0, 0, 0], arm)[0] for arm in (0, 1)] == [0, 1]
+    reward, info = step("HalfCheetahVel", {"velocity": 2}, np.ones(6))
+    assert reward == pytest.approx(-abs(info["x_velocity"] - 2) - 0.6)
+    reward, info = step("HalfCheetahDir", {"direction": -1}, np.ones(6))
+    assert reward == pytest.approx(-info["x_velocity"] - 0.6)
+    reward, info = step("AntDir", {"direction": np.pi / 2}, np.ones(8))
+    assert reward == pytest.approx(info["y_velocity"] + 1 - 4 + info["reward_contact"])
+
+
+class Unseeded(Walk):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+class StandardLibrary(Walk):
+    def step(self, action):
+        return super().step(action + random.random())
+
+
+class SeededOnce(Walk):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def step(self, action):
+        return super().step(action + self.rng.random())
+
+
+class Tired(Walk):
+    def __init__(self):
+        super().__init__()
+        self.wear = itertools.count()
+
+    def step(self, action):
+        return super().step(action + next(self.wear))
+
+
+class Deaf(Walk):
+    def set_task(self, task):
+        self.goal = task
+
+
+class Piling(Walk):
+    def set_task(self, task):
+        self.task += task
+
+
+class Locked(Walk):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+def homebound(pid=os.getpid()):  # noqa: B008
+    return lambda: Walk() if os.getpid() == pid else 1 / 0
+
+
+@pytest.mark.parametrize(
+    ("env", "kinds"),
+    [
+        (Walk, []),
+        (Count, []),
+        (Locked, []),
+        ("CartPole-v1", []),
+        (Locked(), ["rebuild"]),
+        (homebound(), ["rebuild"]),
+        (Unseeded, ["seed"]),
+        (StandardLibrary, ["seed"]),
+        (SeededOnce, ["seed"]),
+        (Tired, ["state"]),
+        (Deaf, ["task"]),
+        (Piling, ["task"]),
+        (lambda: Script(lambda t, k: {"obs": [0, 99]}), ["spaces"]),
+        (lambda: Script(lambda t, k: {"obs": [0]}), ["spaces"]),
+        (lambda: Script(lambda t, k: 1 / 0), ["error"]),
+    ],
+)
+def test_the_checker_finds_each_fault_and_no_other(env, kinds):
+    findings = check_env(env)
+    assert [finding.kind for finding in findings] == kinds
+    assert all("Fix: " in str(finding) for finding in findings)
+
+
+def test_the_checker_takes_tasks_and_a_hook():
+    settings = {"set_task": vecexec.tasks.set_attributes}
+    assert check_env("CartPole-v1", tasks=[{"length": 1}, {"length": 2}], **settings) == []
+    (finding,) = check_env("CartPole-v1", tasks=[{"isopen": 1}, {"isopen": 0}], **settings)
+    assert finding.kind == "task"

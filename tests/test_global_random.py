@@ -1,0 +1,54 @@
+"""An env's `np.random` stream is its own, however late and in whichever way it is first used."""
+
+import numpy as np
+import pytest
+from zoo import Script
+
+from vecexec import Executor, seeding
+from vecexec.engine import tripwire
+
+R = np.random
+SPECIAL = {
+    "seed": lambda: R.seed(3),
+    "get_state": lambda: R.get_state()[1][5],
+    "set_state": lambda: R.set_state(("MT19937", np.arange(624), 0, 1, 0.25)),
+    "get_bit_generator": lambda: R.Generator(R.get_bit_generator()).random(),
+    "random_raw": lambda: R.get_bit_generator().random_raw(),
+    "shuffle": lambda: R.shuffle(list(range(5))),
+    "dirichlet": lambda: R.dirichlet([1, 2]),
+    "multinomial": lambda: R.multinomial(9, [0.5, 0.5]),
+    "multivariate_normal": lambda: R.multivariate_normal([0, 0], np.eye(2)),
+    "hypergeometric": lambda: R.hypergeometric(9, 9, 5),
+    "triangular": lambda: R.triangular(0, 1, 2),
+    "bytes": lambda: list(R.bytes(3)),
+}
+SKIP = {"RandomState", "set_bit_generator", "random_integers"}
+
+
+def use(name):
+    if name in SPECIAL:
+        return SPECIAL[name]()
+    for args in ((), (5,), (0.5,), (5, 0.5), (5, 5, 5)):
+        try:
+            return getattr(R, name)(*args)
+        except (TypeError, ValueError):
+            continue
+    raise AssertionError(f"no arguments for {name}")
+
+
+def test_this_numpy_takes_the_quick_way():
+    assert tripwire.works()
+
+
+@pytest.mark.parametrize("name", sorted({*R.mtrand.__all__, *SPECIAL} - SKIP))
+def test_the_first_use_draws_from_the_envs_own_stream(name):
+    def script(t, k):
+        return {"info": {"drawn": [use(name), R.normal()]}} if k and t > 1 else {}
+
+    with Executor(lambda: Script(script), 4) as ex:
+        ex.set_tasks([0, 1, 0, 1])
+        ex.reset(seed=10)
+        drawn = [ex.step([0] * 4)[4].get("drawn") for _ in range(2)][1]
+    for row in (1, 3):
+        seeding.reseed_global(10 + row)
+        np.testing.assert_equal(drawn[row], [use(name), R.normal()])

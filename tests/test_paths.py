@@ -1,0 +1,145 @@
+import io
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from zoo import Count, Script, Walk, noisy, zeros
+
+from vecexec import Paths, Sampler
+
+
+@pytest.fixture
+def paths():
+    """Rewards [1, 2] (terminated) and [1, 2, 3] (truncated)."""
+    return Sampler(Count, zeros, max_path_length=3).sample(1, tasks=[2, 9], task_ids=["a", "b"])
+
+
+def with_infos(script, steps=2):
+    return Sampler(
+        lambda: Script(lambda t, k: {"info": script(t)}), zeros, max_path_length=steps, seed=0
+    ).sample(1)
+
+
+def test_indexing(paths):
+    assert set(paths[0]) == {
+        *("observations", "actions", "rewards", "next_observations", "env_infos", "agent_infos"),
+        *("task_id", "terminated", "truncated"),
+    }
+    assert [p["task_id"] for p in paths] == ["a", "b"] and paths[-1]["truncated"] is True
+    assert paths[::-1].rewards.tolist() == paths[[1, 0]].rewards.tolist() == [1, 2, 3, 1, 2]
+    assert paths.next_observations[:, 0].tolist() == [1, 2, 1, 2, 3]
+    assert_same(paths[paths.truncated], paths.by_task()["b"])
+    assert_same(Paths.concatenate([paths[:1], paths[:0], paths[1:]]), paths)
+    assert len(paths[:0].returns()) == len(paths[:0].next_observations) == 0
+    with pytest.raises(IndexError):
+        paths[2]
+
+
+def test_returns_and_advantages_match_sums_by_hand(paths):
+    assert paths.returns().tolist() == [3, 6]
+    assert paths.returns(0.5).tolist() == [2, 2.75]
+    assert paths.returns_to_go(0.5).tolist() == [2, 2, 2.75, 3.5, 3]
+    assert paths.returns_to_go(0.5, [100, 8]).tolist() == [2, 2, 3.75, 5.5, 7]
+    # Errors: 1 + 2/2 - 1, 2 + 0 - 2 (no bootstrap); 1 + 4/2 - 3, 2 + 6/2 - 4, 3 + 8/2 - 6.
+    advantages = paths.advantages([1, 2, 3, 4, 6], [100, 8], discount=0.5, gae_lambda=0.5)
+    assert advantages.tolist() == [1, 0, 0.3125, 1.25, 1]
+    with pytest.raises(ValueError, match=r"values must have shape \(5,\)"):
+        paths.advantages(np.zeros((5, 1)), [0, 0])
+
+
+def test_padding(paths):
+    padded = paths.padded()
+    assert padded["rewards"].tolist() == [[1, 2, 0], [1, 2, 3]]
+    assert padded["mask"].tolist() == [[True, True, False], [True] * 3]
+    assert padded["next_observations"].shape == (2, 3, 2)
+
+
+def test_trials_join_and_give_the_adaptation_curve():
+    sampler = Sampler(Walk, noisy, max_path_length=4, seed=0)
+    paths = sampler.sample(trials=2, trial_length=3, tasks=[0.0, 1.0])
+    joined = paths.join_trials()
+    assert joined.lengths.tolist() == paths.lengths.reshape(4, 3).sum(1).tolist()
+    assert (joined.task_ids.tolist(), joined.trial_ids.tolist()) == ([0, 0, 1, 1], [0, 1, 0, 1])
+    assert_same(joined.final_observations, paths.final_observations[2::3])
+    assert joined.padded()["episode_ends"].sum(1).tolist() == [3] * 4
+    np.testing.assert_allclose(paths.returns_by_position(), paths.returns().reshape(4, 3).mean(0))
+
+
+def test_concatenation_masks_and_widens_infos():
+    both = Paths.concatenate(
+        [with_infos(lambda t: {"a": t, "b": "x"}), with_infos(lambda t: {"a": 0.5})]
+    )
+    assert both.env_infos["a"].tolist() == [1, 2, 0.5, 0.5] and "_a" not in both.env_infos
+    assert both.env_infos["_b"].tolist() == [True, True, False, False]
+    with pytest.raises(ValueError, match="agree in actions"):
+        Paths.concatenate([both, Sampler(Walk, noisy, max_path_length=1).sample(1)])
+
+
+def test_repr_summarizes(paths):
+    assert "2 paths of 2 tasks, 5 steps" in repr(paths) and "float32[2]" in repr(paths)
+
+
+def rich(t):
+    values = {"ragged": np.arange(t, dtype=np.int16), "text": "é" * t, "none": None, 7: t}
+    return values | {
+        "deep": {"mixed": [1.5, (b"\0", {"k": np.float32(t)}), 2**70][t % 3]},
+        "a/b": 1j,
+    }
+
+
+def test_everything_but_objects_is_saved(tmp_path):
+    paths = with_infos(rich, 3)
+    for file in (tmp_path / "no-suffix", io.BytesIO()):
+        paths.save(file)
+        getattr(file, "seek", int)(0)
+        assert_same(Paths.load(file), paths)
+    assert_same(pickle.loads(pickle.dumps(paths)), paths)
+
+
+def test_a_file_of_version_1_still_opens():
+    loaded = Paths.load(Path(__file__).parent / "data" / "paths-v1.npz")
+    assert_same(loaded, with_infos(rich, 3))
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, paths, monkeypatch):
+    file = tmp_path / "paths.npz"
+    paths.save(file)
+    odd = with_infos(lambda t: {"fine": t, "deep": {"odd": range(t)}})
+    with pytest.raises(TypeError, match=r"drop=\['env_infos/deep/odd'\]"):
+        odd.save(file)
+    with pytest.raises(ValueError, match="drop must name"):
+        odd.save(file, drop=["typo"])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("os.fsync", lambda _: 1 / 0)
+        odd.save(file, drop=["deep"])
+    assert list(tmp_path.iterdir()) == [file]
+    assert_same(Paths.load(file), paths)
+    odd.save(file, drop=["env_infos/deep/odd"])
+    assert_same(Paths.load(file).env_infos, {"fine": np.array([1, 2]), "deep": {}})
+
+
+class Bomb:
+    def __reduce__(self):
+        return pytest.fail, ("unpickled",)
+
+
+def test_bad_files_name_their_cause(tmp_path, paths):
+    file = tmp_path / "paths.npz"
+    paths.save(file)
+    whole, arrays = file.read_bytes(), dict(np.load(file))
+    manifest = json.loads(arrays["manifest"].tobytes())
+    newer = np.frombuffer(json.dumps({**manifest, "version": 2}).encode(), np.uint8)
+    for write, message in [
+        *((lambda n=n: file.write_bytes(whole[:n]), "truncated") for n in (0, 10, 999, -1)),
+        (lambda: file.write_bytes(pickle.dumps(Bomb())), "not an npz file"),
+        (lambda: np.savez(file, a=np.zeros(1)), "not one from Paths.save"),
+        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 2.*Upgrade"),
+        (lambda: np.savez(file, **{**arrays, "rewards": np.array([Bomb()])}), "pickle"),
+        (lambda: np.savez(file, **{**arrays, "rewards": np.zeros(2)}), "2 rows instead of 5"),
+    ]:
+        write()
+        with pytest.raises(ValueError, match=message):
+            Paths.load(file)

@@ -1,0 +1,87 @@
+"""What is Ray's alone. The contract suite covers the rest."""
+
+import threading
+
+import pytest
+from helpers import alive, assert_same, eventually, run
+from zoo import Count, Trap, Walk, noisy
+
+from vecexec import Executor, RayPool, Sampler
+from vecexec.workers.local_ray import confined
+
+ray = pytest.importorskip("ray")
+
+
+def test_losing_a_node_in_mid_sample_changes_nothing(cluster, policy_in, tmp_path, caplog):
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    flag, settings = tmp_path / "flag", {"max_path_length": 6, "seed": 0}
+    with confined():
+        node = cluster.add_node(num_cpus=2)
+    strategy = NodeAffinitySchedulingStrategy(node.node_id, soft=True)
+    remover = threading.Thread(
+        target=lambda: eventually(lambda: not flag.exists(), 60) and cluster.remove_node(node)
+    )
+    with (
+        RayPool(2, scheduling_strategy=strategy) as pool,
+        Sampler(
+            lambda: Trap(flag, "hang"),
+            noisy,
+            workers=pool,
+            restarts=4,
+            policy_in=policy_in,
+            **settings,
+        ) as sampler,
+    ):
+        flag.touch()  # an env takes it and hangs, which keeps the call going until the node is gone
+        remover.start()
+        paths = sampler.sample(30, tasks=[0.0, 1.0])
+        remover.join()
+    assert_same(paths, Sampler(Walk, noisy, **settings).sample(30, tasks=[0.0, 1.0]))
+    assert "lost by Ray" in caplog.text
+
+
+def test_a_request_that_cannot_be_placed_names_its_resources(cluster):
+    with pytest.raises(ValueError, match="'unobtainium': 1"):
+        RayPool(1, resources={"unobtainium": 1}, start_timeout=1)
+
+
+def test_options_reach_the_actors_and_close_leaves_none(cluster):
+    def make():
+        import os
+
+        env = Count()
+        env.variables = os.environ["GREETING"], os.environ["MKL_NUM_THREADS"]
+        return env
+
+    with RayPool(2, runtime_env={"env_vars": {"GREETING": "hi"}}) as pool:
+        assert Executor(make, 2, workers=pool).get_attr("variables") == (("hi", "1"),) * 2
+        pids = pool.worker_pids
+    assert eventually(lambda: not any(map(alive, pids))) and ray.is_initialized()
+
+
+def test_a_private_ray_has_no_dashboard_and_ends_with_its_last_pool():
+    out, _ = run("""
+        import psutil, ray, vecexec, zoo
+        with vecexec.RayPool(1) as pool:
+            vecexec.RayPool(1, num_cpus=0).close()
+            print(vecexec.Executor(zoo.Count, workers=pool).reset()[0].shape)
+            def living(processes):
+                return [p for p in processes if p.status() != "zombie"]
+            started = living(psutil.Process().children(recursive=True))
+            print(any("dashboard.py" in " ".join(p.cmdline()) for p in started))
+            print(ray.nodes()[0]["NodeManagerAddress"])
+        print(ray.is_initialized(), living(psutil.wait_procs(started, 10)[1]))
+    """)
+    assert out.splitlines()[-4:] == ["(1, 2)", "False", "127.0.0.1", "False []"]
+
+
+def test_a_pool_joins_an_address_and_leaves_that_cluster_running(cluster):
+    code = """
+        import sys, vecexec
+        with vecexec.RayPool(1, sys.argv[1]) as pool:
+            print(vecexec.Executor("CartPole-v1", workers=pool).reset()[0].shape)
+    """
+    with confined():
+        assert "(1, 4)" in run(code, cluster.address)[0]
+    assert any(node["Alive"] for node in ray.nodes())
