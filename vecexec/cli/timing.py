@@ -23,7 +23,7 @@ from vecexec.wire import Parcel
 from vecexec.workers.team import Team
 
 Contender = Callable[[float], float]  # runs for about so many seconds, returns steps per second
-BARE, LIMIT = "bare loop", "limit"
+BARE, LIMIT, LOCKSTEP = "bare loop", "limit", "limit in lockstep"
 
 
 class Ratio(NamedTuple):
@@ -40,14 +40,16 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} ±{(self.high - self.low) / 2:.2f}"
 
 
-def interleave(contenders: Mapping[str, Contender], rounds: int, seconds: float) -> dict[str, Any]:
-    """Each contender's rate in each round, after one round to warm up."""
+def interleave(
+    contenders: Mapping[str, Contender], rounds: int, seconds: float, warm_up: bool = True
+) -> dict[str, Any]:
+    """Each contender's rate in each round."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, run in contenders.items():
             time.sleep(0.005)  # the last one's workers stop polling
             rates[name].append(run(seconds))
-    return {name: found[1:] for name, found in rates.items()}
+    return {name: found[warm_up:] for name, found in rates.items()}
 
 
 def stepper(step: Callable[[Any], Any], batches: list[Any], size: int) -> Contender:
@@ -113,9 +115,15 @@ class Limit(Team):
     def _set_up(self, members: list[int]) -> None:
         self._create(BareLoop, {m: (self._factory, len(self.shares[m])) for m in members})
 
+    def _rates(self, seconds: float) -> list[float]:
+        return self.call_members("run", dict.fromkeys(range(len(self.shares)), (seconds,)))
+
     def run(self, seconds: float) -> float:
-        members = range(len(self.shares))
-        return float(sum(self.call_members("run", dict.fromkeys(members, (seconds,)))))
+        return sum(self._rates(seconds))
+
+    def lockstep(self, seconds: float) -> float:
+        """A batch waits for its slowest share, and a shared machine's cores differ in speed."""
+        return min(self._rates(seconds)) * len(self.shares)
 
 
 def _peers(factory: Any, size: int, envpool_id: str | None) -> dict[str, Callable[[], Any]]:
@@ -152,7 +160,7 @@ def contenders(
     """Everything that can step `size` such envs. `stack` closes them."""
     bare = stack.enter_context(contextlib.closing(BareLoop(Parcel(factory, "env"), size)))
     limit = stack.enter_context(contextlib.closing(Limit(factory, size)))
-    found: dict[str, Contender] = {BARE: bare.run, LIMIT: limit.run}
+    found: dict[str, Contender] = {BARE: bare.run, LIMIT: limit.run, LOCKSTEP: limit.lockstep}
     makers: dict[str, Callable[[], Any]] = {
         f"vecexec workers={each}": functools.partial(Executor, factory, size, workers=each)
         for each in workers

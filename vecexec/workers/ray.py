@@ -50,7 +50,7 @@ class RayWorker(Worker):
         self._ray = ray
         self.actor = ray.remote(concurrency_groups={"probe": 1})(_Actor).options(**options).remote()
         self.replies: dict[Any, int] = {}
-        self._probe = self._ask()
+        self.probe = self._ask()
         self._beats = 0
         self._deadline = time.monotonic() + start_timeout
         wanted = {key: value for key, value in options.items() if key != "runtime_env"}
@@ -73,9 +73,9 @@ class RayWorker(Worker):
             self._ask(cancel=number)
 
     def beats(self) -> int:
-        if self._ray.wait([self._probe], timeout=0)[0] and (answer := self.fetch(self._probe)):
+        if self._ray.wait([self.probe], timeout=0)[0] and (answer := self.fetch(self.probe)):
             self.pid, self._beats, _ = answer
-            self._probe = self._ask()
+            self.probe = self._ask()
         elif self.pid is None and time.monotonic() > self._deadline:
             free = self._ray.available_resources()
             self.lose(WorkerDied(f"{self._unplaced}, and the cluster has {free} free."))
@@ -176,6 +176,7 @@ class RayPool(Pool):
                 first, number = next(iter(worker.replies.items()))
                 if (data := worker.fetch(first)) is not None:
                     worker.deliver(number, data)
+                    worker.pid = worker.pid or (worker.fetch(worker.probe) or [None])[0]
                 worker.replies.pop(first, None)
 
     def _shut_down(self) -> None:

@@ -1,0 +1,82 @@
+"""Print and save the tables of docs/performance.md, and draw the README's chart.
+
+python benchmarks/run.py [SECTION ...] [--docs]
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import re
+from pathlib import Path
+
+import sampling
+import stepping
+
+from vecexec.cli import timing
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(stepping.stepping, stepping.crowded, stepping.batched, stepping.cheetah, stepping.sb3),
+        *(stepping.start_up, stepping.model),
+        *(sampling.sampling, sampling.balance, sampling.overlap, sampling.memory, sampling.scaling),
+        sampling.ray,
+    )
+}
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def draw(table: stepping.Table, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    first = next(iter(table.values()))
+    names = [name for name in first if name.startswith(("vecexec", "Gymnasium", "SB3", "EnvPool"))]
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    for axes, (work, cells) in zip(figure.subplots(1, len(table), sharey=True), table.items()):
+        ratios = [cells[name].median if name in cells else 0 for name in names]
+        colors = ["#1565c0" if name.startswith("vecexec") else "#b0b7bd" for name in names]
+        labels = [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
+        axes.bar_label(axes.barh(names, ratios, color=colors), labels, padding=2, fontsize=8)
+        axes.axvline(cells[timing.LIMIT].median, color="black", linestyle=":", linewidth=1)
+        axes.set(xlim=(0, max(2.3, 1.25 * max(ratios))), ylim=(len(names) - 0.5, -0.5))
+        axes.set_title(work, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(
+        "speed as a ratio to a bare Python loop; dotted: one bare loop per core", fontsize=9
+    )
+    figure.savefig(file, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--out", type=Path, default=Path(".benchmarks"))
+    parser.add_argument("--docs", action="store_true", help="also rewrite the figures in docs/")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - SECTIONS.keys():
+        parser.error(f"SECTION must be one of {', '.join(SECTIONS)}, got {unknown.pop()!r}")
+    logging.getLogger("vecexec").setLevel(logging.ERROR)
+    args.out.mkdir(parents=True, exist_ok=True)
+    texts = {"environment": timing.environment()}
+    print(texts["environment"])
+    for name in args.sections or SECTIONS:
+        table = SECTIONS[name](args.rounds)
+        if not table:
+            print(f"\n{name}: left out, as a package that it needs is not installed")
+            continue
+        texts[name] = timing.markdown(table)
+        print(f"\n{name}: {SECTIONS[name].__doc__ or ''}\n{texts[name]}", flush=True)
+        (args.out / f"{name}.md").write_text(f"{texts['environment']}\n\n{texts[name]}\n")
+        if name == "stepping":
+            draw(table, (DOCS if args.docs else args.out) / "speed.png")
+    if args.docs:
+        page = (DOCS / "performance.md").read_text()
+        for name, text in texts.items():
+            page = re.sub(rf"(?s)(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{text}\n\2", page)
+        (DOCS / "performance.md").write_text(page)
+
+
+if __name__ == "__main__":
+    main()
