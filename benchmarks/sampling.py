@@ -58,13 +58,13 @@ def balance(rounds: int) -> Table:
     for num_envs in (4, None):
         column = table[f"num_envs={num_envs}"] = {}
         make = functools.partial(
-            vecexec.Sampler, Timed, vecexec.random_policy, max_path_length=5, num_envs=num_envs
+            vecexec.Sampler, Timed, vecexec.random_policy, max_path_length=2, num_envs=num_envs
         )
         with make() as one, make(workers=2, policy_in="workers") as two:
             for slow in (0, 3, 7):
                 request = {
                     "episodes": 8,
-                    "tasks": [0.005 if k == slow else 0.0005 for k in range(8)],
+                    "tasks": [0.02 if k == slow else 0.002 for k in range(8)],
                     "seed": 0,
                 }
                 calls = {
@@ -144,7 +144,7 @@ def memory(rounds: int) -> Table:
 
 
 def scaling(rounds: int) -> Table:
-    """Cost per step with ten times as much, as a ratio to 80 envs, 8 tasks, 10 episodes, 50 steps."""
+    """Cost per step, as a ratio to that with 80 envs, 8 tasks, 10 episodes and 50 steps."""
     cases = {
         "base": (80, 8, 10, 50),
         "envs": (800, 8, 100, 50),
@@ -227,8 +227,8 @@ def ray(rounds: int) -> Table:
             "Executor round trip on Ray, µs": f"{1e6 / np.median(rates['step ray']):.0f}",
             "driver per episode, µs": f"{1e6 * per_episode:.0f}",
             "driver per byte, ns": f"{1e9 * per_byte:.1f}",
-            "driver per 200-step HalfCheetah episode, messages included, µs": f"{1e6 * whole:.0f}",
+            "driver per HalfCheetah episode, in all, µs": f"{1e6 * whole:.0f}",
             "a worker's time for that episode, µs": f"{1e6 * episode_seconds:.0f}",
-            "predicted: such workers that one driver can feed": f"{episode_seconds / whole:.0f}",
+            "predicted: workers that one driver can feed": f"{episode_seconds / whole:.0f}",
         }
     }

@@ -164,7 +164,9 @@ def sb3(rounds: int) -> Table:
 
 
 def start_up(rounds: int) -> Table:
-    code = "import gymnasium, time; t = time.perf_counter(); import vecexec; print(time.perf_counter() - t)"
+    """With bytecode cached, as after an install."""
+    code = "import gymnasium, time; t = time.time(); import vecexec; print(time.time() - t)"
+    subprocess.run([sys.executable, "-m", "compileall", "-q", *vecexec.__path__], check=True)
     imports = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(7)]
     starts = []
     for _ in range(7):

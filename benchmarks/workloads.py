@@ -93,7 +93,7 @@ def policy(obs: Any, ctx: vecexec.Context) -> vecexec.Act:
 
 
 def appending_sampler(envs: list[Any], goals: list[Any], params: Any) -> list[dict[str, Any]]:
-    """The baseline: each env's step is appended to lists, which are stacked at the episode's end."""
+    """The baseline: it appends each env's step to lists, and stacks them at the episode's end."""
     for i, env in enumerate(envs):
         env.unwrapped.set_task(goals[i // EPISODES])
     rng, paths = np.random.default_rng(0), []

@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -6,8 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import psutil
+from zoo import Walk
 
 import vecexec
 
@@ -76,3 +80,28 @@ def eventually(condition, seconds=10):
 
 def children():
     return {child.pid for child in psutil.Process().children()}
+
+
+def _without_times(value):
+    if isinstance(value, dict):
+        return {key: _without_times(item) for key, item in value.items() if key != "t"}
+    if isinstance(value, tuple | list):
+        return [_without_times(item) for item in value]
+    return value.numpy() if hasattr(value, "numpy") else value
+
+
+def assert_same_under(wrap, workers, mode="NextStep", make=None, convert=np.asarray):
+    """The same wrapper over `Executor` and over `SyncVectorEnv`."""
+    make = make or functools.partial(Walk, use_global=False)
+    traces = []
+    for envs in (
+        vecexec.Executor(make, 3, 1, 4, workers=workers, autoreset_mode=mode),
+        gym.vector.SyncVectorEnv(
+            [lambda: gym.wrappers.TimeLimit(make(), 4)] * 3, autoreset_mode=mode
+        ),
+    ):
+        envs.action_space.seed(0)
+        actions = [convert(envs.action_space.sample()) for _ in range(12)]
+        with contextlib.closing(wrap(envs)) as wrapped:
+            traces.append(_without_times([wrapped.reset(seed=0), *map(wrapped.step, actions)]))
+    assert_same(*traces)

@@ -111,11 +111,11 @@ class Shard:
         if first:
             seeds = [first.get(row) if seed is None else seed for row, seed in zip(rows, seeds)]
         infos = self.block.reset(rows, seeds, options)
-        steps = self._board.steps
-        for row in rows:
-            steps[row] = 0
+        for row in rows if first else ():
             first.pop(row, None)
-            self._lost.discard(row)
+        if self._lost:
+            self._lost.difference_update(rows)
+        self._board.steps.put(rows, 0)
         return infos
 
     def step(self, rows: Any, actions: list[Any], mode: str, raw_infos: bool) -> Stepped:
@@ -133,9 +133,10 @@ class Shard:
         lost = sorted(self._lost.difference(due)) if self._lost else []
         if due or lost:
             infos, ended = self._step_around(due + lost, rows, actions, raw_infos)
-            board.truncated[lost] = True
-            board.steps[due] = -1
-            ended = sorted(ended + lost)
+            board.steps.put(due, -1)
+            if lost:
+                board.truncated[lost] = True
+                ended = sorted(ended + lost)
         else:
             infos, ended = self.block.step(rows, actions, raw_infos)
 
@@ -170,8 +171,8 @@ class Shard:
     ) -> tuple[Columns, list[int]]:
         """Step all but the `resting` envs, which get no reward and no info."""
         moving = np.ones(self._size, bool)
-        moving[resting] = False
-        self._board.rewards[~moving] = 0.0
+        where = np.array(resting)
+        moving[where], self._board.rewards[where] = False, 0.0
         moving = moving if rows is None else moving[rows]
         some = moving.nonzero()[0] if rows is None else rows[moving]
         infos, ended = self.block.step(some, [array[moving] for array in actions], raw_infos)

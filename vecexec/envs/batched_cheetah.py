@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-import importlib.resources
+import os
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
@@ -49,9 +50,11 @@ class BatchedHalfCheetah(TaskFamily):
         self.threads = (
             min(n, machine.threads()) if threads is None else checks.integer("threads", threads)
         )
-        assets = importlib.resources.files("gymnasium") / "envs" / "mujoco" / "assets"
+        assets = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets")
         with quiet_mujoco():
-            self._model = model = mujoco.MjModel.from_xml_path(str(assets / "half_cheetah.xml"))
+            self._model = model = mujoco.MjModel.from_xml_path(
+                os.path.join(assets, "half_cheetah.xml")
+            )
         if not warm_start:
             model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_WARMSTART)
         self._rollout = rollout.Rollout(nthread=self.threads if self.threads > 1 else 0)

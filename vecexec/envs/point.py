@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ from vecexec.envs.family import TaskFamily, vector
 from vecexec.trees import Array
 
 _REACH = 0.1  # per step and axis
+
+
+def _clipped(actions: Array) -> Any:
+    return np.minimum(np.maximum(actions, -_REACH), _REACH)  # in half the time of np.clip
 
 
 class _Plane(TaskFamily):
@@ -52,9 +57,9 @@ class PointNavigation(_Plane, gymnasium.Env[Array, Array]):
         return self._position.copy(), {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        self._position += np.clip(action, -_REACH, _REACH)
-        distance = np.sqrt(np.square(self._position - self._task).sum())
-        return self._position.copy(), -distance, False, False, {}
+        self._position += _clipped(action)
+        x, y = (self._position - self._task).tolist()
+        return self._position.copy(), -math.sqrt(x * x + y * y), False, False, {}
 
 
 class BatchedPointNavigation(_Plane):
@@ -79,7 +84,7 @@ class BatchedPointNavigation(_Plane):
 
     def step(self, rows: Array, actions: Array) -> tuple[Array, Array, Array, Array, Any]:
         which = slice(None) if len(rows) == len(self._positions) else rows
-        self._positions[which] += np.clip(actions, -_REACH, _REACH)
+        self._positions[which] += _clipped(actions)
         positions = self._positions[which]
         squares = np.square(positions - self._task[which])
         never = np.zeros(len(rows), bool)

@@ -1,0 +1,148 @@
+"""torch, video, ALE, MiniGrid, EnvPool and Minari. Each test skips without its package."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import assert_same, assert_same_under
+from zoo import Echo, Walk, noisy
+
+from vecexec import Act, BatchedEnvPool, Executor, Sampler, random_policy
+
+
+def test_numpy_to_torch_agrees(workers):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("array_api_compat")
+    assert_same_under(gym.wrappers.vector.NumpyToTorch, workers, convert=torch.as_tensor)
+
+
+def test_videos_agree(pool, tmp_path):
+    pytest.importorskip("moviepy")
+    folders = iter([tmp_path / "ours", tmp_path / "theirs"])
+    make = functools.partial(gym.make, "CartPole-v1", render_mode="rgb_array")
+    assert_same_under(
+        lambda envs: gym.wrappers.vector.RecordVideo(envs, str(next(folders))), pool, make=make
+    )
+    ours, theirs = (
+        [f.read_bytes() for f in sorted((tmp_path / name).iterdir())] for name in ("ours", "theirs")
+    )
+    assert ours == theirs and ours
+
+
+@pytest.mark.parametrize(
+    ("package", "env_id"), [("ale_py", "ALE/Pong-v5"), ("minigrid", "MiniGrid-DoorKey-5x5-v0")]
+)
+def test_ids_of_other_packages_work_in_workers(package, env_id, workers):
+    pytest.importorskip(package)
+    settings = {"max_path_length": 10, "num_envs": 2, "seed": 0}
+    expected = Sampler(env_id, random_policy, **settings).sample(2)
+    for env in (env_id, lambda: gym.make(env_id)):
+        with Sampler(env, random_policy, workers=workers, **settings) as sampler:
+            assert_same(sampler.sample(2), expected)
+
+
+def test_a_recurrent_torch_policy_works_in_both_places(workers, policy_in):
+    torch = pytest.importorskip("torch")
+    cell = torch.nn.GRUCell(2, 2).double()
+
+    def policy(obs, ctx):
+        state = cell(torch.as_tensor(obs), ctx.state)
+        return Act(state + torch.as_tensor(ctx.normal(2)), {"state": state}, state.detach())
+
+    settings = {"max_path_length": 6, "seed": 0}
+    with Sampler(
+        Walk, policy, workers=workers, policy_in=policy_in, num_envs=3, **settings
+    ) as sampler:
+        paths = sampler.sample(7)
+    np.testing.assert_allclose(paths.actions, Sampler(Walk, policy, **settings).sample(7).actions)
+    batch, state = paths.to_torch(dtype=torch.float64), None
+    for t in range(batch["mask"].shape[1]):
+        state, mask = cell(batch["observations"][:, t], state), batch["mask"][:, t]
+        torch.testing.assert_close(state[mask], batch["agent_infos"]["state"][mask, t])
+    assert paths.to_torch()["rewards"].dtype == torch.float32
+
+
+def test_torch_in_workers_has_one_thread_and_a_stream_of_its_own():
+    torch = pytest.importorskip("torch")
+
+    def policy(obs, ctx):
+        return Act(torch.randn(len(obs), 2), {"threads": [torch.get_num_threads()] * len(obs)})
+
+    with Sampler(
+        Walk, policy, max_path_length=1, workers=2, num_envs=2, policy_in="workers"
+    ) as sampler:
+        paths = sampler.sample(2)
+    assert set(paths.agent_infos["threads"]) == {1} and len(set(paths.actions[:, 0])) == 2
+
+
+def test_envpool_steps_as_it_does_alone_on_every_layout(workers, keep):
+    envpool = pytest.importorskip("envpool")
+    ours = keep(
+        Executor(
+            BatchedEnvPool("CartPole-v1"), 4, 1, 15, workers=workers, autoreset_mode="NextStep"
+        )
+    )
+    theirs = envpool.make_gymnasium(
+        "CartPole-v1", num_envs=4, seed=[3, 4, 5, 6], max_episode_steps=15
+    )
+    assert_same(ours.reset(seed=3)[0], theirs.reset()[0])
+    for actions in np.random.default_rng(0).integers(2, size=(60, 4)):
+        np.testing.assert_equal(ours.step(actions)[:4], theirs.step(actions)[:4])
+    with pytest.raises(ValueError, match="only as a whole"):
+        ours.reset(seed=0, options={"reset_mask": np.arange(4) == 0})
+
+
+def test_envpool_gives_whole_episodes(workers, policy_in, keep):
+    pytest.importorskip("envpool")
+    settings = {"max_path_length": 20, "num_envs": 6, "workers": workers, "policy_in": policy_in}
+    sampler = keep(Sampler(BatchedEnvPool("CartPole-v1"), random_policy, **settings))
+    paths = sampler.sample(trials=9, trial_length=2, seed=0)
+    assert_same(paths, sampler.sample(trials=9, trial_length=2, seed=0))
+    for path in paths:
+        assert path["env_infos"]["elapsed_step"].tolist() == list(
+            range(1, len(path["rewards"]) + 1)
+        )
+    with pytest.raises(ValueError, match="Common noise"):
+        sampler.sample(1, common_noise=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec")
+def test_minari_loads_back_what_was_exported(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    space = gym.spaces.Dict(
+        image=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8), text=gym.spaces.Text(4)
+    )
+    walks = Sampler(Walk, noisy, max_path_length=5).sample(3, tasks=[0.0, 1.0], task_ids=["a", "b"])
+    echoes = Sampler(lambda: Echo(space), random_policy, max_path_length=2).sample(2)
+    poles = Sampler("CartPole-v1", random_policy, max_path_length=15).sample(2)
+    for name, paths, env in [
+        ("walk", walks, Executor(Walk)),
+        ("echo", echoes, Executor(Echo(space))),
+        ("pole", poles, "CartPole-v1"),
+    ]:
+        paths.to_minari(f"test/{name}-v0", env)
+        dataset = minari.load_dataset(f"test/{name}-v0")
+        metadata = list(dataset.storage.get_episode_metadata(range(len(paths))))
+        assert [(m["task_id"], m["seed"]) for m in metadata] == list(
+            zip(paths.task_ids, paths.seeds)
+        )
+        for episode, path in zip(dataset, paths, strict=True):
+            np.testing.assert_equal(episode.rewards, path["rewards"])
+            assert (episode.terminations[-1], episode.truncations[-1]) == (
+                path["terminated"],
+                path["truncated"],
+            )
+            for key in space if name == "echo" else [...]:
+                np.testing.assert_array_equal(episode.actions[key], path["actions"][key])
+                np.testing.assert_array_equal(
+                    episode.observations[key][:-1], path["observations"][key]
+                )
+                np.testing.assert_array_equal(
+                    episode.observations[key][1:], path["next_observations"][key]
+                )
+            if name == "walk":
+                np.testing.assert_equal(
+                    episode.infos["nested"]["y"][1:], path["env_infos"]["nested"]["y"]
+                )
