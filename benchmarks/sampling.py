@@ -229,6 +229,6 @@ def ray(rounds: int) -> Table:
             "driver per byte, ns": f"{1e9 * per_byte:.1f}",
             "driver per HalfCheetah episode, in all, µs": f"{1e6 * whole:.0f}",
             "a worker's time for that episode, µs": f"{1e6 * episode_seconds:.0f}",
-            "predicted: workers that one driver can feed": f"{episode_seconds / whole:.0f}",
+            "predicted: workers that one driver feeds": f"{episode_seconds / whole:.0f}",
         }
     }

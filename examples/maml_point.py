@@ -63,7 +63,7 @@ def plot(curve, goals, before, after, file):
     for axes, paths, title in zip(planes, (before, after), ("before", "after")):
         for task, goal in enumerate(goals):
             for path in paths.by_task()[task][:8]:
-                axes.plot(*path["next_observations"].T, color=f"C{task}", alpha=0.5, linewidth=1)
+                axes.plot(*path["observations"].T, color=f"C{task}", alpha=0.5, linewidth=1)
             axes.plot(*goal, "*", color=f"C{task}", markersize=16, markeredgecolor="black")
         axes.set(title=f"new goals, {title}", xlim=(-0.7, 0.7), ylim=(-0.7, 0.7), aspect="equal")
     figure.savefig(file, dpi=100)

@@ -497,3 +497,18 @@ def test_a_script_needs_no_guard_and_keeps_its_own_classes():
         print(multiprocessing.get_start_method(allow_none=True))
     """)
     assert out.split() == ["True", "2", "True", "None"]
+
+
+def test_a_few_cheap_envs_get_advice_once(caplog, keep):
+    ex = keep(Executor(Count, 4, workers=2))
+    ex.reset()
+    for _ in range(500):
+        ex.step(STAY)
+    assert caplog.text.count("workers=0 would be faster") == 1
+
+
+def test_an_empty_mask_resets_nothing(workers, keep):
+    ex = keep(Executor(Count, 4, workers=workers))
+    ex.reset()
+    obs = ex.step(STAY)[0]
+    assert_same(ex.reset(options={"reset_mask": np.zeros(4, bool)}), (obs, {}))

@@ -393,3 +393,15 @@ def test_sampling_allocates_less_than_twice_its_result(env, episodes, layout):
         tracemalloc.stop()
     size = sum(value.nbytes for value in vars(paths).values() if isinstance(value, np.ndarray))
     assert peak < 2 * size
+
+
+def test_what_a_hook_draws_depends_on_the_task_alone(make):
+    def hook(env, task):
+        env.task = int(np.random.randint(1, 9))
+
+    request = {"episodes": 3, "tasks": range(6)}
+    lengths = make(set_task=hook).sample(**request).lengths
+    assert_same(
+        lengths, Sampler(Count, zeros, max_path_length=10, set_task=hook).sample(**request).lengths
+    )
+    assert len(set(lengths)) > 1

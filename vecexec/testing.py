@@ -62,7 +62,7 @@ class _Probe:
 
     def set_task(self, task: Any) -> _Probe:
         if task is not None:
-            self.fleet.edit([0], None, [wire.freeze(task, "each of tasks")], key=0)
+            self.fleet.edit([0], None, [wire.freeze(task, "each of tasks")], reseed=True)
         return self
 
     def episode(self, seed: int) -> list[Any]:

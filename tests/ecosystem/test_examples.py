@@ -19,7 +19,7 @@ pytest.importorskip("torch")
         ("rl2_bandits", lambda reward: reward >= 6.3),
         (
             "randomized_pendulum",
-            lambda untrained, nominal, randomized: randomized > untrained + 500,
+            lambda untrained, nominal, randomized: randomized > nominal > untrained,
         ),
         ("promp_loop", lambda first, before, after: after > max(first, before) + 1),
     ],

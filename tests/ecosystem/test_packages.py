@@ -88,7 +88,11 @@ def test_envpool_steps_as_it_does_alone_on_every_layout(workers, keep):
     )
     assert_same(ours.reset(seed=3)[0], theirs.reset()[0])
     for actions in np.random.default_rng(0).integers(2, size=(60, 4)):
-        np.testing.assert_equal(ours.step(actions)[:4], theirs.step(actions)[:4])
+        obs, rewards, terminated, truncated, _ = ours.step(actions)
+        # EnvPool's own limit hides a termination on the last step.
+        np.testing.assert_equal(
+            (obs, rewards, terminated & ~truncated, truncated), theirs.step(actions)[:4]
+        )
     with pytest.raises(ValueError, match="only as a whole"):
         ours.reset(seed=0, options={"reset_mask": np.arange(4) == 0})
 

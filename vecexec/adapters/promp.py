@@ -18,7 +18,8 @@ from vecexec.sampling.loop import Loop
 from vecexec.sampling.plan import Lane, Plan, actors
 from vecexec.table import Table
 from vecexec.trees import Array
-from vecexec.workers.team import Workers, log
+from vecexec.workers.team import Workers
+from vecexec.workers.team import log as _log
 
 _PATH_KEYS = ("observations", "actions", "rewards", "env_infos", "agent_infos")
 
@@ -230,23 +231,21 @@ class MetaSampler(Seeded):
             for row in range(min(width, self.batch_size))
         ]
         fleet = self._loop.fleet
-        with fleet.lock:
+        with self._attempt(), fleet.lock:
             self._loop.start(Plan(actors=actors((policy, None)), num_tasks=tasks, key=self._key()))
             try:
                 recording = self._loop.run(lanes)
             finally:
                 fleet.expire()
             paths = recording.paths(recording.index(), *self._layouts(), 1)
+            result: OrderedDict[int, list[Any]] = OrderedDict((task, []) for task in range(tasks))
+            for path in paths:
+                result[path["task_id"]].append({key: path[key] for key in _PATH_KEYS})
+            if log:
+                _log.info("%sPolicyExecTime %.6f", log_prefix, policy.seconds)
+                _log.info(
+                    "%sEnvExecTime %.6f", log_prefix, time.perf_counter() - start - policy.seconds
+                )
             self._calls += 1
-        self.total_timesteps_sampled += len(paths.rewards)
-        if log:
-            _report(log_prefix, policy.seconds, time.perf_counter() - start - policy.seconds)
-        result: OrderedDict[int, list[dict[str, Any]]] = OrderedDict((k, []) for k in range(tasks))
-        for path in paths:
-            result[path["task_id"]].append({key: path[key] for key in _PATH_KEYS})
-        return result
-
-
-def _report(prefix: str, policy_time: float, env_time: float) -> None:
-    log.info("%sPolicyExecTime %.6f", prefix, policy_time)
-    log.info("%sEnvExecTime %.6f", prefix, env_time)
+            self.total_timesteps_sampled += len(paths.rewards)
+            return result

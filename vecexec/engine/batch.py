@@ -30,7 +30,7 @@ class Batch(Block):
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
         return Description._make((*facts, [shapes(*spaces)], warnings))
 
-    def edit(self, edits: Sequence[Edit], key: int | None) -> list[int]:
+    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
         with self.calling(edits[0][0], "set_tasks"):
             tasks = {data: wire.loads(data) for data in {data for _, _, data in edits}}
             rows = np.array([row for row, _, _ in edits])

@@ -113,10 +113,10 @@ class Block(abc.ABC):
         """Make the envs, whose constructors draw from streams under `key`."""
 
     @abc.abstractmethod
-    def edit(self, edits: Sequence[Edit], key: int | None) -> list[int]:
+    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
         """Set tasks and attributes. Return the rows that got another env.
 
-        With `key`, whatever a hook draws from `np.random` depends on it and the task alone.
+        With `reseed`, whatever a hook draws from `np.random` depends on the task alone.
         """
 
     @abc.abstractmethod

@@ -161,11 +161,14 @@ class Fleet(Team):
         return None if row in self._stale else self._journal.get(row, {}).get(None)
 
     def edit(
-        self, rows: list[int], name: str | None, values: list[bytes], key: int | None = None
+        self, rows: list[int], name: str | None, values: list[bytes], reseed: bool = False
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending `rows`."""
         args = {
-            member: ([(row - start, name, data) for row, data in zip(rows[cut], values[cut])], key)
+            member: (
+                [(row - start, name, data) for row, data in zip(rows[cut], values[cut])],
+                reseed,
+            )
             for member, start, cut in self._split(rows)
         }
         due = self.due

@@ -90,8 +90,8 @@ class Shard:
         self._ended = np.flatnonzero(done).tolist()
         self._lost = set(range(self._size))
 
-    def edit(self, edits: Sequence[Edit], key: int | None = None) -> list[int]:
-        return self.block.edit(edits, key) if edits else []
+    def edit(self, edits: Sequence[Edit], reseed: bool = False) -> list[int]:
+        return self.block.edit(edits, reseed) if edits else []
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         return self.block.apply(rows, doing, request)

@@ -157,12 +157,12 @@ class Singles(Block):
             self._wire(row, flat=False)
         self._slots[row][3][:] = observation
 
-    def edit(self, edits: Sequence[Edit], key: int | None) -> list[int]:
+    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
         swapped = []
         for row, name, data in edits:
             with self.calling(row, "set_task" if name is None else f"setting {name}"):
-                if key is not None:
-                    seeding.reseed_global(seeding.child(key, zlib.crc32(data)))
+                if reseed:
+                    seeding.reseed_global(zlib.crc32(data))
                 env, value = self.envs[row], loads(data)
                 if name is not None:
                     compat.set_attribute(env, name, value)

@@ -66,6 +66,17 @@ class Seeded:
     def calls(self, value: int) -> None:
         self._calls = checks.integer("calls", value, 0)
 
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """Around one of the user's calls, which counts only if all of it succeeds."""
+        with self._lock:
+            calls = self._calls
+            try:
+                yield
+            except BaseException:
+                self._calls = calls
+                raise
+
     def _key(self, seed: int | None = None) -> int:
         if seed is None:
             return seeding.branch(self._root, seeding.CALLS, self._calls)
@@ -188,19 +199,18 @@ class BaseSampler(Seeded):
     def _collect(
         self, plan: Plan, demand: Demand, seed: int | None = None, progress: bool = False
     ) -> Paths:
-        """Run a call. It counts unless it fails or has a `seed` of its own."""
-        with self._lock:
-            self._check(plan)
-            layouts = self._layouts()
-            demand.check_size(plan, sum(layout.row_size for layout in layouts))
-            plan.key = self._key(seed)
-            recording, runner = Recording(), self._runner
-            runner.start(plan)
-            self._has_tasks |= plan.tasks is not None
-            with _progress_bar(progress, plan, demand, recording) as update:
-                for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
-                    runner.run(lanes, recording, update)
-            index = demand.select(plan, recording.index())
-            paths = recording.paths(index, *layouts, plan.trial_length)
-            self._calls += seed is None
-            return paths
+        """Run a plan, inside `_attempt`. That counts as a call unless it has its own `seed`."""
+        self._check(plan)
+        layouts = self._layouts()
+        demand.check_size(plan, sum(layout.row_size for layout in layouts))
+        plan.key = self._key(seed)
+        recording, runner = Recording(), self._runner
+        runner.start(plan)
+        self._has_tasks |= plan.tasks is not None
+        with _progress_bar(progress, plan, demand, recording) as update:
+            for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
+                runner.run(lanes, recording, update)
+        index = demand.select(plan, recording.index())
+        paths = recording.paths(index, *layouts, plan.trial_length)
+        self._calls += seed is None
+        return paths

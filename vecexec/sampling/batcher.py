@@ -103,7 +103,7 @@ class Batcher(Seeded):
         entries = [None] * size if env_info is None else checks.sequence("env_info", env_info, size)
         options = [freeze_options(entry, "each entry of env_info") for entry in entries]
         plan.assign(None if tasks is None else checks.sequence("tasks", tasks, size))
-        with self._lock:
+        with self._attempt():
             plan.tasks = self._tasks = plan.tasks or self._tasks
             self._due, plan.key = "reset", self._key()
             self._team.open(plan, options, self.n_timesteps, sys.maxsize if self._autoreset else 1)

@@ -98,13 +98,13 @@ class ParallelRolloutSampler(BaseSampler):
             demand.pooled = len(states)
             demand.options = lambda _, episode: {INIT_STATE: states[episode % len(states)]}
         demand.units = math.ceil((self.min_rollouts or 1) / (plan.num_tasks * demand.pooled))
-        with self._lock:
+        with self._attempt():
             if domain_params is None and self._has_tasks:  # back to the nominal domain
                 self.reinit(self._env)
             paths = self._collect(plan, demand, progress=self.show_progress_bar)
-        if init_states is not None:
-            paths.init_state_ids = paths.episode_ids % demand.pooled
-        return paths
+            if init_states is not None:
+                paths.init_state_ids = paths.episode_ids % demand.pooled
+            return paths
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -185,16 +185,16 @@ class ParameterExplorationSampler(BaseSampler):
             actor_ids=[pair // self.num_domains for pair in pairs],
             noise_ids=[pair % self.num_domains for pair in pairs],
         )
-        with self._lock:
+        with self._attempt():
             domains = None
             if self._randomizer is not None:
                 domains = draw_domains(self._randomizer, self._key(), self.num_domains)
                 plan.assign(domains * len(vectors), "the randomizer's domains")
             paths = self._collect(plan, demand)
-        paths.task_ids %= self.num_domains
-        if init_states is not None:
-            paths.init_state_ids = paths.episode_ids.copy()
-        each = self.num_rollouts_per_param
-        rollouts = [paths[start : start + each] for start in range(0, len(paths), each)]
-        means = [float(some.returns().mean()) for some in rollouts]
-        return ParameterSamples(list(map(ParameterSample, vectors, rollouts, means)), domains)
+            paths.task_ids %= self.num_domains
+            if init_states is not None:
+                paths.init_state_ids = paths.episode_ids.copy()
+            each = self.num_rollouts_per_param
+            rollouts = [paths[start : start + each] for start in range(0, len(paths), each)]
+            means = [float(some.returns().mean()) for some in rollouts]
+            return ParameterSamples(list(map(ParameterSample, vectors, rollouts, means)), domains)

@@ -66,7 +66,6 @@ class Loop:
         # Taking turns between shards spreads a few episodes over all workers.
         turns = itertools.chain.from_iterable(itertools.zip_longest(*fleet.shares))
         self._slot_order = [slot for slot in turns if slot is not None]
-        self._task_key = seeding.child(seeding.branch(fleet.root, seeding.DOMAINS), 0)
 
     def describe(self) -> Description:
         return self.fleet.description
@@ -153,7 +152,7 @@ class Loop:
                 changes[slot] = tasks[lane.task]
         if changes:
             rows = sorted(changes)
-            self.fleet.edit(rows, None, [changes[row] for row in rows], self._task_key)
+            self.fleet.edit(rows, None, [changes[row] for row in rows], reseed=True)
 
     def _start_episodes(self) -> None:
         self._changed = False

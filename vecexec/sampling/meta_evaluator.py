@@ -77,20 +77,15 @@ class MetaEvaluator(BaseSampler):
         names = list(map(str, map(self._names, tasks) if callable(self._names) else self._names))
         if "Average" in names:
             raise ValueError("task_names must not include 'Average', which stands for all tasks.")
-        with self._lock:
-            calls = self._calls
-            try:
-                tested = self._adapt_and_test(algo, tasks)
-            except BaseException:
-                self._calls = calls
-                raise
-        labels = np.array(names)[tested.task_ids]
-        groups = {name: tested[labels == name] for name in names} | {"Average": tested}
-        return {
-            f"{self._prefix}/{name}/{figure}": value
-            for name, paths in groups.items()
-            for figure, value in _summary(paths, discount).items()
-        }
+        with self._attempt():
+            tested = self._adapt_and_test(algo, tasks)
+            labels = np.array(names)[tested.task_ids]
+            groups = {name: tested[labels == name] for name in names} | {"Average": tested}
+            return {
+                f"{self._prefix}/{name}/{figure}": value
+                for name, paths in groups.items()
+                for figure, value in _summary(paths, discount).items()
+            }
 
     def _adapt_and_test(self, algo: Any, tasks: list[Any]) -> Paths:
         explorer = _own_copy(algo.get_exploration_policy())

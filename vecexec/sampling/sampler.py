@@ -116,7 +116,8 @@ class Sampler(BaseSampler):
             demand.options = reset_options
         else:
             demand.options = freeze_options(reset_options, "reset_options")
-        paths = self._collect(plan, demand, seed, progress)
-        if labels is not None:
-            paths.task_ids = labels[paths.task_ids]
-        return paths
+        with self._attempt():
+            paths = self._collect(plan, demand, seed, progress)
+            if labels is not None:
+                paths.task_ids = labels[paths.task_ids]
+            return paths

@@ -283,7 +283,8 @@ class Team(abc.ABC):
                     raise fault
                 self._spend(fault)
                 self._revive()
-                self._post(call, wire.dumps((self._held.key, call.method, call.args)))
+                request = wire.dumps((self._held.key, call.method, call.args))
+                self._post(call, request, reply.patience)
         return [call for call, reply in waiting if reply.data is not None]
 
     def result(self, call: Call) -> Any:
