@@ -223,8 +223,8 @@ def ray(rounds: int) -> Table:
     return {
         "figure": {
             "HalfCheetah-v5 sampling, Ray / processes": Ratio.of(rates["ray"], rates["processes"]),
-            "Executor round trip on processes, µs": f"{1e6 / np.median(rates['step processes']):.0f}",
-            "Executor round trip on Ray, µs": f"{1e6 / np.median(rates['step ray']):.0f}",
+            "round trip on processes, µs": f"{1e6 / np.median(rates['step processes']):.0f}",
+            "round trip on Ray, µs": f"{1e6 / np.median(rates['step ray']):.0f}",
             "driver per episode, µs": f"{1e6 * per_episode:.0f}",
             "driver per byte, ns": f"{1e9 * per_byte:.1f}",
             "driver per HalfCheetah episode, in all, µs": f"{1e6 * whole:.0f}",

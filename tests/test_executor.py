@@ -512,3 +512,13 @@ def test_an_empty_mask_resets_nothing(workers, keep):
     ex.reset()
     obs = ex.step(STAY)[0]
     assert_same(ex.reset(options={"reset_mask": np.zeros(4, bool)}), (obs, {}))
+
+
+def test_a_hook_may_replace_step(workers, keep):
+    def hook(env, task):
+        env.unwrapped.step = lambda action: (np.zeros(4, np.float32), task, False, False, {})
+
+    ex = keep(Executor("CartPole-v1", 4, workers=workers, set_task=hook))
+    ex.set_tasks([1, 2, 3, 4])
+    ex.reset()
+    assert ex.step(STAY)[1].tolist() == [1, 2, 3, 4]

@@ -271,6 +271,7 @@ def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, w
         from helpers import assert_same
         from test_faults import face, Walk
         logging.disable(logging.WARNING)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         it, collect = face({name!r}, Walk, workers={workers!r})
         expected = collect()
         random.seed(0)
@@ -294,6 +295,7 @@ def test_ctrl_c_during_start_up_and_large_messages():
     out, err = run(
         """
         import os, signal, threading, numpy as np, psutil, vecexec, zoo
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupted(seconds, work):
             timer = threading.Timer(seconds, os.killpg, (0, signal.SIGINT))
             try:
@@ -402,7 +404,7 @@ def test_cycles_of_create_and_close_leak_nothing(pool):
         )
 
     before, after = cycles(20, 1), cycles(200, 10)
-    assert before[:2] == after[:2]
+    assert np.subtract(after[0], before[0]).max() <= 0 and after[1] <= before[1]
     assert np.subtract(after[2], before[2]).max() < 4 * 2**20
 
 

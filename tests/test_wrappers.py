@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import vector
 from helpers import assert_same_under
+from zoo import Count
+
+from vecexec import Executor
 
 WRAPPERS = {
     "RecordEpisodeStatistics": vector.RecordEpisodeStatistics,
@@ -29,3 +32,11 @@ def test_wrappers_agree(workers, name):
         modes = ["NextStep"]
     for mode in modes:
         assert_same_under(WRAPPERS[name], workers, mode)
+
+
+def test_a_masked_reset_restarts_only_the_masked_envs_statistics():
+    envs = vector.RecordEpisodeStatistics(Executor(Count, 2, autoreset_mode="NextStep"))
+    envs.reset()
+    envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    assert envs.episode_lengths.tolist() == [0, 1]

@@ -52,6 +52,7 @@ def sequence(name: str, value: Any, length: int | None = None, per: str = "env")
         raise ValueError(f"{name} must have {length} entries, one per {per}, got {len(value)}.")
     if len(value) == 0:
         raise ValueError(f"{name} must have at least one entry, got none.")
+    fits(f"{len(value):,} entries of {name}", 64 * len(value))
     return list(value)
 
 

@@ -242,11 +242,12 @@ class Table:
             return self._unpack(all_masks)
         everywhere = b"\1" * size
         nodes: dict[Path, dict[Any, Any]] = {(): {}}
+        merged = set()
         for key, (present, data) in self.columns.items():
             path, dtype, _ = key
             parent = nodes.get(path[:-1])  # None under what is a dict in some rows only
             name, whole = path[-1], present == everywhere
-            if parent is None or (not whole and name in parent):
+            if parent is None or path in merged:
                 continue
             keys = [key] if whole else [other for other in self.columns if other[0] == path]
             mask = np.ndarray(size, bool, present) if whole else self._mask(present)
@@ -255,6 +256,7 @@ class Table:
             elif whole:
                 parent[name] = _values(key, size, data)
             else:
+                merged.add(path)
                 parent[name], mask = self._widen(keys)
                 whole = not all_masks and bool(mask.all())
             if all_masks or not whole:

@@ -166,9 +166,10 @@ class Singles(Block):
                 env, value = self.envs[row], loads(data)
                 if name is not None:
                     compat.set_attribute(env, name, value)
-                    continue
-                other = self._set_task(env, value)
+                other = self._set_task(env, value) if name is None else None
                 if other is None or other is env:
+                    if name is not None or self._hooks.set_task is not None:
+                        self._wire(row)  # it may have another `step` now
                     continue
                 usable = None
                 try:

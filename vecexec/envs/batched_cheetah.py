@@ -113,11 +113,14 @@ class BatchedHalfCheetah(TaskFamily):
         )
         self.state[rows] = after = frames[:, -1]
         velocity = (after[:, 1] - before[:, 1]) / self._durations[rows]
+        squares = np.square(actions).sum(1)
+        # In the precision of the stock env's product of scalars, which depends on NumPy's version.
+        costs = _CONTROL_COST * squares.astype(type(_CONTROL_COST * squares[0]), copy=False)
         infos = {
             "x_position": after[:, 1],
             "x_velocity": velocity,
             "reward_forward": progress(self.goal, velocity, self._targets[rows]),
-            "reward_ctrl": -_CONTROL_COST * np.square(actions).sum(1),
+            "reward_ctrl": -costs,
         }
         never = np.zeros(size, bool)
         return after[:, 2:], infos["reward_forward"] + infos["reward_ctrl"], never, never, infos

@@ -20,7 +20,7 @@ from vecexec.workers.launcher import Process
 from vecexec.workers.memory import Arena, Region
 from vecexec.workers.pool import Pool, Worker
 
-_INTERPRETER_SIZE = 20 << 20
+_INTERPRETER_SIZE = 40 << 20
 
 # Workers by the descriptors that their pool polls.
 Routes = dict[int, "ProcessWorker"]
