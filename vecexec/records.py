@@ -36,6 +36,9 @@ def _packer(count: int, *signature: Any) -> tuple[Form, Callable[..., bytes]] | 
 
 def pack(rows: Sequence[dict[Any, Any]]) -> tuple[Form, bytearray] | None:
     """None if the rows are not of this kind."""
+    for value in rows[0].values():
+        if type(value) not in _CODES:
+            return None
     keys: list[Any] = []
     values: list[Any] = []
     for row in rows:

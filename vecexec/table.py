@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -40,22 +41,24 @@ def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
     return SCALARS.get(type(value), OBJECT), ()
 
 
+def _kinds(values: list[Any]) -> list[tuple[str, tuple[int, ...]] | None]:
+    """The kind of each value, or only one if that is quickly seen to hold for all."""
+    kind = type(values[0])
+    alike = countOf(map(type, values), kind) == len(values)
+    if alike and issubclass(kind, np.ndarray):
+        alike = len({(value.dtype, value.shape) for value in values}) == 1
+    elif alike and kind is int:
+        alike = _kind(min(values)) == _kind(max(values)) != (OBJECT, ())
+    return [_kind(values[0])] if alike else list(map(_kind, values))
+
+
 def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> None:
     for name in dict.fromkeys(chain.from_iterable(rows)):
         path = (*prefix, name)
         values = [row.get(name, _ABSENT) for row in rows]
-        if (dtype := SCALARS.get(type(values[0]))) and len(set(map(type, values))) == 1:
-            try:
-                columns[path, dtype, ()] = (
-                    bytearray(b"\1" * len(rows)),
-                    bytearray(np.array(values, dtype)),
-                )
-                continue
-            except OverflowError:
-                pass
-        kinds = list(map(_kind, values))
+        kinds = _kinds(values)
         for kind in filter(None, dict.fromkeys(kinds)):
-            mask = bytearray([other == kind for other in kinds])
+            mask = bytearray([other == kind for other in kinds]) * (len(rows) // len(kinds))
             chosen = list(compress(values, mask))
             if kind[0] == NODE:
                 columns[path, NODE, ()] = mask, bytearray()

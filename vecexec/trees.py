@@ -66,7 +66,7 @@ def snapshot(value: Any) -> Any:
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is dict:
-        return {key: snapshot(item) for key, item in value.items()}
+        return {k: v if type(v) in IMMUTABLE else snapshot(v) for k, v in value.items()}
     if kind is list or kind is tuple:
         return kind(map(snapshot, value))
     return wire.loads(wire.dumps(value))

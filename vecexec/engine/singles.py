@@ -16,7 +16,7 @@ from vecexec.engine.board import Board
 from vecexec.engine.cloning import Cloner
 from vecexec.engine.recipe import Hooks
 from vecexec.errors import USER_ERRORS
-from vecexec.layout import Layout, Unusable
+from vecexec.layout import Layout, Leaf, Unusable
 from vecexec.table import Columns, Table
 from vecexec.trees import IMMUTABLE, Array
 from vecexec.wire import loads
@@ -53,14 +53,15 @@ def _bind(env: Any, hooks: Hooks) -> tuple[compat.Reset, compat.Step]:
 
 
 def _copy_info(info: Any) -> dict[Any, Any]:
-    if not isinstance(info, Mapping):
+    if type(info) is not dict and not isinstance(info, Mapping):
         raise Unusable(f"the info must be a dict, got {checks.shown(info)}")
-    copied = {}
-    for key, value in info.items():
-        try:
-            copied[key] = value if type(value) in IMMUTABLE else trees.snapshot(value)
-        except Exception as error:
-            raise Unusable(f"info[{key!r}] cannot be pickled ({error})") from error
+    copied = {**info}
+    try:
+        for key, value in info.items():
+            if type(value) not in IMMUTABLE:
+                copied[key] = trees.snapshot(value)
+    except Exception as error:
+        raise Unusable(f"info[{key!r}] cannot be pickled ({error})") from error
     return copied
 
 
@@ -77,16 +78,33 @@ class _Row:
     def __init__(self, layout: Layout, board: Board, row: int) -> None:
         self._row = row
         self._targets = [
-            (leaf, array, leaf.path, leaf.dtype, None if leaf.stacks else leaf.shape)
+            (leaf, array, leaf.path, np.dtype(leaf.dtype.str), leaf.row_shape, _exact_types(leaf))
             for leaf, array in zip(layout.leaves, board.observations)
         ]
 
     def __setitem__(self, _: slice, observation: Any) -> None:
-        for leaf, array, path, dtype, shape in self._targets:
-            value = leaf.find(observation, "the observation") if path else observation
-            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+        row = self._row
+        for leaf, array, path, dtype, shape, exact in self._targets:
+            value = observation
+            try:
+                for name in path:
+                    value = value[name]
+            except (LookupError, TypeError):
+                leaf.find(observation, "the observation")  # raises, with the explanation
+            if type(value) not in exact or (
+                shape and (value.shape != shape or value.dtype is not dtype)
+            ):
                 value = leaf.observed(value)
-            array[self._row] = value
+            array[row] = value
+
+
+def _exact_types(leaf: Leaf) -> tuple[type, ...]:
+    """The types that may need no converting."""
+    if leaf.dtype.hasobject:
+        return ()
+    if leaf.shape:
+        return (np.ndarray,)
+    return (leaf.dtype.type, int) if leaf.dtype == np.int64 else (leaf.dtype.type,)
 
 
 class Singles(Block):
