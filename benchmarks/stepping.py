@@ -179,7 +179,7 @@ def start_up(rounds: int) -> Table:
 
 
 def model(rounds: int) -> Table:
-    """Fit  serial + per_worker * subprocesses + per_env * (envs of one share)  to step times.
+    """Fit a serial part, a part per worker and a part per env to step times.
 
     The part per worker is the caller's time to serve one more, measured with one env in each.
     """
