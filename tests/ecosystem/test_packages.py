@@ -8,7 +8,15 @@ import pytest
 from helpers import assert_same, assert_same_under
 from zoo import Echo, Walk, noisy
 
-from vecexec import Act, BatchedEnvPool, Executor, Sampler, random_policy
+from vecexec import (
+    Act,
+    BatchedEnvPool,
+    BatchedGymnasium,
+    EnvError,
+    Executor,
+    Sampler,
+    random_policy,
+)
 
 
 def test_numpy_to_torch_agrees(workers):
@@ -150,3 +158,13 @@ def test_minari_loads_back_what_was_exported(tmp_path, monkeypatch):
                 np.testing.assert_equal(
                     episode.infos["nested"]["y"][1:], path["env_infos"]["nested"]["y"]
                 )
+
+
+def test_ales_vector_env_works_with_its_own_limit_only():
+    pytest.importorskip("ale_py")
+    env = BatchedGymnasium("ALE/Pong-v5", max_num_frames_per_episode=200)
+    with Sampler(env, random_policy, max_path_length=None, num_envs=2) as sampler:
+        paths = sampler.sample(3)
+    assert paths.truncated.all() and paths.lengths.max() <= 50
+    with pytest.raises(EnvError, match="max_path_length must be None"):
+        Sampler(env, random_policy, max_path_length=10)

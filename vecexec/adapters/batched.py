@@ -77,9 +77,16 @@ class BatchedGymnasium(Batched):
         own = kwargs.get("max_episode_steps", self._spec.max_episode_steps)
         if limit is not None and (own is None or limit < own):
             kwargs["max_episode_steps"] = limit  # it must end by itself what we would truncate
-        return _WholeBatch(
-            gymnasium.make_vec(self._spec, size, "vector_entry_point", **kwargs), own
-        )
+        try:
+            env = gymnasium.make_vec(self._spec, size, "vector_entry_point", **kwargs)
+        except TypeError as error:
+            if limit is None or "max_episode_steps" not in str(error):
+                raise
+            raise ValueError(
+                f"max_path_length must be None, got {limit}: this vector env can neither reset "
+                "some rows nor take max_episode_steps. Limit it through its own arguments."
+            ) from error
+        return _WholeBatch(env, own)
 
 
 class _Pool:
