@@ -60,6 +60,11 @@ def reseed_global(seed: int) -> None:
     np.random.seed(env_seed(child(seed, 0)))
 
 
+def drop_cached_gaussian() -> None:
+    """Swapping streams for envs in the caller does this, so every other back end must too."""
+    install(installed())
+
+
 def seed_process(key: int) -> None:
     """Seed a worker's `random`, `np.random` and, once it is imported, torch. Once each."""
     for name, seeder in (("random", "seed"), ("numpy.random", "seed"), ("torch", "manual_seed")):

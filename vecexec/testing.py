@@ -72,7 +72,7 @@ class _Probe:
         space.seed(seed)
         fleet.reset([0], [seed], [None])
         trace = [(self._observation(), 0.0)]
-        while len(trace) <= self._steps and not (fleet.board.terminated | fleet.board.truncated)[0]:
+        while len(trace) <= self._steps and not fleet.board.done()[0]:
             actions = fleet.actions.split_actions(fleet.actions.join([space.sample()]), 1)
             fleet.step_async(actions, DISABLED)
             fleet.step_wait()

@@ -75,7 +75,7 @@ class _MetaExecutor(BaseExecutor):
             self.truncated = board.truncated.copy()
             self.restarted = np.zeros(self.num_envs, bool)
             self.restarted[lost] = True
-            dones = board.terminated | board.truncated
+            dones = board.done()
             return self._observations(), board.rewards.tolist(), dones, infos.rows()
 
 

@@ -58,7 +58,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
             for row in lost:
                 infos[row]["restarted"] = True
             observations = fleet.observations.batch(executor._observe())
-            dones = board.terminated | board.truncated
+            dones = board.done()
             return observations, board.rewards.astype(np.float32), dones, infos
 
     def _ask(self, indices: Any, doing: str, function: Any, *args: Any) -> list[Any]:

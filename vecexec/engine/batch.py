@@ -80,7 +80,7 @@ class Batch(Block):
                 if value.shape != (size,):
                     raise Unusable(f"{name} must have shape ({size},), got {value.shape}")
                 array[where] = value
-            ended = (board.terminated | board.truncated).nonzero()[0].tolist()
+            ended = board.done().nonzero()[0].tolist()
             return self._store(where, size, observations, infos), ended
         except USER_ERRORS as error:
             first = 0 if rows is None or not size else int(rows[0])

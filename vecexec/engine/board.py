@@ -71,6 +71,11 @@ class Board:
         part._name([array[rows.start : rows.stop] for array in self._arrays])
         return part
 
+    def done(self) -> Array:
+        """Where the last step ended an episode."""
+        done: Array = self.terminated | self.truncated
+        return done
+
     def export(self, finals: bool) -> list[Any]:
         """What must travel on the pipe, as it is not in shared memory."""
         return [pack(a) for a in self.carried[: None if finals else self._carried_always]]

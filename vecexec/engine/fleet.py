@@ -142,8 +142,7 @@ class Fleet(Team):
         for member, start in enumerate(self._starts):
             if cuts[member] < cuts[member + 1]:
                 yield member, start, slice(cuts[member], cuts[member + 1])
-        # Swapping streams drops the caller's cached Gaussian, so do that on every back end.
-        seeding.install(seeding.installed())
+        seeding.drop_cached_gaussian()
 
     def begin(self, resetting: bool = False) -> None:
         if self._stepping is not None:
@@ -238,12 +237,12 @@ class Fleet(Team):
     def _remember(self) -> None:
         if self.restarts:
             board = self.board
-            self._last = [a.copy() for a in board.observations], board.terminated | board.truncated
+            self._last = [a.copy() for a in board.observations], board.done()
 
     def check_ready(self, mode: str) -> None:
         due = self.due
         if due is None and mode == DISABLED:
-            due = self.board.terminated | self.board.truncated
+            due = self.board.done()
         if due is not None and due.any():
             which = "The envs" if due.all() else f"Envs {np.flatnonzero(due).tolist()}"
             raise StateError(f"{which} must be reset before the next step. Call reset().")
@@ -265,7 +264,7 @@ class Fleet(Team):
                 mine = [a[cut].copy() if plain else trees.snapshot(a[cut]) for a in actions]
                 calls.append(Call(member, "step", (some, mine, mode, raw_infos)))
         if not self.here:
-            seeding.install(seeding.installed())  # see _split
+            seeding.drop_cached_gaussian()
         self._stepping = calls, cuts, due, perf_counter() - start
 
     def _some(self, rows: Array) -> list[Cut]:

@@ -103,7 +103,7 @@ class Shard:
         infos = self._restart(rows, seeds, [data and wire.loads(data) for data in options])
         where = np.array(rows)
         board.terminated[where] = board.truncated[where] = False
-        self._ended = (board.terminated | board.truncated).nonzero()[0].tolist()
+        self._ended = board.done().nonzero()[0].tolist()
         return infos, board.export(False) if self._remote else []
 
     def _restart(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> Columns:
@@ -164,7 +164,7 @@ class Shard:
         steps = board.steps[which]
         board.truncated[which] |= steps >= limit
         self._clear_steps = limit - 1 - int(steps.max())
-        return (board.terminated | board.truncated).nonzero()[0].tolist()
+        return board.done().nonzero()[0].tolist()
 
     def _step_around(
         self, resting: list[int], rows: Array | None, actions: list[Array], raw_infos: bool

@@ -93,7 +93,7 @@ class Farm(Team):
     def start(self, plan: Plan) -> None:
         self.plan = None
         self.begin()
-        seeding.install(seeding.installed())  # as on every back end
+        seeding.drop_cached_gaussian()
         self._gather(self.broadcast(range(len(self.shares)), "start", plan))
         self.plan = plan
 
