@@ -16,7 +16,7 @@ from stepping import Table
 from workloads import POINT, timed
 
 import vecexec
-from vecexec import machine
+from vecexec import _os
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
 from vecexec.cli.timing import Ratio
@@ -189,7 +189,7 @@ def ray(rounds: int) -> Table:
     cheetah, params, cores = (
         factory_of("HalfCheetah-v5"),
         workloads.weights(17, 6, 1),
-        machine.cores(),
+        _os.cores(),
     )
     with contextlib.ExitStack() as stack:
         pools = {"processes": vecexec.ProcessPool(cores), "ray": vecexec.RayPool(cores)}

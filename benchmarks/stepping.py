@@ -14,7 +14,8 @@ import numpy as np
 import workloads
 
 import vecexec
-from vecexec import machine
+from vecexec import _os
+from vecexec._engine.source import build_batched
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
 from vecexec.cli.timing import BARE, LIMIT, LOCKSTEP, Ratio
@@ -30,7 +31,7 @@ def stepping(rounds: int) -> Table:
     table: Table = {}
     for name, (factory, size, envpool_id) in workloads.stepping().items():
         with contextlib.ExitStack() as stack:
-            workers = (0, "auto", machine.cores())
+            workers = (0, "auto", _os.cores())
             found = timing.contenders(stack, factory, size, workers=workers, envpool_id=envpool_id)
             rates = timing.interleave(found, rounds, ROUND)
         bare = rates.pop(BARE)
@@ -52,7 +53,7 @@ def crowded(rounds: int) -> Table:
     for name, (factory, size, _) in list(workloads.stepping().items())[:-1]:
         with contextlib.ExitStack() as stack:
             found = timing.contenders(stack, factory, size, peers=False)
-            for _ in range(machine.cores()):
+            for _ in range(_os.cores()):
                 stack.callback(
                     stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill
                 )
@@ -73,7 +74,7 @@ def _executor(stack: Any, env: Any, size: int, **settings: Any) -> timing.Conten
 
 def _own_speed(stack: Any, env: vecexec.Batched, size: int) -> timing.Contender:
     """The batched env by itself: Gymnasium's and EnvPool's without our adapter."""
-    built: Any = env._build(size, None)
+    built: Any = build_batched(env, size, None)
     stack.callback(getattr(built, "close", int))
     rows = np.arange(size)
     built.reset(rows, [None] * size, [None] * size)
@@ -193,7 +194,7 @@ def model(rounds: int) -> Table:
             per_worker = _cost_per_worker(stack, factory)
         # The best quartile, when no other tenant slows a core.
         times = np.array([1e6 * key[0] / np.percentile(rates[str(key)], 75) for key in layouts])
-        shares = [1 if workers == 0 else min(size, machine.cores()) for size, workers in layouts]
+        shares = [1 if workers == 0 else min(size, _os.cores()) for size, workers in layouts]
         terms = np.array([[1, n > 1, size / n] for (size, _), n in zip(layouts, shares)], float)
         serial, first, per_env = np.linalg.lstsq(
             terms / times[:, None], np.ones(len(times)), rcond=None

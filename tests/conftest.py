@@ -4,14 +4,16 @@ import importlib.util
 import pytest
 
 import vecexec
-from vecexec.workers.local_ray import confined
+from vecexec._workers.local_ray import confined
+from vecexec._workers.pool import transport_of
 
 
 class PipesOnly(vecexec.ProcessPool):
     """A pool on a machine that gives it no shared memory."""
 
-    def _share(self, size):
-        return None
+    def __init__(self, n):
+        super().__init__(n)
+        transport_of(self).share = lambda size: None
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from helpers import assert_same
 from zoo import noisy
 
 import vecexec
-from vecexec import Batched, BatchedGymnasium, EnvError, Executor, Sampler, random_policy
+from vecexec import Batched, BatchedGymnasium, EnvError, Executor, Sampler, _os, random_policy
 from vecexec.envs import BatchedHalfCheetah, BatchedPointNavigation, PointNavigation
 
 TWINS = (
@@ -110,7 +110,7 @@ def test_one_cheetah_step_agrees_with_the_stock_env():
 
 def test_a_cheetah_beside_other_shards_uses_one_thread(workers, keep):
     threads = keep(Executor(Batched(BatchedHalfCheetah), 4, workers=workers)).get_attr("threads")
-    assert set(threads) == {min(4, vecexec.machine.cores()) if workers == 0 else 1}
+    assert set(threads) == {min(4, _os.cores()) if workers == 0 else 1}
 
 
 def test_gymnasiums_vector_env_steps_as_it_does_alone(keep):

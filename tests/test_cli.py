@@ -2,7 +2,7 @@ import pytest
 from helpers import run
 
 import vecexec
-from vecexec import machine
+from vecexec._os import limits
 from vecexec.cli import main
 
 
@@ -67,7 +67,7 @@ def test_auto_respects_cgroup_quotas(membership, files, cores, tmp_path, monkeyp
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
-    assert machine.cores() == cores
+    assert limits.cores() == cores

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from zoo import Script
 
-from vecexec import Executor, seeding
-from vecexec.engine import tripwire
+from vecexec import Executor
+from vecexec._base import seeding
+from vecexec._engine import global_rng
 
 R = np.random
 SPECIAL = {
@@ -37,7 +38,7 @@ def use(name):
 
 
 def test_this_numpy_takes_the_quick_way():
-    assert tripwire.works()
+    assert global_rng.stand_in_works()
 
 
 @pytest.mark.parametrize("name", sorted({*R.mtrand.__all__, *SPECIAL} - SKIP))
@@ -50,5 +51,5 @@ def test_the_first_use_draws_from_the_envs_own_stream(name):
         ex.reset(seed=10)
         drawn = [ex.step([0] * 4)[4].get("drawn") for _ in range(2)][1]
     for row in (1, 3):
-        seeding.reseed_global(10 + row)
+        R.seed(seeding.env_seed(seeding.child(10 + row, 0)))
         np.testing.assert_equal(drawn[row], [use(name), R.normal()])

@@ -13,6 +13,7 @@ from zoo import SPACES, Count, Echo, Moody, OldPoint, Script, Walk, misbehave, n
 
 import vecexec
 from vecexec import Act, EnvError, PolicyError, Sampler, StateError, random_policy
+from vecexec._base import trees
 
 TASKS = [0.0, 0.3, -0.2]
 REQUESTS = [
@@ -168,7 +169,7 @@ def test_the_random_policy_stays_in_every_space(name, pool, policy_in, tmp_path)
     assert_same(paths.next_observations, paths.actions)
     assert all(
         space.contains(np.asarray(a) if name == "scalar Box" else a)
-        for a in (vecexec.trees.take(paths.actions, i) for i in range(8))
+        for a in (trees.take(paths.actions, i) for i in range(8))
     )
     paths.save(tmp_path / "paths.npz")
     assert_same(vecexec.Paths.load(tmp_path / "paths.npz"), paths)

@@ -6,17 +6,16 @@ What docs/api.md lists is public. Every other module may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vecexec import envs
+from vecexec import _moved, envs
 
 if TYPE_CHECKING:
     from vecexec import states, tasks, testing
+    from vecexec._engine.source import Batched
+    from vecexec._sampling.context import Act, Context
+    from vecexec._sampling.random_policy import random_policy
+    from vecexec._workers.process import ProcessPool
+    from vecexec._workers.ray import RayPool
     from vecexec.adapters.batched import BatchedEnvPool, BatchedGymnasium
-    from vecexec.adapters.promp import (
-        MetaIterativeEnvExecutor,
-        MetaParallelEnvExecutor,
-        MetaSampler,
-    )
-    from vecexec.engine.recipe import Batched
     from vecexec.errors import (
         EnvError,
         PolicyError,
@@ -27,21 +26,22 @@ if TYPE_CHECKING:
     )
     from vecexec.executor import Executor
     from vecexec.paths import Paths
-    from vecexec.protocols import BatchedEnv
-    from vecexec.sampling.batcher import Batcher
-    from vecexec.sampling.context import Act, Context
-    from vecexec.sampling.domains import ParallelRolloutSampler, ParameterExplorationSampler
-    from vecexec.sampling.evaluation import (
+    from vecexec.ports.garage import MetaEvaluator
+    from vecexec.ports.promp import (
+        MetaIterativeEnvExecutor,
+        MetaParallelEnvExecutor,
+        MetaSampler,
+    )
+    from vecexec.ports.pyrado import ParallelRolloutSampler, ParameterExplorationSampler
+    from vecexec.ports.pyrado_evaluation import (
         eval_domain_params,
         eval_domain_params_with_segmentwise_reset,
         eval_nominal_domain,
         eval_randomized_domain,
     )
-    from vecexec.sampling.meta_evaluator import MetaEvaluator
-    from vecexec.sampling.random_policy import random_policy
-    from vecexec.sampling.sampler import Sampler
-    from vecexec.workers.process import ProcessPool
-    from vecexec.workers.ray import RayPool
+    from vecexec.ports.rlstructures import Batcher
+    from vecexec.protocols import BatchedEnv
+    from vecexec.sampler import Sampler
 
 __all__ = [
     "Act",
@@ -82,21 +82,21 @@ __all__ = [
 # Names are imported on first use, which keeps `import vecexec` and each worker's start quick.
 _HOMES = {
     "adapters.batched": "BatchedEnvPool BatchedGymnasium",
-    "adapters.promp": "MetaIterativeEnvExecutor MetaParallelEnvExecutor MetaSampler",
-    "engine.recipe": "Batched",
+    "ports.promp": "MetaIterativeEnvExecutor MetaParallelEnvExecutor MetaSampler",
+    "_engine.source": "Batched",
     "errors": "EnvError PolicyError StateError VecExecError WorkerDied WorkerTimeout",
     "executor": "Executor",
     "paths": "Paths",
     "protocols": "BatchedEnv",
-    "sampling.batcher": "Batcher",
-    "sampling.context": "Act Context",
-    "sampling.domains": "ParallelRolloutSampler ParameterExplorationSampler",
-    "sampling.meta_evaluator": "MetaEvaluator",
-    "sampling.random_policy": "random_policy",
-    "sampling.sampler": "Sampler",
-    "workers.process": "ProcessPool",
-    "workers.ray": "RayPool",
-    "sampling.evaluation": "eval_domain_params eval_domain_params_with_segmentwise_reset "
+    "ports.rlstructures": "Batcher",
+    "_sampling.context": "Act Context",
+    "ports.pyrado": "ParallelRolloutSampler ParameterExplorationSampler",
+    "ports.garage": "MetaEvaluator",
+    "_sampling.random_policy": "random_policy",
+    "sampler": "Sampler",
+    "_workers.process": "ProcessPool",
+    "_workers.ray": "RayPool",
+    "ports.pyrado_evaluation": "eval_domain_params eval_domain_params_with_segmentwise_reset "
     "eval_nominal_domain eval_randomized_domain",
 }
 
@@ -118,3 +118,5 @@ def __dir__() -> list[str]:
 
 if not TYPE_CHECKING:  # type checkers should still catch a misspelt name
     __getattr__ = _load
+
+_moved.keep_importable(_load)

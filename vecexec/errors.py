@@ -6,7 +6,7 @@ import contextlib
 import traceback
 from typing import Any, TypeVar
 
-from vecexec import wire
+from vecexec._base import pickling
 
 # What user code may raise. An env that calls sys.exit must not end the training run.
 USER_ERRORS = (Exception, SystemExit)
@@ -20,7 +20,7 @@ class VecExecError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         cause = None
         with contextlib.suppress(Exception):
-            cause = wire.dumps(self.__cause__)
+            cause = pickling.dumps(self.__cause__)
         return _rebuild, (type(self), self.args, self.__dict__, cause)
 
 
@@ -31,7 +31,7 @@ def _rebuild(
     error.__dict__.update(fields)
     if cause is not None:
         with contextlib.suppress(Exception):  # the text of the original is in the fields
-            error.__cause__ = wire.loads(cause)
+            error.__cause__ = pickling.loads(cause)
     return error
 
 
@@ -72,6 +72,7 @@ class EnvError(_UserCodeError):
     task: int | None = None
     episode: int | None = None
     seed: int | None = None
+    doing: str = ""  # the env's method, for the sampler
 
     def __init__(self, message: str, env_index: int = 0) -> None:
         super().__init__(message)

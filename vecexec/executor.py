@@ -2,156 +2,29 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from vecexec import checks, seeding, wire
-from vecexec.engine.fleet import Fleet, Outcome, warn
-from vecexec.engine.recipe import Hooks, Recipe
-from vecexec.engine.shard import DISABLED, NEXT_STEP, SAME_STEP
-from vecexec.errors import EnvError
-from vecexec.layout import Unusable
+from vecexec._base import checks
+from vecexec._base.trees import Array
+from vecexec._data.infos import arrange, as_table
+from vecexec._engine import face
+from vecexec._engine.messages import SAME_STEP, Rule
+from vecexec._engine.step import Step
+from vecexec._workers.pool import Workers
+from vecexec.errors import EnvError, StateError
 from vecexec.protocols import TaskHook
-from vecexec.table import Table
-from vecexec.trees import Array
-from vecexec.workers.team import Workers
 
-_B = TypeVar("_B", bound="BaseExecutor")
+# Observations, rewards, terminated, truncated and infos
+Batch = tuple[Any, Array, Array, Array, dict[str, Any]]
 
 
-class BaseExecutor:
-    """Blocks of envs that share a task. Subclasses choose the form in which results come."""
-
-    def __init__(
-        self,
-        env: Any,
-        num_tasks: int,
-        envs_per_task: int,
-        max_path_length: int | None,
-        *,
-        workers: Workers = 0,
-        seed: int | None = None,
-        set_task: TaskHook | None = None,
-        timeout: float | None = None,
-        restarts: int = 0,
-        mode: str = SAME_STEP,
-        native: bool = False,
-    ) -> None:
-        self.num_tasks = checks.integer("num_tasks", num_tasks)
-        self.envs_per_task = checks.integer("envs_per_task", envs_per_task)
-        self.num_envs = self.num_tasks * self.envs_per_task
-        recipe = Recipe(env, self.num_envs, max_path_length, Hooks(set_task), native=native)
-        if not recipe.resets_rows and mode != NEXT_STEP:
-            raise ValueError(
-                "This batched env resets its rows by itself, one step after they end, so it needs "
-                f"an Executor with autoreset_mode=NEXT_STEP, got {AutoresetMode(mode).name}."
-            )
-        self.max_path_length = recipe.limit
-        self._mode = mode
-        self._tasks: list[Any] = [None] * self.num_tasks
-        root = seeding.root(seed)
-        self._fleet = Fleet(recipe, root, workers, timeout, restarts, seeded=seed is not None)
-        warn(self._fleet.description)
-
-    @property
-    def tasks(self) -> list[Any]:
-        """The current tasks, None where none has been set."""
-        return list(self._tasks)
-
-    @property
-    def timesteps(self) -> Array:
-        """A copy of the envs' step counters."""
-        self._fleet.check_open()
-        return self._fleet.board.steps.copy()
-
-    @property
-    def worker_pids(self) -> list[int]:
-        return self._fleet.worker_pids
-
-    def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Give task `k` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
-        tasks = checks.sequence("tasks", tasks)
-        if len(tasks) != self.num_tasks:
-            raise ValueError(
-                f"set_tasks got {len(tasks)} tasks, but this executor has num_tasks="
-                f"{self.num_tasks}. Pass one task per block of {self.envs_per_task} envs."
-            )
-        chosen = [True] * len(tasks) if mask is None else checks.mask("mask", mask, len(tasks))
-        changes = {k: tasks[k] for k in np.flatnonzero(chosen).tolist()}
-        with self._fleet.lock:
-            self._fan_out(changes, self.envs_per_task)
-            self._tasks = [changes.get(k, old) for k, old in enumerate(self._tasks)]
-
-    def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
-        frozen = {k: wire.freeze(task, f"tasks[{k}]") for k, task in tasks.items()}
-        rows = [row for k in frozen for row in range(k * width, (k + 1) * width)]
-        self._fleet.begin()
-        self._fleet.edit(rows, None, [frozen[row // width] for row in rows])
-
-    def sample_tasks(self, n: int) -> Any:
-        """Ask the first env for `n` tasks."""
-        return self._fleet.call([0], "sample_tasks", checks.integer("n", n))[0]
-
-    def _set_attr(self, rows: list[int], name: str, values: Sequence[Any]) -> None:
-        if self._fleet.recipe.batched:
-            raise TypeError("set_attr is for single envs, but env is Batched. Use set_tasks.")
-        frozen = [wire.freeze(value, "values") for value in values]
-        with self._fleet.lock:
-            self._fleet.begin()
-            self._fleet.edit(rows, name, frozen)
-
-    def _reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Table:
-        """`seeds` and `options` have an entry for every env."""
-        frozen = {id(o): None if o is None else wire.freeze(o, "options") for o in options}
-        self._fleet.begin(resetting=True)
-        return self._fleet.reset(
-            rows, [seeds[row] for row in rows], [frozen[id(options[row])] for row in rows]
-        )
-
-    def _observe(self) -> list[Array]:
-        return [array.copy() for array in self._fleet.board.observations]
-
-    def _step_async(self, actions: Any, raw_infos: bool = False) -> None:
-        fleet = self._fleet
-        fleet.begin()
-        if fleet.due is not None or self._mode == DISABLED:
-            fleet.check_ready(self._mode)
-        try:
-            arrays = fleet.actions.split_actions(actions, self.num_envs)
-        except Unusable as error:
-            raise ValueError(
-                f"{error}. Pass one action for each of {self.num_envs} envs."
-            ) from None
-        fleet.step_async(arrays, self._mode, None, raw_infos)
-
-    def _final_observations(self, rows: list[int]) -> Array:
-        """An object array with the last observation of the episodes that ended in `rows`."""
-        finals = np.empty(self.num_envs, object)
-        layout, arrays = self._fleet.observations, self._fleet.board.finals
-        if layout.simple and layout.numeric:
-            for row in rows:
-                finals[row] = arrays[0][row].copy()
-        elif rows:
-            for row, observation in zip(rows, layout.rows([a.take(rows, 0) for a in arrays])):
-                finals[row] = observation
-        return finals
-
-    def close(self) -> None:
-        """Close the envs, and the workers unless they belong to a pool that was passed in."""
-        self._fleet.close()
-
-    def __enter__(self: _B) -> _B:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-
-class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
+class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     """Steps `num_tasks * envs_per_task` envs, like `SyncVectorEnv` over `TimeLimit`.
 
     Args:
@@ -185,7 +58,8 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
                 f"autoreset_mode must be an AutoresetMode or one of "
                 f"{[mode.value for mode in AutoresetMode]}, got {autoreset_mode!r}."
             ) from None
-        super().__init__(
+        self._rule = Rule[self.autoreset_mode.name]
+        self._engine = face.make_engine(
             env,
             num_tasks,
             envs_per_task,
@@ -195,9 +69,11 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             set_task=set_task,
             timeout=timeout,
             restarts=restarts,
-            mode=self.autoreset_mode.value,
+            rule=self._rule,
         )
-        observations, actions, metadata, self.render_mode, *_ = self._fleet.description
+        super().__init__(self._engine, num_tasks)
+        self._used_send = False  # since the last `step_async`
+        observations, actions, metadata, self.render_mode, *_ = self._engine.description
         if observations is None or actions is None:
             self.close()
             raise EnvError("must declare observation_space and action_space for an Executor.")
@@ -221,69 +97,123 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         elif seed is not None:
             given = checks.sequence("seed", seed, size)
             seeds = [checks.optional_integer("each seed", each, 0) for each in given]
-        rows = list(range(size))
+        rows = everyone = np.arange(size)
         if isinstance(options, Mapping) and "reset_mask" in options:
-            rows = np.flatnonzero(checks.mask("reset_mask", options["reset_mask"], size)).tolist()
+            rows = np.flatnonzero(checks.mask("reset_mask", options["reset_mask"], size))
             options = {key: value for key, value in options.items() if key != "reset_mask"}
         if options is None or isinstance(options, Mapping):
             options = [options] * size
         for entry in checks.sequence("options", options, size):
             checks.options("each entry of options", entry)
-        fleet = self._fleet
-        if len(rows) < size and not (
-            fleet.recipe.resets_rows and (seed is None or fleet.recipe.seeds_rows)
-        ):
+        engine = self._engine
+        masked = len(rows) < size
+        seeds_rows, resets_rows = engine.source.abilities
+        if masked and not (resets_rows and (seed is None or seeds_rows)):
             raise ValueError("This batched env can be reset this way only as a whole, got a mask.")
-        with fleet.lock:
-            infos = self._reset(rows, seeds, options)
-            order = np.full(size, -1)
-            order[rows] = np.arange(len(rows))
-            return fleet.observations.batch(self._observe()), infos.take(order).build(True)
+        with engine.lock:
+            abandon = not (masked and self._used_send)
+            infos = face.reset(engine, rows, seeds, options, abandon)
+            if infos is not None and masked:
+                infos = arrange([(rows, infos)], everyone)
+            observations = engine.observations.batch(engine.snapshot().observations)
+            return observations, {} if infos is None else infos.build(all_masks=True)
 
-    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
-        with self._fleet.lock:
-            self._step_async(actions)
-            return self._results(self._fleet.step_wait())
+    def step(self, actions: Any) -> Batch:
+        engine = self._engine
+        with engine.lock:
+            face.send(engine, actions, self._rule)
+            return self._batch(engine.receive())
 
     def step_async(self, actions: Any) -> None:
         """Start a step in the workers, and return."""
-        with self._fleet.lock:
-            self._step_async(actions)
-            self._fleet.flush()
+        engine = self._engine
+        with engine.lock:
+            face.send(engine, actions, self._rule)
+            self._used_send = False
+            engine.supervisor.flush()
 
-    def step_wait(self) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+    def step_wait(self) -> Batch:
         """Finish the step that `step_async` started."""
-        with self._fleet.lock:
-            return self._results(self._fleet.step_wait())
+        with self._engine.lock:
+            return self._batch(face.finish_step(self._engine))
 
-    def _results(self, outcome: Outcome) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
-        fleet = self._fleet
-        board = fleet.board
-        terminated, truncated = board.terminated.copy(), board.truncated.copy()
-        table, rows, reset_infos, lost = outcome
+    def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
+        """Start a step of some envs, which must be idle, and return.
+
+        Args:
+            actions: (len(env_ids), ...) in the order of `env_ids`.
+            env_ids: indices of envs, each at most once. None stands for all.
+        """
+        engine = self._engine
+        ids = None if env_ids is None else checks.indices("env_ids", env_ids, self.num_envs)
+        if ids is not None and len(ids) < self.num_envs:
+            self._check_steps_some("env_ids must be None", len(ids))
+        with engine.lock:
+            if ids is not None and not len(ids):
+                face.check_no_actions(engine, actions)
+                return
+            engine.remember_envs_in_flight()
+            face.send(engine, actions, self._rule, ids)
+            self._used_send = True
+            engine.supervisor.flush()
+
+    def recv(self, min_envs: int | None = None) -> Batch:
+        """Wait for at least `min_envs` of the envs in flight, or for all of them.
+
+        Returns what `step` does, with a row for each env that has finished by then.
+        `infos["env_id"]` says which those are, in ascending order.
+        """
+        min_envs = checks.optional_integer("min_envs", min_envs)
+        engine = self._engine
+        with engine.lock:
+            engine.supervisor.check_open()
+            count = engine.count_in_flight()
+            if not count:
+                raise StateError("No env is in flight. Call send(actions, env_ids) first.")
+            if min_envs is not None and min_envs > count:
+                raise ValueError(
+                    f"min_envs must be at most the {count} envs in flight, got {min_envs}."
+                )
+            if min_envs is not None and min_envs < count:
+                self._check_steps_some("min_envs must be None", min_envs)
+            step = engine.receive(min_envs)
+        batch = self._batch(step)
+        infos = batch[4]
+        if "env_id" in infos:
+            warnings.warn(
+                "recv replaces the envs' own info['env_id'] by their indices.", stacklevel=2
+            )
+        infos["env_id"] = step.rows.astype(np.int64)
+        infos["_env_id"] = np.ones(len(step.rows), bool)
+        return batch
+
+    def _check_steps_some(self, demand: str, count: int) -> None:
+        if not self._engine.source.abilities.resets_rows:
+            raise ValueError(
+                f"{demand}, as this batched env steps only as a whole, got {count} of "
+                f"{self.num_envs} envs."
+            )
+
+    def _batch(self, step: Step) -> Batch:
+        """A step in Gymnasium's form."""
         infos: dict[str, Any] = {}
-        if rows and self._mode == SAME_STEP:
-            ended = terminated | truncated
-            infos["final_obs"], infos["_final_obs"] = self._final_observations(rows), ended
-            infos["final_info"], infos["_final_info"] = {}, ended.copy()
-            if table.columns:
-                order = np.where(ended, np.arange(self.num_envs), -1)
-                infos["final_info"] = table.take(order).build(True)
-        if rows and (table.columns or reset_infos.columns):  # a reset's info replaces the step's
-            order = np.arange(self.num_envs)
-            order[rows] = self.num_envs + np.arange(len(rows))
-            table = table.extend(reset_infos).take(order)
-        if table.columns:
-            infos.update(table.build(True))
-        if lost:
-            restarted = np.isin(np.arange(self.num_envs), lost)
-            infos["restarted"], infos["_restarted"] = restarted, restarted.copy()
-        observations = fleet.observations.batch(self._observe())
-        return observations, board.rewards.copy(), terminated, truncated, infos
+        if step.finals and self._rule is SAME_STEP:
+            ended = step.terminated | step.truncated
+            infos["final_obs"] = face.final_observations(self._engine, step)
+            infos["_final_obs"] = ended
+            infos["final_info"] = {} if step.infos is None else _final_infos(step)
+            infos["_final_info"] = ended.copy()
+        if step.infos is not None or step.reset_infos is not None:
+            infos.update(_latest_infos(step))
+        if len(step.lost):
+            infos["restarted"] = np.isin(np.arange(len(step.rows)), step.lost)
+            infos["_restarted"] = infos["restarted"].copy()
+        observations = self._engine.observations.batch(step.observations)
+        return observations, step.rewards, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, or read an attribute. Arguments and results are copies."""
-        return tuple(self._fleet.call(range(self.num_envs), name, *args, **kwargs))
+        return tuple(self._engine.call(range(self.num_envs), name, *args, **kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -293,7 +223,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         values = checks.sequence("values", values, self.num_envs)
-        self._set_attr(list(range(self.num_envs)), name, values)
+        face.set_attribute(self._engine, list(range(self.num_envs)), name, values)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -311,8 +241,25 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
 
     def close(self, **kwargs: Any) -> None:
         self.closed = True
-        if hasattr(self, "_fleet"):
+        if hasattr(self, "_engine"):
             super().close()
 
     def __del__(self) -> None:
         """Older Gymnasium closes here. Our finalizer does that, and knows about forks."""
+
+
+def _final_infos(step: Step) -> dict[str, Any]:
+    """The step's infos of the episodes that ended."""
+    order = np.full(len(step.rows), -1)
+    order[step.ended] = step.ended
+    return as_table(step.infos, len(order)).take(order).build(all_masks=True)
+
+
+def _latest_infos(step: Step) -> dict[str, Any]:
+    """Where an env was reset, the reset's info replaces the step's."""
+    if step.infos is not None and not len(step.reset):
+        return step.infos.build(all_masks=True)
+    everyone = np.arange(len(step.rows))
+    stepped = everyone, as_table(step.infos, len(everyone))
+    reset = step.reset, as_table(step.reset_infos, len(step.reset))
+    return arrange([stepped, reset], everyone).build(all_masks=True)

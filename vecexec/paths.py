@@ -10,9 +10,10 @@ from typing import Any, overload
 
 import numpy as np
 
-from vecexec import checks, export, storage, trees
-from vecexec.table import Table
-from vecexec.trees import Array
+from vecexec._base import checks, trees
+from vecexec._base.trees import Array
+from vecexec._data import export, storage
+from vecexec._data.table import Table
 
 _FLAT = ("observations", "actions", "rewards", "env_infos", "agent_infos", "states", "episode_ends")
 _INFOS = ("env_infos", "agent_infos", "reset_infos")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec import checks
+from vecexec._base import checks
 
 __all__ = ["scale_mujoco", "set_attributes"]
 

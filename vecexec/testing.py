@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecexec import checks, trees, wire
-from vecexec.engine.fleet import Fleet
-from vecexec.engine.recipe import Hooks, Recipe
-from vecexec.engine.shard import DISABLED
+from vecexec._base import checks, pickling
+from vecexec._base.trees import Array
+from vecexec._engine.engine import Engine
+from vecexec._engine.hooks import Hooks
+from vecexec._engine.messages import DISABLED
+from vecexec._engine.source import Source
 from vecexec.errors import EnvError, VecExecError
 from vecexec.protocols import TaskHook
 
@@ -56,32 +58,34 @@ def _same(a: Any, b: Any) -> bool:
 class _Probe:
     """A new env, run through the engine with the same actions in every episode."""
 
-    def __init__(self, recipe: Recipe, steps: int, root: int = 0, workers: int = 0) -> None:
-        self.fleet = Fleet(recipe, root, workers)
+    def __init__(self, source: Source, steps: int, root: int = 0, workers: int = 0) -> None:
+        self.engine = Engine(source, root, workers)
         self._steps = steps
 
     def set_task(self, task: Any) -> _Probe:
         if task is not None:
-            self.fleet.edit([0], None, [wire.freeze(task, "each of tasks")], reseed=True)
+            self.engine.edit([0], None, [pickling.freeze(task, "each of tasks")], reseed=True)
         return self
 
     def episode(self, seed: int) -> list[Any]:
         """Each observation, with the reward that came with it."""
-        fleet, space = self.fleet, self.fleet.description.action_space
+        engine, space = self.engine, self.engine.description.action_space
         assert space is not None
         space.seed(seed)
-        fleet.reset([0], [seed], [None])
-        trace = [(self._observation(), 0.0)]
-        while len(trace) <= self._steps and not fleet.board.done()[0]:
-            actions = fleet.actions.split_actions(fleet.actions.join([space.sample()]), 1)
-            fleet.step_async(actions, DISABLED)
-            fleet.step_wait()
-            trace.append((self._observation(), float(fleet.board.rewards[0])))
+        row = np.array([0])
+        engine.reset(row, [seed], [None])
+        trace = [(self._observation(engine.observe(row)), 0.0)]
+        for _ in range(self._steps):
+            actions = engine.actions.split_actions(engine.actions.join([space.sample()]), 1)
+            engine.send(actions, DISABLED)
+            step = engine.receive()
+            trace.append((self._observation(step.observations), float(step.rewards[0])))
+            if len(step.ended):
+                break
         return trace
 
-    def _observation(self) -> Any:
-        arrays = trees.snapshot(self.fleet.board.observations)
-        return next(iter(self.fleet.observations.rows(arrays)))
+    def _observation(self, arrays: list[Array]) -> Any:
+        return next(iter(self.engine.observations.rows(arrays)))
 
     def episodes(self, count: int = len(_SEEDS)) -> list[Any]:
         return [self.episode(seed) for seed in range(_SEEDS[0], _SEEDS[0] + count)]
@@ -95,14 +99,14 @@ def _outside(space: Space[Any], observation: Any) -> bool:
 
 def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
     first = new()
-    description = first.fleet.description
+    description = first.engine.description
     yield from (_finding("rebuild", n) for n in description.warnings)
     if description.observation_space is None or description.action_space is None:
         yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
         return
     if tasks is None:
         try:
-            tasks = list(first.fleet.call([0], "sample_tasks", 4)[0])
+            tasks = list(first.engine.call([0], "sample_tasks", 4)[0])
         except EnvError as error:
             if "no attribute 'sample_tasks'" not in error.original_message:
                 raise
@@ -127,7 +131,7 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
             "An env that had run before gave other episodes than a new one, for the same seeds."
         )
         # A generator that was seeded once, in the constructor, looks like any other state.
-        streams = first.fleet.local.block.envs[0]
+        streams = first.engine.local_shard.envs.envs[0]
         streams = getattr(getattr(streams, "unwrapped", streams), "__dict__", {})
         own = any(
             isinstance(value, np.random.Generator | np.random.RandomState) and name != "_np_random"
@@ -176,11 +180,11 @@ def check_env(
     found: list[Finding] = []
 
     def new(**kwargs: int) -> _Probe:
-        probes.append(_Probe(recipe, steps, **kwargs))
+        probes.append(_Probe(source, steps, **kwargs))
         return probes[-1]
 
     try:
-        recipe = Recipe(env, 1, None, Hooks(set_task))
+        source = Source(env, 1, None, Hooks(set_task))
     except TypeError as error:
         if not hasattr(env, "step"):
             raise
@@ -192,5 +196,5 @@ def check_env(
         found.append(_finding("spaces" if unusable else "error", _headline(error)))
     finally:
         for probe in probes:
-            probe.fleet.close()
+            probe.engine.close()
     return found

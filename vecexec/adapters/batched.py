@@ -9,11 +9,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecexec import machine, trees
-from vecexec.engine import registry
-from vecexec.engine.recipe import Batched
+from vecexec._base import machine, trees
+from vecexec._base.trees import Array
+from vecexec._engine import registry
+from vecexec._engine.source import Abilities, ForeignBatched
 from vecexec.protocols import BatchedEnv
-from vecexec.trees import Array
 
 
 class _WholeBatch:
@@ -58,21 +58,20 @@ def _put(old: Array, rows: Array, new: Array) -> Array:
     return result
 
 
-class BatchedGymnasium(Batched):
+class BatchedGymnasium(ForeignBatched):
     """The `vector_entry_point` of a Gymnasium id. `kwargs` go to `gymnasium.make_vec`.
 
     Its rows share one random stream and reset by themselves. See docs/batched.md for the limits.
     """
 
-    _seeds_rows = False
-    _resets_rows = False
+    abilities = Abilities(seeds_rows=False, resets_rows=False)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         self._spec, self._kwargs = registry.find(env_id), kwargs
         if self._spec.vector_entry_point is None:
             raise ValueError(f"env_id must have a vector_entry_point, but {env_id!r} has none.")
 
-    def _build(self, size: int, limit: int | None) -> BatchedEnv:
+    def build(self, size: int, limit: int | None) -> BatchedEnv:
         kwargs = dict(self._kwargs)
         own = kwargs.get("max_episode_steps", self._spec.max_episode_steps)
         if limit is not None and (own is None or limit < own):
@@ -131,18 +130,18 @@ class _Pool:
         self.pool.close()
 
 
-class BatchedEnvPool(Batched):
+class BatchedEnvPool(ForeignBatched):
     """An EnvPool env. `kwargs` go to `envpool.make`.
 
     It has no tasks, and takes no seed per episode. See docs/batched.md for the limits.
     """
 
-    _seeds_rows = False
+    abilities = Abilities(seeds_rows=False)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         if taken := sorted(kwargs.keys() & {"num_envs", "batch_size", "seed", "env_seed"}):
             raise ValueError(f"{taken[0]} is set by the executor or sampler, got it for EnvPool.")
         self._id, self._kwargs = env_id, kwargs
 
-    def _build(self, size: int, limit: int | None) -> BatchedEnv:
+    def build(self, size: int, limit: int | None) -> BatchedEnv:
         return _Pool(self._id, size, self._kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
-from vecexec import checks
+from vecexec._base import checks
 
 __all__ = ["make", "set_task"]
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecexec.engine import compat
+from vecexec._data.infos import as_table
+from vecexec._engine import face, gym_compat
+from vecexec._engine.messages import SAME_STEP
 from vecexec.errors import EnvError
 from vecexec.executor import Executor
 
@@ -22,6 +24,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         if "autoreset_mode" in kwargs:
             raise TypeError("autoreset_mode cannot be given: a VecEnv resets in the same step.")
         self.executor = executor = Executor(env, *args, **kwargs)
+        self._engine = face.engine_of(executor)
         super().__init__(
             executor.num_envs, executor.single_observation_space, executor.single_action_space
         )
@@ -30,67 +33,65 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         self.executor.set_tasks(tasks, mask)
 
     def reset(self) -> Any:
-        executor, fleet = self.executor, self.executor._fleet
+        engine, everyone = self._engine, np.arange(self.num_envs)
         options = [each or None for each in self._options]
-        with fleet.lock:
-            self.reset_infos = executor._reset(
-                list(range(self.num_envs)), self._seeds, options
-            ).rows()
+        with engine.lock:
+            infos = face.reset(engine, everyone, self._seeds, options)
+            self.reset_infos = as_table(infos, self.num_envs).rows()
             self._reset_seeds()
             self._reset_options()
-            return fleet.observations.batch(executor._observe())
+            return engine.observations.batch(engine.observe(everyone))
 
     def step_async(self, actions: Any) -> None:
-        with self.executor._fleet.lock:
-            self.executor._step_async(actions, raw_infos=True)
+        with self._engine.lock:
+            face.send(self._engine, actions, SAME_STEP, raw_infos=True)
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
-        executor, fleet = self.executor, self.executor._fleet
-        with fleet.lock:
-            table, ended, reset_infos, lost = fleet.step_wait()
-            board, infos = fleet.board, table.rows()
-            for info, cut in zip(infos, (board.truncated & ~board.terminated).tolist()):
-                info["TimeLimit.truncated"] = cut
-            finals = executor._final_observations(ended)
-            for row, info in zip(ended, reset_infos.rows()):
-                infos[row]["terminal_observation"] = finals[row]
-                self.reset_infos[row] = info
-            for row in lost:
-                infos[row]["restarted"] = True
-            observations = fleet.observations.batch(executor._observe())
-            dones = board.done()
-            return observations, board.rewards.astype(np.float32), dones, infos
+        engine = self._engine
+        with engine.lock:
+            step = face.finish_step(engine)
+        infos = as_table(step.infos, self.num_envs).rows()
+        for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist()):
+            info["TimeLimit.truncated"] = cut
+        finals = face.final_observations(engine, step)
+        reset_infos = as_table(step.reset_infos, len(step.reset)).rows()
+        for row, info in zip(step.reset.tolist(), reset_infos):
+            infos[row]["terminal_observation"] = finals[row]
+            self.reset_infos[row] = info
+        for row in step.lost.tolist():
+            infos[row]["restarted"] = True
+        observations = engine.observations.batch(step.observations)
+        dones = step.terminated | step.truncated
+        return observations, step.rewards.astype(np.float32), dones, infos
 
     def _ask(self, indices: Any, doing: str, function: Any, *args: Any) -> list[Any]:
         rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]
         ascending = sorted(set(rows))
-        results = dict(
-            zip(ascending, self.executor._fleet.apply(ascending, doing, function, *args))
-        )
+        results = dict(zip(ascending, self._engine.apply(ascending, doing, function, *args)))
         return [results[row] for row in rows]
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         try:
-            return self._ask(indices, attr_name, compat.attribute, attr_name)
+            return self._ask(indices, attr_name, gym_compat.attribute, attr_name)
         except EnvError as error:
             if error.original_type == "AttributeError":  # as callers of a VecEnv expect
                 raise AttributeError(error.original_message) from error
             raise
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._ask(None, "has_attr", compat.has_attribute, attr_name))
+        return all(self._ask(None, "has_attr", gym_compat.has_attribute, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         rows = sorted({range(self.num_envs)[index] for index in self._get_indices(indices)})
-        self.executor._set_attr(rows, attr_name, [value] * len(rows))
+        face.set_attribute(self._engine, rows, attr_name, [value] * len(rows))
 
     def env_method(
         self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
-        return self._ask(indices, method_name, compat.call, method_name, args, kwargs)
+        return self._ask(indices, method_name, gym_compat.call, method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        return self._ask(indices, "env_is_wrapped", compat.is_wrapped, wrapper_class)
+        return self._ask(indices, "env_is_wrapped", gym_compat.is_wrapped, wrapper_class)
 
     def get_images(self) -> list[Any]:
         return list(self.executor.render())

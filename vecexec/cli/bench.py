@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from typing import Any
 
 import numpy as np
 
-from vecexec import checks, machine
+from vecexec import _os
+from vecexec._base import checks
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
-from vecexec.workers.team import log
 
 
 def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
     sizes = sorted({checks.integer("--num-envs", size) for size in num_envs})
     rounds = checks.integer("--rounds", rounds)
     factory = functools.partial(timing.prepared, factory_of(env))
-    workers = (0, "auto", machine.cores())
+    workers = (0, "auto", _os.cores())
     columns: dict[str, dict[str, Any]] = {}
     speeds: dict[tuple[int, Any], float] = {}
+    log = logging.getLogger("vecexec")
     log.addFilter(lambda record: "would be faster" not in record.getMessage())  # we say so below
     print(f"Timing {len(sizes)} batch sizes on {timing.environment()}", flush=True)
     for size in sizes:

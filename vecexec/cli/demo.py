@@ -13,11 +13,11 @@ import numpy as np
 from gymnasium import spaces
 
 from vecexec import tasks as hooks
-from vecexec.engine import compat, registry
+from vecexec._engine import gym_compat, registry
+from vecexec._sampling.context import Context
+from vecexec._workers.pool import Workers
 from vecexec.envs.family import quiet_mujoco
-from vecexec.sampling.context import Context
-from vecexec.sampling.sampler import Sampler
-from vecexec.workers.team import Workers
+from vecexec.sampler import Sampler
 
 TASKS, EPISODES, STEPS, HIDDEN = 8, 16, 200, 32
 
@@ -50,8 +50,8 @@ def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:
     """Tasks that suit the env, their names, and the hook for them."""
     scales = np.linspace(0.6, 1.4, TASKS).tolist()
     bare = getattr(env, "unwrapped", env)
-    if compat.has_attribute(env, "sample_tasks"):
-        drawn = list(compat.attribute(env, "sample_tasks")(TASKS))
+    if gym_compat.has_attribute(env, "sample_tasks"):
+        drawn = list(gym_compat.attribute(env, "sample_tasks")(TASKS))
         return drawn, [str(task)[:60] for task in drawn], None
     if hasattr(getattr(bare, "model", None), "body_mass"):
         tasks = [{"body_mass": scale, "body_inertia": scale} for scale in scales]
@@ -77,8 +77,8 @@ def run(env: Any, workers: Workers, out: str | None) -> None:
         raise ValueError(f"cannot make {env}: {error}") from error
     np.random.seed(0)
     tasks, names, hook = _family(example)
-    observations, actions = map(compat.space, (example.observation_space, example.action_space))
-    steps = min(STEPS, compat.time_limit(example) or STEPS)
+    observations, actions = map(gym_compat.space, (example.observation_space, example.action_space))
+    steps = min(STEPS, gym_compat.time_limit(example) or STEPS)
     getattr(example, "close", lambda: None)()
     if not isinstance(actions, spaces.Box | spaces.Discrete):
         raise ValueError(f"the demo's policy needs Box or Discrete actions, got {actions}.")

@@ -16,11 +16,12 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
-from vecexec import machine
-from vecexec.engine import compat
+from vecexec import _os
+from vecexec._base.pickling import Parcel
+from vecexec._engine import gym_compat
+from vecexec._workers.member import Member
+from vecexec._workers.supervisor import Supervisor
 from vecexec.executor import Executor
-from vecexec.wire import Parcel
-from vecexec.workers.team import Team
 
 Contender = Callable[[float], float]  # runs for about so many seconds, returns steps per second
 BARE, LIMIT, LOCKSTEP = "bare loop", "limit", "limit in lockstep"
@@ -74,8 +75,8 @@ def random_actions(space: Any, size: int) -> list[Any]:
 def prepared(factory: Callable[[], Any]) -> Any:
     """Many meta envs cannot be reset before they have a task."""
     env = factory()
-    if all(compat.has_attribute(env, name) for name in ("sample_tasks", "set_task")):
-        compat.attribute(env, "set_task")(compat.attribute(env, "sample_tasks")(1)[0])
+    if all(gym_compat.has_attribute(env, name) for name in ("sample_tasks", "set_task")):
+        gym_compat.attribute(env, "set_task")(gym_compat.attribute(env, "sample_tasks")(1)[0])
     return env
 
 
@@ -84,46 +85,54 @@ class BareLoop:
 
     def __init__(self, factory: Parcel[Any], size: int) -> None:
         self._envs = [factory.open()() for _ in range(size)]
-        self._calls = [compat.bind(env) for env in self._envs]
-        for seed, (reset, _) in enumerate(self._calls):
-            reset(seed=seed)
-        self.space: Any = compat.space(self._envs[0].action_space)
+        self._adapted = [gym_compat.adapt(env) for env in self._envs]
+        for seed, env in enumerate(self._adapted):
+            env.reset(seed=seed)
+        self.space: Any = gym_compat.space(self._envs[0].action_space)
         assert self.space is not None
         self._batched = batch_space(self.space, size)
         self.run = stepper(self._step, random_actions(self.space, size), size)
 
     def _step(self, actions: Any) -> None:
         rows = actions if type(actions) is np.ndarray else iterate(self._batched, actions)
-        for (reset, step), action in zip(self._calls, rows):
-            _, _, terminated, truncated, _ = step(action)
+        for env, action in zip(self._adapted, rows):
+            _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
-                reset()
+                env.reset()
 
     def close(self) -> None:
         for env in self._envs:
             getattr(env, "close", lambda: None)()
 
 
-class Limit(Team):
+class Limit:
     """One independent bare loop per core."""
 
     def __init__(self, factory: Callable[[], Any], size: int) -> None:
-        super().__init__(size, "auto", None, 0)
         self._factory = Parcel(factory, "env")
-        self._start()
+        self._supervisor = Supervisor(size, "auto", None, 0, self._set_up)
+        self._supervisor.start()
 
-    def _set_up(self, members: list[int]) -> None:
-        self._create(BareLoop, {m: (self._factory, len(self.shares[m])) for m in members})
+    def _set_up(self, members: list[Member]) -> None:
+        self._supervisor.gather(
+            [m.create(BareLoop, (self._factory, len(m.share))) for m in members]
+        )
 
     def _rates(self, seconds: float) -> list[float]:
-        return self.call_members("run", dict.fromkeys(range(len(self.shares)), (seconds,)))
+        return self._supervisor.call_each(
+            "run", dict.fromkeys(self._supervisor.members, (seconds,))
+        )
+
+    def close(self) -> None:
+        self._supervisor.close()
 
     def run(self, seconds: float) -> float:
         return sum(self._rates(seconds))
 
     def lockstep(self, seconds: float) -> float:
         """A batch waits for its slowest share, and a shared machine's cores differ in speed."""
-        return min(self._rates(seconds)) * len(self.shares)
+        rates = self._rates(seconds)
+        return min(rates) * len(rates)
 
 
 def _peers(factory: Any, size: int, envpool_id: str | None) -> dict[str, Callable[[], Any]]:
@@ -143,7 +152,7 @@ def _peers(factory: Any, size: int, envpool_id: str | None) -> dict[str, Callabl
 
         if envpool_id in envpool.list_all_envs():
             peers["EnvPool"] = lambda: envpool.make_gymnasium(
-                envpool_id, num_envs=size, num_threads=min(size, machine.cores())
+                envpool_id, num_envs=size, num_threads=min(size, _os.cores())
             )
     return peers
 
@@ -203,5 +212,5 @@ def environment() -> str:
     ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
-    system = f"{machine.cores()} cores ({platform.machine()}), Python {platform.python_version()}"
+    system = f"{_os.cores()} cores ({platform.machine()}), Python {platform.python_version()}"
     return ", ".join([system, *versions])

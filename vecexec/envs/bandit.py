@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from vecexec import checks
+from vecexec._base import checks
+from vecexec._base.trees import Array
 from vecexec.envs.family import TaskFamily, vector
-from vecexec.trees import Array
 
 
 class BernoulliBandit(TaskFamily, gymnasium.Env[Array, Any]):

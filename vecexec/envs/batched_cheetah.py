@@ -12,10 +12,10 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
-from vecexec import checks, machine
+from vecexec._base import checks, machine
+from vecexec._base.trees import Array
 from vecexec.envs.family import TaskFamily, quiet_mujoco
 from vecexec.tasks import scale_mujoco
-from vecexec.trees import Array
 
 # As in HalfCheetah-v5.
 _FRAME_SKIP, _CONTROL_COST, _RESET_NOISE = 5, 0.1, 0.1

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec import checks
+from vecexec._base import checks
 
 
 class TaskFamily:

@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
+from vecexec._base.trees import Array
 from vecexec.envs.family import TaskFamily, vector
-from vecexec.trees import Array
 
 _REACH = 0.1  # per step and axis
 

@@ -1,0 +1,99 @@
+"""Checks of arguments. Each names the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+import collections
+import math
+import numbers
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecexec import _os
+from vecexec._base import trees
+
+
+def shown(value: object) -> str:
+    return f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def integer(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {shown(value)}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+    return int(value)
+
+
+def optional_integer(name: str, value: object, least: int = 1) -> int | None:
+    return None if value is None else integer(name, value, least)
+
+
+def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {shown(value)}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}.")
+    return float(value)
+
+
+def function(name: str, value: object, form: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable as {form}, got {shown(value)}.")
+
+
+def sequence(name: str, value: Any, length: int | None = None, per: str = "env") -> list[Any]:
+    """Return the entries of a non-empty list, tuple or array."""
+    unordered = isinstance(value, str | bytes | Mapping | set | frozenset)
+    if unordered or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+        raise TypeError(f"{name} must be a list, tuple or array, got {shown(value)}.")
+    if length is not None and len(value) != length:
+        raise ValueError(f"{name} must have {length} entries, one per {per}, got {len(value)}.")
+    if len(value) == 0:
+        raise ValueError(f"{name} must have at least one entry, got none.")
+    fits(f"{len(value):,} entries of {name}", 64 * len(value))
+    return list(value)
+
+
+def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:
+    array = np.asarray(value)
+    if array.dtype != np.bool_:
+        raise TypeError(f"{name} must hold booleans, got dtype {array.dtype}.")
+    if array.shape != (length,):
+        raise ValueError(f"{name} must have shape ({length},), got {array.shape}.")
+    return array
+
+
+def indices(name: str, value: Any, length: int) -> NDArray[np.intp]:
+    """Distinct indices below `length`, in any order. There may be none."""
+    try:
+        array = trees.to_numpy(value)
+    except ValueError:  # ragged
+        array = np.array(None)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
+        raise TypeError(f"{name} must be a list or array of integers, got {shown(value)}.")
+    entries = array.tolist()
+    if entries and not 0 <= min(entries) <= max(entries) < length:
+        outside = next(entry for entry in entries if not 0 <= entry < length)
+        raise ValueError(f"{name} must be between 0 and {length - 1}, got {outside}.")
+    if len(set(entries)) < len(entries):
+        (repeated, _), *_ = collections.Counter(entries).most_common(1)
+        raise ValueError(f"{name} must name each env at most once, got {repeated} again.")
+    return array.astype(np.intp)
+
+
+def options(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict or None, got {shown(value)}.")
+
+
+def fits(what: str, size: int) -> None:
+    """Refuse a request that takes at least `size` bytes, if the machine has fewer."""
+    if size > _os.memory():
+        raise ValueError(
+            f"{what} would take at least {size // 2**30:,} GiB, "
+            f"but this machine has {_os.memory() / 2**30:.1f} GiB of memory."
+        )

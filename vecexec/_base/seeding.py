@@ -1,0 +1,98 @@
+"""Where every seed and every random number of the library comes from.
+
+A *key* is a 64-bit hash that names a stream. Saved samplers resume through these functions, so
+their results must never change.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecexec._base import checks
+
+# Branches of a root seed.
+ENVS, CALLS, FIXED_CALLS, PROCESSES, CONSTRUCTORS, DOMAINS = range(6)
+
+_MASK = 2**64 - 1
+_GAMMA, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64
+_U = np.uint64
+# The same as arrays without dimensions, which NumPy need not convert at each use.
+_GAMMA_U, _11, _31, _32 = (np.array(number, _U) for number in (_GAMMA, 11, 31, 32))
+_ROUNDS = [(np.array(30, _U), np.array(_MIX1, _U)), (np.array(27, _U), np.array(_MIX2, _U))]
+
+
+def root(seed: object) -> int:
+    """Check a constructor's `seed`. None stands for fresh entropy."""
+    if seed is None:
+        return random.SystemRandom().getrandbits(128)
+    return checks.integer("seed", seed, 0)
+
+
+def branch(root: int, *path: int) -> int:
+    return int(np.random.SeedSequence(root, spawn_key=path).generate_state(1, _U)[0])
+
+
+def child(key: int, index: int) -> int:
+    """The key of `key`'s `index`-th substream."""
+    x = (key + (index + 1) * _GAMMA) & _MASK
+    x = ((x ^ x >> 30) * _MIX1) & _MASK
+    x = ((x ^ x >> 27) * _MIX2) & _MASK
+    return x ^ x >> 31
+
+
+def env_seed(key: int) -> int:
+    """32 bits, because many envs hand their seed to `RandomState`."""
+    return key >> 32
+
+
+def children(keys: NDArray[np.uint64], indices: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """`child` for arrays."""
+    x: NDArray[np.uint64] = indices.view(_U) * _GAMMA_U
+    x += _GAMMA_U
+    x += keys
+    return _mix(x)
+
+
+def env_seeds(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """`env_seed` for arrays."""
+    return (keys >> _32).view(np.int64)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """In place."""
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> _31
+    return x
+
+
+def _bits(keys: NDArray[Any], steps: NDArray[Any], draw: int, size: int) -> NDArray[np.uint64]:
+    """`(rows, size)` hashes of (key, step, draw, column): no row depends on another."""
+    columns = np.arange(child(draw, 0) >> 1, (child(draw, 0) >> 1) + size, dtype=_U)
+    x: NDArray[np.uint64] = ((steps.astype(_U) << _32)[:, None] + columns) * _GAMMA_U
+    x += keys[:, None]
+    return _mix(x)
+
+
+def uniform(
+    keys: NDArray[Any], steps: NDArray[Any], draw: int, shape: tuple[int, ...]
+) -> NDArray[np.float64]:
+    bits = _bits(keys, steps, draw, math.prod(shape))
+    return ((bits >> _11) * 2.0**-53).reshape(len(keys), *shape)
+
+
+def normal(
+    keys: NDArray[Any], steps: NDArray[Any], draw: int, shape: tuple[int, ...]
+) -> NDArray[np.float64]:
+    """Box-Muller on the two halves of each hash."""
+    bits = _bits(keys, steps, draw, math.prod(shape))
+    radius = np.sqrt(-2.0 * np.log(((bits >> _32) + 0.5) * 2.0**-32))
+    angle = bits.astype(np.uint32) * (2.0 * math.pi * 2.0**-32)
+    values: NDArray[np.float64] = radius * np.cos(angle)
+    return values.reshape(len(keys), *shape)

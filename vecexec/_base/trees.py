@@ -1,0 +1,72 @@
+"""Arrays nested in dicts, tuples and lists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecexec._base import pickling
+
+Array = NDArray[Any]
+
+# The dtype of each scalar type that goes into a typed column.
+SCALARS: dict[type, str] = {np.dtype(code).type: np.dtype(code).str for code in "?bhilqBHILQefdFD"}
+SCALARS |= {bool: "|b1", int: "<i8", float: "<f8", complex: "<c16"}
+IMMUTABLE = frozenset({*SCALARS, str, bytes, type(None)})
+
+
+def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Call `function` on each leaf, with the same leaf of the others. None stays None."""
+    if isinstance(tree, Mapping):
+        return {key: apply(function, tree[key], *(o[key] for o in others)) for key in tree}
+    if isinstance(tree, tuple | list):
+        items = [apply(function, *parts) for parts in zip(tree, *others, strict=True)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return None if tree is None else function(tree, *others)
+
+
+def take(tree: Any, index: Any) -> Any:
+    return apply(lambda leaf: leaf[index], tree)
+
+
+def to_numpy(value: Any) -> Array:
+    """Also for torch tensors, on any device."""
+    if type(value) is np.ndarray:
+        return value
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def objects(values: Iterable[Any], count: int = -1) -> Array:
+    """A one-dimensional object array, whatever the values are."""
+    return np.fromiter(values, object, count)
+
+
+def stack(values: Sequence[Any] | Array) -> Any:
+    """Batch values for which no space was declared. What does not stack stays objects."""
+    first = values[0]
+    if isinstance(first, dict) and all(
+        isinstance(value, dict) and value.keys() == first.keys() for value in values
+    ):
+        return {key: stack([value[key] for value in values]) for key in first}
+    try:
+        array = np.array(list(values))
+    except ValueError:
+        return objects(values)
+    return array if array.dtype.kind in "biufc" else objects(values)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that shares nothing with an env. It raises for what could not leave a worker."""
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is dict:
+        return {k: v if type(v) in IMMUTABLE else snapshot(v) for k, v in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(snapshot, value))
+    return pickling.loads(pickling.dumps(value))

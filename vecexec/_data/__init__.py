@@ -1,0 +1,1 @@
+"""Observations, actions and infos as arrays, and files of them."""

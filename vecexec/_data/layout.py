@@ -1,0 +1,167 @@
+"""How the values of a space are laid out as a flat list of arrays, and checked on the way in."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from vecexec._base import checks, trees
+from vecexec._base.trees import Array
+from vecexec._data.table import Path, dig
+
+_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_OBJECT = np.dtype(object)
+
+
+class Unusable(ValueError):
+    """A value does not fit its space. The catcher knows whose fault that is."""
+
+
+class Leaf(NamedTuple):
+    path: Path
+    shape: tuple[int, ...] | None  # None for Text, Graph and the like, or without a space
+    dtype: np.dtype[Any]  # object, if the values are kept one by one
+    stacks: bool = False  # kept one by one, yet batched as an array
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return () if self.dtype.hasobject or self.shape is None else self.shape
+
+    def name(self, whole: str) -> str:
+        return whole + "".join(f"[{part!r}]" for part in self.path)
+
+    def find(self, value: Any, whole: str) -> Any:
+        try:
+            return dig(value, self.path)
+        except (LookupError, TypeError):
+            raise Unusable(f"{self.name(whole)} is missing from {checks.shown(value)}") from None
+
+    def array(self, value: Any, whole: str, rows: tuple[int, ...] = ()) -> Array:
+        """`value` as a numeric array of the right shape, in its own dtype."""
+        assert self.shape is not None
+        try:
+            array = trees.to_numpy(value)
+        except ValueError:
+            array = trees.objects(value)
+        if array.dtype.kind not in "biuf":
+            raise Unusable(
+                f"{self.name(whole)} must be numbers of shape {rows + self.shape}, "
+                f"got {checks.shown(value)}"
+            )
+        if array.shape != rows + self.shape:
+            raise Unusable(
+                f"{self.name(whole)} must have shape {rows + self.shape}, got {array.shape}"
+            )
+        return array
+
+    def observed(self, value: Any, rows: tuple[int, ...] = ()) -> Any:
+        """What to store for an observation, or for a batch of `rows` of them."""
+        if self.shape is None:
+            if self.stacks and hasattr(value, "__array__"):
+                return np.array(value)[()]
+            return trees.objects(map(trees.snapshot, value)) if rows else trees.snapshot(value)
+        array = self.array(value, "the observation", rows)
+        if self.stacks:
+            return array.copy()[()]
+        if array.dtype != self.dtype and self.dtype.kind != "f":
+            cast = None if array.dtype.kind == "f" else array.astype(self.dtype)
+            if cast is None or (cast != array).any():
+                raise Unusable(
+                    f"{self.name('the observation')} must fit dtype {self.dtype}, "
+                    f"got {array.dtype} values {checks.shown(value)}"
+                )
+        return array
+
+
+class Layout:
+    """With `cast=False`, values keep their own dtype and only their shape is checked."""
+
+    def __init__(self, space: Space[Any] | None, cast: bool = True) -> None:
+        self.declared = space is not None
+        self.leaves: list[Leaf] = []
+        self._template = self._visit(space, (), cast)
+        self.simple = self._template == 0  # one leaf, not nested
+        self.numeric = not any(leaf.dtype.hasobject for leaf in self.leaves)
+
+    def _visit(self, space: Space[Any] | None, path: Path, cast: bool) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: self._visit(sub, (*path, key), cast) for key, sub in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self._visit(sub, (*path, i), cast) for i, sub in enumerate(space))
+        if isinstance(space, _FIXED):
+            dtype = np.dtype(space.dtype) if cast else _OBJECT
+            self.leaves.append(Leaf(path, tuple(map(int, space.shape or ())), dtype, not cast))
+        else:
+            self.leaves.append(Leaf(path, None, _OBJECT, space is None))
+        return len(self.leaves) - 1
+
+    @property
+    def shapes(self) -> Any:
+        """What must agree between envs."""
+        return self.tree([leaf.shape for leaf in self.leaves])
+
+    @property
+    def row_size(self) -> int:
+        return sum(math.prod(leaf.row_shape) * leaf.dtype.itemsize for leaf in self.leaves)
+
+    def tree(self, arrays: Sequence[Any]) -> Any:
+        return arrays[0] if self.simple else trees.apply(arrays.__getitem__, self._template)
+
+    def batch(self, arrays: Sequence[Array], tuples: bool = True) -> Any:
+        """Leaves as users see them. Irregular ones become tuples, as in Gymnasium, if `tuples`."""
+        if self.simple and self.numeric:
+            return arrays[0]
+        batched: list[Any] = list(arrays)
+        for i, (leaf, array) in enumerate(zip(self.leaves, arrays)):
+            if array.dtype.hasobject and leaf.stacks:
+                batched[i] = trees.stack(array)
+            elif array.dtype.hasobject and tuples:
+                batched[i] = tuple(array)
+        return self.tree(batched)
+
+    def rows(self, arrays: Sequence[Array]) -> Iterable[Any]:
+        """The value of each env."""
+        return arrays[0] if self.simple else map(self.tree, zip(*arrays))
+
+    def join(self, rows: Sequence[Any]) -> Any:
+        """The reverse of `rows`, for `split_actions`."""
+        return self.tree([[dig(row, leaf.path) for row in rows] for leaf in self.leaves])
+
+    def zeros(self, rows: int) -> list[Array]:
+        return [
+            np.empty(rows, object)
+            if leaf.dtype.hasobject
+            else np.zeros((rows, *leaf.row_shape), leaf.dtype)
+            for leaf in self.leaves
+        ]
+
+    def split_actions(self, actions: Any, rows: int) -> list[Array]:
+        """Check a batch of actions. They keep their dtype, as they do in `SyncVectorEnv`."""
+        if self.simple and type(actions) is np.ndarray and actions.dtype.kind in "biuf":
+            shape = actions.shape
+            if shape[1:] == self.leaves[0].shape and shape[:1] == (rows,):
+                return [actions]
+        arrays = []
+        for leaf in self.leaves:
+            value = leaf.find(actions, "actions") if leaf.path else actions
+            if leaf.shape is not None:
+                arrays.append(leaf.array(value, "actions", (rows,)))
+                continue
+            if leaf.stacks and isinstance(value, Mapping):
+                value = [dict(zip(value, row)) for row in zip(*value.values())]
+            elif hasattr(value, "detach"):
+                value = trees.to_numpy(value)
+            if isinstance(value, str) or operator.length_hint(value, -1) != rows:
+                raise Unusable(
+                    f"{leaf.name('actions')} must have {rows} entries, got {checks.shown(value)}"
+                )
+            array = value if isinstance(value, np.ndarray) else trees.stack(value)
+            if not leaf.stacks or isinstance(array, dict) or array.dtype.kind not in "biuf":
+                array = trees.objects(map(trees.snapshot, value))
+            arrays.append(array)
+        return arrays

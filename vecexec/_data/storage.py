@@ -1,0 +1,156 @@
+"""The file format of `Paths`, which docs/paths.md describes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from gymnasium.spaces import GraphInstance
+
+from vecexec._base import checks, trees
+from vecexec._base.trees import Array
+
+FORMAT = "vecexec.paths"
+VERSION = 1
+
+File = str | os.PathLike[str] | IO[bytes]
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "graph": GraphInstance}
+
+
+class _Encoder:
+    """Turns values into JSON that refers to arrays."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.heap = bytearray()  # the many small arrays inside object columns
+
+    def field(self, value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {
+                "dict": [
+                    [self.item(k, name), self.field(v, f"{name}/{k}")] for k, v in value.items()
+                ]
+            }
+        if type(value) is tuple:
+            return {"tuple": [self.field(v, f"{name}/{i}") for i, v in enumerate(value)]}
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            entry = name if name.isidentifier() else f"{name.split('/')[0]}.{len(self.arrays)}"
+            self.arrays[entry] = value
+            return {"entry": entry}
+        return self.item(value, name)
+
+    def item(self, value: Any, name: str) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, dict):
+            return {"dict": [[self.item(k, name), self.item(v, name)] for k, v in value.items()]}
+        for tag, kind in _SEQUENCES.items():
+            if type(value) is kind:
+                return {tag: [self.item(each, name) for each in value]}
+        if type(value) is bytes:
+            return {"bytes": value.hex()}
+        if type(value) is complex:
+            return {"complex": [value.real, value.imag]}
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return {"objects": [value.shape, [self.item(each, name) for each in value.flat]]}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "V":
+            array = np.asarray(value)
+            place = [array.dtype.str, array.shape, len(self.heap)]
+            self.heap += array.tobytes()
+            return {"array" if isinstance(value, np.ndarray) else "scalar": place}
+        advice = f" Pass drop=[{name!r}]." if name.split("/")[0].endswith("_infos") else ""
+        raise TypeError(f"{name} holds {checks.shown(value)}, which needs pickle to save.{advice}")
+
+
+def _decode(node: Any, arrays: dict[str, Array]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((tag, body),) = node.items()
+    if tag == "entry":
+        return arrays[body]
+    if tag == "dict":
+        return {_decode(key, arrays): _decode(value, arrays) for key, value in body}
+    if tag in _SEQUENCES:
+        items = [_decode(item, arrays) for item in body]
+        return GraphInstance(*items) if tag == "graph" else _SEQUENCES[tag](items)
+    if tag == "bytes":
+        return bytes.fromhex(body)
+    if tag == "complex":
+        return complex(*body)
+    if tag == "objects":
+        return trees.objects(_decode(item, arrays) for item in body[1]).reshape(body[0])
+    dtype, shape, offset = body
+    if tag not in ("array", "scalar") or np.dtype(dtype).hasobject:
+        raise ValueError(f"its manifest has an unknown entry {tag!r} of {dtype!r}")
+    array: Array = np.ndarray(shape, dtype, arrays["heap"].data, offset).copy()
+    return array if tag == "array" else array[()]
+
+
+def save(file: File, fields: dict[str, Any]) -> None:
+    encoder = _Encoder()
+    encoded = {name: encoder.field(value, name) for name, value in fields.items()}
+    manifest = json.dumps({"format": FORMAT, "version": VERSION, "fields": encoded}).encode()
+    arrays: dict[str, Any] = {
+        "manifest": np.frombuffer(manifest, np.uint8),
+        "heap": np.frombuffer(encoder.heap, np.uint8),
+        **encoder.arrays,
+    }
+    if not isinstance(file, str | os.PathLike):
+        np.savez(file, **arrays)
+        return
+    target = Path(file).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"file must be in a folder that exists, got {os.fspath(file)!r}.")
+    draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(draft, "xb") as stream:
+            np.savez(stream, **arrays)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reading(file: File) -> Iterator[None]:
+    """Turn whatever a bad file causes into one `ValueError`."""
+    try:
+        yield
+    except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"Cannot load {file}: it is truncated or damaged ({error}).") from error
+    except (LookupError, TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
+        raise ValueError(f"Cannot load {file}: it is damaged ({error!r}).") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load {file}: {str(error).rstrip('.')}.") from error
+
+
+def load(file: File) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        named = isinstance(file, str | os.PathLike)
+        stream: Any = stack.enter_context(open(file, "rb")) if named else file  # type: ignore[arg-type]
+        start = stream.read(4)
+        if len(start) < 4:
+            raise EOFError(f"it has {len(start)} bytes")
+        if not start.startswith(b"PK"):
+            raise ValueError(f"it is not an npz file from Paths.save, as it starts with {start!r}")
+        stream.seek(-4, os.SEEK_CUR)
+        archive = stack.enter_context(np.load(stream, allow_pickle=False))
+        manifest = json.loads(archive["manifest"].tobytes()) if "manifest" in archive.files else {}
+        if manifest.get("format") != FORMAT:
+            raise ValueError("it is a zip or npz file, but not one from Paths.save")
+        if manifest["version"] > VERSION:
+            raise ValueError(
+                f"it has format version {manifest['version']}, which is newer than this "
+                f"release's {VERSION}. Upgrade vecexec"
+            )
+        arrays = dict(archive)
+    return {name: _decode(node, arrays) for name, node in manifest["fields"].items()}

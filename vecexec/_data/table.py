@@ -1,0 +1,265 @@
+"""Rows of nested dicts, stored as columns of bytes.
+
+Values of each dtype and shape have a column of their own until `build` widens them. So the result
+does not depend on how rows were split over workers, nor on rows that were dropped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress
+from operator import countOf
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import trees
+from vecexec._base.trees import SCALARS, Array
+
+Path = tuple[Any, ...]
+Key = tuple[Path, str, tuple[int, ...]]  # where, dtype or one of the next two, shape of a row
+OBJECT, NODE = "object", "dict"
+# A byte per row that says whether it has a value (absent past its end), and those values.
+Columns = dict[Key, tuple[bytearray, Any]]
+
+_ABSENT: Any = type("Absent", (), {})()
+_PERMUTE_IN_PLACE = 1 << 17  # bytes
+
+
+def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
+    if value is _ABSENT:
+        return None
+    if isinstance(value, dict):
+        return NODE, ()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return value.dtype.str, value.shape
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return OBJECT, ()
+    return SCALARS.get(type(value), OBJECT), ()
+
+
+def _kinds(values: list[Any]) -> list[tuple[str, tuple[int, ...]] | None]:
+    """The kind of each value, or only one if that is quickly seen to hold for all."""
+    kind = type(values[0])
+    alike = countOf(map(type, values), kind) == len(values)
+    if alike and issubclass(kind, np.ndarray):
+        alike = len({(value.dtype, value.shape) for value in values}) == 1
+    elif alike and kind is int:
+        alike = _kind(min(values)) == _kind(max(values)) != (OBJECT, ())
+    return [_kind(values[0])] if alike else list(map(_kind, values))
+
+
+def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> None:
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        path = (*prefix, name)
+        values = [row.get(name, _ABSENT) for row in rows]
+        kinds = _kinds(values)
+        for kind in filter(None, dict.fromkeys(kinds)):
+            mask = bytearray([other == kind for other in kinds]) * (len(rows) // len(kinds))
+            chosen = list(compress(values, mask))
+            if kind[0] == NODE:
+                columns[path, NODE, ()] = mask, bytearray()
+                _gather(columns, path, [v if m else {} for v, m in zip(values, mask)])
+            elif kind[0] == OBJECT:
+                columns[path, OBJECT, ()] = mask, chosen
+            else:
+                columns[path, kind[0], kind[1]] = mask, bytearray(np.array(chosen, kind[0]))
+
+
+def _values(key: Key, count: int, data: Any) -> Array:
+    _, dtype, shape = key
+    return trees.objects(data) if dtype == OBJECT else np.ndarray((count, *shape), dtype, data)
+
+
+def _pick(key: Key, count: int, data: Any, index: Array, consume: bool) -> Any:
+    if key[1] == OBJECT:
+        return [data[i] for i in index.tolist()]
+    if not data:
+        return bytearray()
+    rows = _values(key, count, data).reshape(count, -1)
+    if not consume or len(data) < _PERMUTE_IN_PLACE:
+        return bytearray(rows.take(index, 0))
+    width = math.ceil(rows.shape[1] / 8)  # a stripe at a time, so as not to double the memory
+    for start in range(0, rows.shape[1], width):
+        stripe = rows[:, start : start + width]
+        stripe[: len(index)] = stripe[index]
+    size = len(index) * rows.strides[0]
+    del rows, stripe
+    del data[size:]
+    return data
+
+
+class Table:
+    """`size` rows. Each may have any keys, and values of any kind."""
+
+    __slots__ = ("columns", "size")
+
+    def __init__(self, size: int = 0, columns: Columns | None = None) -> None:
+        self.size = size
+        self.columns: Columns = {} if columns is None else columns
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[dict[Any, Any]]) -> Table:
+        table = cls(len(rows))
+        _gather(table.columns, (), rows)
+        return table
+
+    def table(self) -> Table:
+        """As `Records` have it, so that either serves as `Infos`."""
+        return self
+
+    @classmethod
+    def opaque(cls, rows: list[dict[Any, Any]]) -> Table:
+        """For those who want the dicts back as they are, from `rows`."""
+        return cls(len(rows), {((), OBJECT, ()): (bytearray(b"\1" * len(rows)), rows)})
+
+    @classmethod
+    def of_batch(cls, batch: Mapping[Any, Any], size: int) -> Table:
+        """From a dict of arrays with `size` rows, with or without `_key` masks."""
+        table = cls(size)
+        table._add_batch((), batch, None)
+        return table
+
+    def _add_batch(self, prefix: Path, batch: Mapping[Any, Any], outer: Array | None) -> None:
+        masks = {
+            name: mask
+            for name in batch
+            if isinstance(mask := batch.get(f"_{name}"), np.ndarray) and mask.dtype == bool
+        }
+        skipped = {f"_{name}" for name in masks}
+        for name, value in batch.items():
+            if name in skipped:
+                continue
+            path, mask = (*prefix, name), masks.get(name, outer)
+            present = bytearray(b"\1" * self.size if mask is None else mask.tobytes())
+            if isinstance(value, Mapping):
+                self.columns[path, NODE, ()] = present, bytearray()
+                self._add_batch(path, value, mask)
+                continue
+            array = trees.to_numpy(value)
+            if array.shape[:1] != (self.size,) or len(present) != self.size:
+                raise ValueError(f"{name!r} must have {self.size} rows, got shape {array.shape}")
+            array = array if mask is None else array[mask]
+            if array.dtype.kind in "biufc":
+                self.columns[path, array.dtype.str, array.shape[1:]] = (
+                    present,
+                    bytearray(array.data),
+                )
+            else:
+                self.columns[path, OBJECT, ()] = present, trees.snapshot(array.tolist())
+
+    def _grow(self, key: Key, mask: bytes | bytearray, data: Any) -> None:
+        column = self.columns.get(key)
+        if column is None:
+            column = self.columns[key] = bytearray(), [] if key[1] == OBJECT else bytearray()
+        present, values = column
+        if len(present) < self.size:
+            present += bytes(self.size - len(present))
+        present += mask
+        values += data
+
+    def extend(self, other: Table) -> Table:
+        for key, (mask, data) in other.columns.items():
+            self._grow(key, mask, data)
+        self.size += other.size
+        return self
+
+    def append(self, size: int, arrays: Iterable[tuple[Any, Array]]) -> None:
+        """Add `size` rows, given as named arrays."""
+        mask = b"\1" * size
+        for name, array in arrays:
+            if array.dtype.hasobject:
+                self._grow(((name,), OBJECT, ()), mask, array.tolist())
+            else:
+                data = array.data if array.flags.c_contiguous else array.tobytes()
+                self._grow(((name,), array.dtype.str, array.shape[1:]), mask, data)
+        self.size += size
+
+    def _mask(self, present: bytearray) -> Array:
+        return np.frombuffer(present.ljust(self.size, b"\0"), bool)
+
+    def take(self, order: Array, consume: bool = False) -> Table:
+        """The rows `order`, where -1 is an empty row.
+
+        `consume` reuses this table's memory and leaves it empty. No row may then come twice.
+        """
+        result = Table(len(order))
+        holes = bool(self.columns) and len(order) > 0 and order.min() < 0
+        for key in list(self.columns):
+            present, data = self.columns.pop(key) if consume else self.columns[key]
+            count = present.count(1)
+            if count == self.size and not holes:
+                index, present = order, bytearray(b"\1") * len(order)
+            else:
+                mask = np.frombuffer(present.ljust(self.size + 1, b"\0"), bool)
+                kept = mask[order]
+                index, present = (mask.cumsum() - 1)[order[kept]], bytearray(kept.data)
+            if len(index):
+                result.columns[key] = present, _pick(key, count, data, index, consume)
+        return result
+
+    def rows(self) -> list[dict[Any, Any]]:
+        rows: list[dict[Any, Any]] = [{} for _ in range(self.size)]
+        for key, (present, data) in self.columns.items():
+            path = key[0]
+            where = list(compress(range(self.size), present))
+            values: Any = [{} for _ in where] if key[1] == NODE else _values(key, len(where), data)
+            for row, value in zip(where, values):
+                if path:
+                    dig(rows[row], path[:-1])[path[-1]] = value
+                else:
+                    rows[row] = value
+        return rows
+
+    def build(self, all_masks: bool = False) -> dict[Any, Any]:
+        """A nested dict of arrays, which take over this table's memory.
+
+        A key that some rows lack gets a `_key` mask. With `all_masks`, every key does.
+        """
+        size = self.size
+        everywhere = b"\1" * size
+        nodes: dict[Path, dict[Any, Any]] = {(): {}}
+        merged = set()
+        for key, (present, data) in self.columns.items():
+            path, dtype, _ = key
+            parent = nodes.get(path[:-1])  # None under what is a dict in some rows only
+            name, whole = path[-1], present == everywhere
+            if parent is None or path in merged:
+                continue
+            keys = [key] if whole else [other for other in self.columns if other[0] == path]
+            mask = np.ndarray(size, bool, present) if whole else self._mask(present)
+            if dtype == NODE and len(keys) == 1:
+                parent[name] = nodes[path] = {}
+            elif whole:
+                parent[name] = _values(key, size, data)
+            else:
+                merged.add(path)
+                parent[name], mask = self._widen(keys)
+                whole = not all_masks and bool(mask.all())
+            if all_masks or not whole:
+                parent.setdefault(f"_{name}", mask)
+        return nodes[()]
+
+    def _widen(self, keys: list[Key]) -> tuple[Array, Array]:
+        masks = [self._mask(self.columns[key][0]) for key in keys]
+        anywhere = masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
+        dtypes, shapes = {key[1] for key in keys}, {key[2] for key in keys}
+        typed = len(shapes) == 1 and dtypes.isdisjoint((OBJECT, NODE))
+        if typed:
+            result = np.zeros((self.size, *keys[0][2]), np.result_type(*sorted(dtypes)))
+        else:
+            result = np.empty(self.size, object)
+        for key, mask in zip(keys, masks):
+            if key[1] == NODE:
+                values = trees.objects(dig(row, key[0]) for row in compress(self.rows(), mask))
+            else:
+                values = _values(key, int(np.count_nonzero(mask)), self.columns[key][1])
+            result[mask] = values if typed else trees.objects(values)
+        return result, anywhere
+
+
+def dig(tree: Any, path: Path) -> Any:
+    for name in path:
+        tree = tree[name]
+    return tree

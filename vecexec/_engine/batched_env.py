@@ -1,0 +1,100 @@
+"""A shard's envs, when they are the rows of one natively batched env."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import checks, pickling, seeding, trees
+from vecexec._base.heartbeat import BEATS, HEARTBEAT
+from vecexec._base.trees import Array
+from vecexec._data import infos as info_tools
+from vecexec._data.infos import Infos
+from vecexec._data.layout import Unusable
+from vecexec._engine.envs import Envs, shapes
+from vecexec._engine.messages import Description, Edit
+from vecexec._engine.source import build_batched
+from vecexec.errors import USER_ERRORS
+
+
+def _vector(name: str, value: Any, size: int) -> Array:
+    array = trees.to_numpy(value)
+    if array.shape != (size,):
+        raise Unusable(f"{name} must have shape ({size},), got {array.shape}")
+    return array
+
+
+def _infos(infos: Any, size: int) -> Infos:
+    if not isinstance(infos, Mapping):
+        raise Unusable(f"the infos must be a dict of arrays, got {checks.shown(infos)}")
+    return info_tools.of_batch(infos, size)
+
+
+class BatchedRows(Envs):
+    def build(self, key: int) -> Description:
+        size = len(self.share)
+        self._all = np.arange(size)
+        self._all.flags.writeable = False
+        self.streams.add(seeding.child(key, self.share.start))
+        with self.calling(0, "its factory"):
+            env = build_batched(self.source.maker(0), size, self.source.limit)
+            self.envs.append(env)
+            spaces = env.single_observation_space, env.single_action_space
+            facts = trees.snapshot((*spaces, dict(getattr(env, "metadata", {})), None))
+        warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
+        return Description._make((*facts, [shapes(*spaces)], warnings))
+
+    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
+        rows, _, values = zip(*edits)
+        with self.calling(rows[0], "set_tasks"):
+            tasks = {value: pickling.loads(value) for value in set(values)}
+            self.envs[0].set_tasks(np.array(rows), [tasks[value] for value in values])
+        return []
+
+    def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
+        return super().apply([0], doing, request) * len(rows)
+
+    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
+        index = np.array(rows)
+        if seeds[0] is not None:
+            self.streams.reseed(0, seeds[0])
+        with self.calling(rows[0], "reset"):
+            observations, infos = self.envs[0].reset(index.copy(), seeds, options)
+            self._store(index, len(rows), observations)
+            return _infos(infos, len(rows)) if infos else None
+
+    def step(
+        self, rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Infos | None, list[int]]:
+        size = len(actions[0])
+        if not size and self.source.abilities.resets_rows:  # the other kind resets in a step
+            return None, []
+        results = self.results
+        where = ... if rows is None else rows
+        try:  # as `calling` does, without the cost of a generator
+            self.streams.install(0)
+            observations, rewards, terminated, truncated, infos = self.envs[0].step(
+                self._all if rows is None else rows.copy(), self.actions.batch(actions)
+            )
+            HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
+            results.rewards[where] = _vector("rewards", rewards, size)
+            terminated = _vector("terminated", terminated, size)
+            truncated = _vector("truncated", truncated, size)
+            self._store(where, size, observations)
+            infos = _infos(infos, size) if infos else None
+            if not (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
+                return infos, []
+            results.terminated[where] = terminated
+            results.truncated[where] = truncated
+        except USER_ERRORS as error:
+            first = 0 if rows is None or not size else int(rows[0])
+            raise self.blame(first, "step", error) from error
+        ended = np.logical_or(terminated, truncated).nonzero()[0]
+        return infos, (ended if rows is None else rows[ended]).tolist()
+
+    def _store(self, where: Any, size: int, observations: Any) -> None:
+        for leaf, array in zip(self.observations.leaves, self.results.observations):
+            value = leaf.find(observations, "the observation") if leaf.path else observations
+            array[where] = leaf.observed(value, (size,))

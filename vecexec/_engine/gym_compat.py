@@ -1,0 +1,149 @@
+"""One way to call Gymnasium envs, old-gym envs and whatever wraps them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+_MISSING = object()
+
+
+def _own(env: Any, name: str, default: Any = None) -> Any:
+    """An attribute that is not forwarded from an inner env.
+
+    Not through `__dict__`: once that is touched, CPython reads the env's attributes more slowly.
+    """
+    try:
+        return object.__getattribute__(env, name)
+    except AttributeError:
+        return default
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env and those that it wraps, outermost first."""
+    while hasattr(env, "step"):
+        yield env
+        env = _own(env, "env", _own(env, "_wrapped_env"))
+
+
+def owner(env: Any, name: str) -> Any:
+    """The outermost layer that itself has the attribute `name`, or None."""
+    for layer in layers(env):
+        if hasattr(type(layer), name) or _own(layer, name, _MISSING) is not _MISSING:
+            return layer
+    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def attribute(env: Any, name: str) -> Any:
+    return getattr(_owner_or_env(env, name), name)
+
+
+def call(env: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Call a method, or read what is not callable."""
+    found = attribute(env, name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+def is_wrapped(env: Any, kind: type) -> bool:
+    return any(isinstance(layer, kind) for layer in layers(env))
+
+
+def has_attribute(env: Any, name: str) -> bool:
+    return owner(env, name) is not None
+
+
+def set_attribute(env: Any, name: str, value: Any) -> None:
+    setattr(_owner_or_env(env, name), name, value)
+
+
+def _owner_or_env(env: Any, name: str) -> Any:
+    found = owner(env, name)
+    return env if found is None else found
+
+
+def time_limit(env: Any) -> int | None:
+    limits = (_own(layer, "_max_episode_steps") for layer in layers(env))
+    return min(filter(None, limits), default=None)
+
+
+def space(old: Any) -> gymnasium.Space[Any] | None:
+    """The Gymnasium twin of an old-gym space. None if there is no space that we know."""
+    if old is None or isinstance(old, gymnasium.Space):
+        return old
+    names = {cls.__name__ for cls in type(old).__mro__}
+    if "Box" in names:
+        return spaces.Box(old.low, old.high, dtype=getattr(old, "dtype", old.low.dtype))
+    if "Discrete" in names:
+        return spaces.Discrete(old.n, start=getattr(old, "start", 0))
+    if "MultiDiscrete" in names:
+        return spaces.MultiDiscrete(old.nvec)
+    if "MultiBinary" in names:
+        return spaces.MultiBinary(old.n)
+    if "Tuple" in names:
+        items: Any = [space(item) for item in old.spaces]
+        return None if None in items else spaces.Tuple(items)
+    if "Dict" in names:
+        items = [(key, space(item)) for key, item in old.spaces.items()]
+        return None if any(item is None for _, item in items) else spaces.Dict(items)
+    return None
+
+
+@functools.lru_cache(256)
+def _keywords(reset: Any) -> frozenset[str] | None:
+    """What `reset` takes by name, or None if it takes anything."""
+    try:
+        parameters = inspect.signature(reset).parameters
+    except (TypeError, ValueError):
+        return None
+    anything = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return None if anything and "seed" not in parameters else frozenset(parameters)
+
+
+def adapt(env: Any) -> Any:
+    """The env, or else an object whose `reset(seed=, options=)` and `step` are as Gymnasium's."""
+    known = (_keywords(getattr(x.reset, "__func__", x.reset)) for x in layers(env))
+    takes = next((names for names in known if names is not None), None)
+    if isinstance(env, gymnasium.Env) and (takes is None or takes >= {"seed", "options"}):
+        return env
+    return _OldEnv(env, takes)
+
+
+class _OldEnv:
+    """`takes` is what the env's `reset` takes by name, or None for anything."""
+
+    def __init__(self, env: Any, takes: frozenset[str] | None) -> None:
+        self._env = env
+        seeder = owner(env, "seed")
+        self._seeder = seeder if seeder is not None and callable(seeder.seed) else None
+        self._takes_seed = self._seeder is None if takes is None else "seed" in takes
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        arguments = {"options": options} if options else {}
+        if seed is not None and self._takes_seed:
+            arguments["seed"] = seed
+        elif seed is not None and self._seeder is not None:
+            self._seeder.seed(seed)
+        result = self._env.reset(**arguments)
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
+            return False
+        if self._takes_seed or isinstance(self._env, gymnasium.Env):
+            return True
+        declared = space(getattr(self._env, "observation_space", None))
+        return not isinstance(declared, spaces.Tuple)  # whose values could look like such a pair
+
+    def step(self, action: Any) -> Any:
+        result = self._env.step(action)
+        if len(result) != 4:
+            return result
+        observation, reward, done, info = result
+        if done and info and info.get("TimeLimit.truncated"):
+            return observation, reward, False, True, info
+        return observation, reward, done, False, info

@@ -1,0 +1,212 @@
+"""A shard's envs, when they are ordinary ones that a Python loop steps."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import checks, pickling, seeding, trees
+from vecexec._base.heartbeat import BEATS, HEARTBEAT
+from vecexec._base.trees import Array
+from vecexec._data.infos import DictCollector, InfoCollector, Infos
+from vecexec._data.layout import Layout, Unusable
+from vecexec._engine import gym_compat
+from vecexec._engine.buffers import Results
+from vecexec._engine.cloning import Cloner
+from vecexec._engine.envs import Envs, check_shapes, shapes
+from vecexec._engine.messages import Description, Edit
+from vecexec._engine.row_writer import RowWriter, as_reward, quickest_writer
+from vecexec.errors import USER_ERRORS
+
+
+def _spaces(env: Any) -> tuple[Any, Any]:
+    names = ("observation_space", "action_space")
+    observations, actions = (gym_compat.space(getattr(env, name, None)) for name in names)
+    return observations, actions
+
+
+class _Slot:
+    """What the loops need of one env."""
+
+    __slots__ = ("env", "row", "writer")
+
+    def __init__(self, row: int, env: Any, writer: Any) -> None:
+        self.row = row
+        self.env = env  # adapted, so that it has Gymnasium's `reset` and `step`
+        self.writer = writer
+
+
+class SingleEnvs(Envs):
+    def step(
+        self, rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Infos | None, list[int]]:
+        # The hot loop of the library: names are local, and rare cases cost a branch.
+        chosen = self._all if rows is None else rows.tolist()
+        slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
+        each_action = actions[0] if self.actions.simple else self.actions.rows(actions)
+        collector = self._dict_collector if raw_infos else self._step_collector
+        streams, rewards = self.streams, self._rewards
+        heartbeat, ticks = HEARTBEAT.cells, HEARTBEAT.ticks
+        ended = []
+        any_infos = False
+        streams.expect("step")
+        try:
+            for slot, action in zip(slots, each_action):
+                heartbeat[BEATS] = next(ticks)
+                row = streams.row = slot.row
+                if streams.eager:
+                    streams.install(row)
+                observation, reward, terminated, truncated, info = slot.env.step(action)
+                try:
+                    slot.writer[:] = observation
+                    rewards[row] = reward
+                except Exception:
+                    self._convert(slot, observation)
+                    rewards[row] = as_reward(reward)
+                if terminated or truncated:
+                    self._terminated[row] = terminated
+                    self._truncated[row] = truncated
+                    ended.append(row)
+                if info:
+                    if not any_infos:
+                        collector.clear()  # of what a failed call left in it
+                        any_infos = True
+                    collector.add(row, info)
+        except USER_ERRORS as error:
+            raise self.blame(streams.row, "step", error) from error
+        return collector.finish(chosen) if any_infos else None, ended
+
+    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
+        streams, collector = self.streams, self._reset_collector
+        heartbeat, ticks = HEARTBEAT.cells, HEARTBEAT.ticks
+        any_infos = False
+        streams.expect("reset")
+        try:
+            for row, seed, given in zip(rows, seeds, options):
+                heartbeat[BEATS] = next(ticks)
+                streams.row = row
+                if seed is not None:
+                    streams.reseed(row, seed)
+                if streams.eager:
+                    streams.install(row)
+                slot = self._slots[row]
+                result = slot.env.reset(seed=seed, options=given)
+                if not isinstance(result, tuple) or len(result) != 2:
+                    raise Unusable(f"expected (observation, info), got {checks.shown(result)}")
+                observation, info = result
+                try:
+                    slot.writer[:] = observation
+                except Exception:
+                    self._convert(slot, observation)
+                if info:
+                    if not any_infos:
+                        collector.clear()
+                        any_infos = True
+                    collector.add(row, info)
+        except USER_ERRORS as error:
+            raise self.blame(streams.row, "reset", error) from error
+        return collector.finish(rows) if any_infos else None
+
+    def _convert(self, slot: _Slot, observation: Any) -> None:
+        """Store an observation the slow way, which explains what it cannot convert."""
+        if not isinstance(slot.writer, RowWriter):
+            slot.writer = RowWriter(self.observations, self.results, slot.row)
+        slot.writer[:] = observation
+
+    def build(self, key: int) -> Description:
+        self._shapes: list[Any] = []
+        self._owners: dict[int, int] = {}  # rows, by the id of their innermost env
+        warnings = []
+        for row, index in enumerate(self.share):
+            self.streams.add(seeding.child(key, index))
+            with self.calling(row, "its factory"):
+                self._hooks = self.source.hooks.open()
+                maker, env = self.source.maker(index), self._make(row)
+                self.envs.append(env)
+                self._shapes.append(shapes(*_spaces(env)))
+                warnings += self.limit_warnings(gym_compat.time_limit(env))
+                if isinstance(maker, Cloner) and (row == 0 or maker is not self.source.maker(0)):
+                    warnings += maker.complaints(env)
+            if row == 0:  # before the others are built
+                Results.check_size(Layout(_spaces(env)[0]), self.source.size)
+        first = self.envs[0]
+        with self.calling(0, "describing itself"):
+            metadata = dict(getattr(first, "metadata", None) or {})
+            facts = trees.snapshot((*_spaces(first), metadata, getattr(first, "render_mode", None)))
+        return Description._make((*facts, self._shapes, warnings))
+
+    def _make(self, row: int) -> Any:
+        env = self.source.registrations.build(self.source.maker(self.share[row]))
+        self._claim(row, env)
+        return env
+
+    def _claim(self, row: int, env: Any) -> None:
+        """Check that `env` is an env, and no other row's."""
+        if not (hasattr(env, "step") and hasattr(env, "reset")):
+            raise Unusable(f"expected an env with reset and step, got {checks.shown(env)}")
+        *_, inner = gym_compat.layers(env)
+        other = self._owners.get(id(inner), row)
+        if other != row and any(inner is layer for layer in gym_compat.layers(self.envs[other])):
+            raise Unusable(
+                f"it is the same object as env {self.share[other]}. Each call must make a new env"
+            )
+        self._owners[id(inner)] = row
+
+    def attach(self, results: Results, observations: Layout, actions: Layout) -> None:
+        super().attach(results, observations, actions)
+        # A memoryview takes one number several times quicker than an array does.
+        self._rewards: Any = results.rewards.data
+        self._terminated: Any = results.terminated.data
+        self._truncated: Any = results.truncated.data
+        self._all = list(range(len(self.envs)))
+        self._slots = [
+            _Slot(row, self._hooks.adapt(env), quickest_writer(observations, results, row))
+            for row, env in enumerate(self.envs)
+        ]
+        self._step_collector = InfoCollector()
+        self._reset_collector = InfoCollector()
+        self._dict_collector = DictCollector()
+        self.streams.be_lazy()
+
+    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
+        swapped = []
+        for row, name, data in edits:
+            if reseed:
+                self.streams.reseed(row, zlib.crc32(data))
+            if name is not None:
+                self._set_attribute(row, name, data)
+            elif self._set_task(row, data):
+                swapped.append(row)
+        return swapped
+
+    def _set_attribute(self, row: int, name: str, data: bytes) -> None:
+        with self.calling(row, f"setting {name}"):
+            gym_compat.set_attribute(self.envs[row], name, pickling.loads(data))
+            self._use(row, self.envs[row])
+
+    def _set_task(self, row: int, data: bytes) -> bool:
+        """Return whether the row has another env now."""
+        with self.calling(row, "set_task"):
+            env = self._hooks.give_task(self.envs[row], pickling.loads(data))
+            if env is self.envs[row]:
+                if self._hooks.set_task is not None:
+                    self._use(row, env)
+                return False
+            usable = False
+            try:
+                self._claim(row, env)
+                found = shapes(*_spaces(env))
+                usable = found == self._shapes[row]
+            finally:  # the hook may have closed the old env, so we cannot fall back on that
+                self._use(row, env if usable else self._make(row))
+                self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
+        check_shapes(found, self._shapes[row], self.share[row], "the env that it replaces")
+        return True
+
+    def _use(self, row: int, env: Any) -> None:
+        """Also for the same env again, whose `reset` may take other arguments now."""
+        self.envs[row] = env
+        self._slots[row].env = self._hooks.adapt(env)

@@ -1,0 +1,102 @@
+"""Everything that a shard needs to build its envs, from any form of the `env` argument."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from vecexec._base import checks
+from vecexec._base.pickling import Parcel
+from vecexec._engine import registry
+from vecexec._engine.cloning import Cloner
+from vecexec._engine.hooks import Hooks
+from vecexec.protocols import BatchedEnv
+
+
+class Abilities(NamedTuple):
+    """What envs can do for some rows alone. Only other libraries' batched envs lack any."""
+
+    seeds_rows: bool = True  # or else it takes seeds only for all rows at once
+    resets_rows: bool = True  # or else it steps all rows, and resets each one step after its end
+
+
+class Batched:
+    """Pass as `env` to step natively batched envs: `make(n)` returns a `BatchedEnv` of `n` rows."""
+
+    def __init__(self, make: Callable[[int], BatchedEnv]) -> None:
+        checks.function("make", make, "make(n)")
+        self._make = make
+
+
+class ForeignBatched(Batched, abc.ABC):
+    """Base of the adapters for other libraries."""
+
+    abilities: Abilities
+
+    @abc.abstractmethod
+    def build(self, size: int, limit: int | None) -> BatchedEnv:
+        """An env of `size` rows, whose episodes the engine will truncate at `limit`."""
+
+
+def build_batched(env: Batched, size: int, limit: int | None) -> BatchedEnv:
+    return env.build(size, limit) if isinstance(env, ForeignBatched) else env._make(size)
+
+
+def _factory(env: Any, name: str) -> Callable[[], Any]:
+    if isinstance(env, str):
+        env = registry.find(env)
+    if isinstance(env, gymnasium.envs.registration.EnvSpec):
+        return functools.partial(gymnasium.make, env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise TypeError(f"{name} must make single envs, got {env}. See vecexec.Batched.")
+    if not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset"):
+        return Cloner(env)
+    if not callable(env):
+        raise TypeError(
+            f"{name} must be a Gymnasium id, a factory or an env, got {checks.shown(env)}."
+        )
+    factory: Callable[[], Any] = env
+    return factory
+
+
+class Source:
+    """`size` is the number of envs in all shards together.
+
+    With `native`, observations keep the dtype that the env gives them.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        size: int,
+        max_path_length: int | None,
+        hooks: Hooks,
+        *,
+        native: bool = False,
+    ) -> None:
+        self.batched = isinstance(env, Batched)
+        # Each single env has a random stream of 2.5 kB, and some objects of ours.
+        checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
+        hooks.check(self.batched)
+        self.size = size
+        self.limit = checks.optional_integer("max_path_length", max_path_length)
+        self.native = native and not self.batched
+        self.abilities = env.abilities if isinstance(env, ForeignBatched) else Abilities()
+        self.hooks = Parcel(hooks, "each hook")
+        self.registrations = registry.Registrations()
+        makers: Sequence[Any]
+        if isinstance(env, list | tuple):
+            entries = checks.sequence("env", env, size)
+            makers = [_factory(entry, f"env[{i}]") for i, entry in enumerate(entries)]
+        else:
+            makers = [env if self.batched else _factory(env, "env")]
+        self._makers = Parcel(makers, "env")
+
+    def maker(self, index: int) -> Any:
+        """The factory of env `index`, or the `Batched`."""
+        makers = self._makers.open()
+        return makers[index % len(makers)]

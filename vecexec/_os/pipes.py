@@ -1,0 +1,144 @@
+"""Numbered messages over a pair of pipes, and waiting for them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import select
+import struct
+import time
+from collections.abc import Callable, Iterator
+
+_HEADER = struct.Struct("=QQ")  # number, length
+_HEADER_SIZE = _HEADER.size
+_READ_SIZE = 1 << 16
+_ATOMIC = select.PIPE_BUF  # a write of up to so many bytes happens whole or not at all
+
+Deliver = Callable[[int, bytearray], None]
+
+
+def _reads(descriptor: int, inbox: bytearray) -> Iterator[None]:
+    """Each `next` is `inbox += os.read(descriptor, ...)`, with no gap for Ctrl-C.
+
+    Python raises KeyboardInterrupt between bytecodes. Between the read and the append, that would
+    lose the bytes. Chained `map`s do both in one C call, which runs no bytecode.
+    """
+    chunks = map(os.read, itertools.repeat(descriptor), itertools.repeat(_READ_SIZE))
+    return map(inbox.extend, chunks)
+
+
+def _writes(descriptor: int, outbox: bytearray) -> Iterator[None]:
+    """Each `next` is `del outbox[: os.write(descriptor, outbox)]`, with no gap either."""
+    counts = map(os.write, itertools.repeat(descriptor), itertools.repeat(outbox))
+    return map(outbox.__delitem__, map(slice, counts))
+
+
+class Channel:
+    """One end of a connection. Whenever Ctrl-C strikes, no byte is lost or sent twice."""
+
+    def __init__(self, reader: int, writer: int) -> None:
+        self.reader = reader
+        self.writer = writer
+        self.inbox = bytearray()  # what has come of the next messages
+        self.outbox = bytearray()  # what the pipe has not taken yet
+        self._reads = _reads(reader, self.inbox)
+        self._writes = _writes(writer, self.outbox)
+
+    def send(self, number: int, message: bytes) -> None:
+        """If the pipe is full and does not block, the rest waits in `outbox` for `flush`."""
+        frame = _HEADER.pack(number, len(message)) + message
+        if len(frame) <= _ATOMIC and not self.outbox:
+            try:
+                os.write(self.writer, frame)
+                return
+            except BlockingIOError:
+                pass
+        self.outbox += frame
+        self.flush()
+
+    def flush(self) -> None:
+        """Write as much as the pipe takes."""
+        with contextlib.suppress(BlockingIOError):
+            while self.outbox:
+                next(self._writes)
+
+    def receive(self, deliver: Deliver, read: bool = True) -> bool:
+        """Read once and hand on the whole messages. Return whether any bytes came.
+
+        After Ctrl-C, `deliver` may see a message a second time.
+        """
+        inbox = self.inbox
+        before = len(inbox)
+        if read:
+            next(self._reads)
+        came = len(inbox) > before
+        while len(inbox) >= _HEADER_SIZE:
+            number, length = _HEADER.unpack_from(inbox)
+            end = _HEADER_SIZE + length
+            if len(inbox) < end:
+                break
+            deliver(number, inbox[_HEADER_SIZE:end])
+            del inbox[:end]
+        return came
+
+
+class Poller:
+    """Waits for pipes. It spins briefly before it sleeps.
+
+    Waking a core costs more than a batch of cheap steps, so a short spin pays. But it wastes a
+    core when the wait is long, so there is none after a long wait. And when another program takes
+    the core during a spin, that costs as much as some sixty spins gain, so the next waits sleep at
+    once: the more of them, the sooner it happened again.
+    """
+
+    HUNG_UP = select.POLLHUP
+
+    _SPIN = 2e-3  # seconds
+    _PREEMPTED = 1.2e-3  # a gap between two polls that only another program explains
+
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._expect_soon = True
+        self._wins = 0  # spins that paid off since the last preemption
+        self._rest = 1
+        self._resting = 0  # waits that are still to sleep at once
+
+    def watch_reader(self, descriptor: int) -> None:
+        self._poller.register(descriptor, select.POLLIN)
+
+    def watch_writer(self, descriptor: int) -> None:
+        self._poller.register(descriptor, select.POLLOUT)
+
+    def forget(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._poller.unregister(descriptor)
+
+    def wait(self, seconds: float | None) -> list[tuple[int, int]]:
+        """The descriptors that are ready, each with its flags. None of them after `seconds`."""
+        poll = self._poller.poll
+        events = poll(0)
+        if events or seconds == 0:
+            return events
+        clock = time.perf_counter
+        start = now = clock()
+        if self._resting:
+            self._resting -= 1
+        elif self._expect_soon:
+            while not events and now - start < self._SPIN:
+                os.sched_yield()
+                events = poll(0)
+                before, now = now, clock()
+                if now - before > self._PREEMPTED:
+                    self._back_off()
+                    break
+            self._wins += 1
+        if not events:
+            events = poll(None if seconds is None else seconds * 1000)
+            self._expect_soon = clock() - start < self._SPIN
+        return events
+
+    def _back_off(self) -> None:
+        self._rest = min(8 * self._rest, 1024) if self._wins < 60 else 1
+        self._resting = self._rest
+        self._wins = 0

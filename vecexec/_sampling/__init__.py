@@ -1,0 +1,1 @@
+"""One collection loop, and what plans episodes for it and takes its steps."""

@@ -1,0 +1,179 @@
+"""What a policy sees and returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import seeding, trees
+from vecexec._base.trees import Array
+from vecexec._data.infos import arrange, as_table
+from vecexec._engine.hooks import STATE
+from vecexec._sampling.episodes import Episodes
+
+
+@dataclasses.dataclass(slots=True)
+class Act:
+    """Actions, with `extras` for `agent_infos` and the recurrent `state` for the next step."""
+
+    actions: Any
+    extras: dict[str, Any] | None = None
+    state: Any = None
+
+
+class Rows:
+    """The episodes that one policy call serves, for as long as none of them ends."""
+
+    def __init__(self, episodes: Episodes, slots: Array, actor: int, state: Any) -> None:
+        self.slots = slots
+        self.positions = episodes.running.searchsorted(slots)
+        self.tasks = episodes.task[slots]
+        self.actor = actor
+        self.state = state
+
+    @functools.cached_property
+    def groups(self) -> tuple[tuple[int, slice], ...]:
+        tasks = self.tasks
+        cuts = [0, *((tasks[1:] != tasks[:-1]).nonzero()[0] + 1).tolist(), len(tasks)]
+        spans = itertools.starmap(slice, itertools.pairwise(cuts))
+        return tuple(zip(tasks[cuts[:-1]].tolist(), spans))
+
+
+def _shape(shape: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape[0] if shape and np.iterable(shape[0]) else shape))
+
+
+class Context:
+    """The second argument of a policy. Arrays have one row per observation.
+
+    Everything is computed when it is read, so read it during the call.
+    """
+
+    __slots__ = ("_draws", "_episodes", "_rows", "params", "state")
+
+    def __init__(self, episodes: Episodes, rows: Rows, params: Any) -> None:
+        self._episodes = episodes
+        self._rows = rows
+        self._draws = 0
+        self.params = params
+        self.state = rows.state
+
+    @property
+    def task(self) -> Array:
+        """Indices into `tasks`, ascending."""
+        return self._rows.tasks.copy()
+
+    @property
+    def tasks(self) -> Sequence[Any]:
+        plan = self._episodes.plan
+        return [None] * plan.num_tasks if plan.tasks is None else plan.tasks.objects
+
+    @property
+    def groups(self) -> list[tuple[int, slice]]:
+        """`(task index, slice of rows)` pairs."""
+        return list(self._rows.groups)
+
+    @property
+    def episode(self) -> Array:
+        return self._episodes.episode[self._rows.slots]
+
+    @property
+    def trial(self) -> Array:
+        return self.episode // self._episodes.plan.trial_length
+
+    @property
+    def position(self) -> Array:
+        """The episode's place in its trial."""
+        return self.episode % self._episodes.plan.trial_length
+
+    @property
+    def t(self) -> Array:
+        """Steps taken in this episode."""
+        steps: Array = self._episodes.t[self._rows.slots]
+        return steps
+
+    @property
+    def eval(self) -> bool:
+        return self._episodes.plan.eval
+
+    @property
+    def agent_info(self) -> Any:
+        """What a `Batcher` was given."""
+        return trees.take(self._episodes.plan.agent_info, self._rows.tasks)
+
+    @property
+    def action_space(self) -> Any:
+        return self._episodes.engine.description.action_space
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """Of the last reset or step."""
+        pieces = [(slots, as_table(infos, len(slots))) for slots, infos in self._episodes.infos]
+        info = arrange(pieces, self._rows.slots).build()
+        return {key: value for key, value in info.items() if key not in (STATE, f"_{STATE}")}
+
+    def _fill(self, zeros: Array, values: Array) -> Array:
+        assert self._episodes.last_step is not None
+        running = ~self._episodes.fresh(self._rows.slots)
+        zeros[running] = values[
+            np.searchsorted(self._episodes.last_step[0], self._rows.slots[running])
+        ]
+        return zeros
+
+    @property
+    def prev_action(self) -> Any:
+        """In the action space's dtype. Zeros at the start of a trial, as are the next three."""
+        layout, last = self._episodes.engine.actions, self._episodes.last_step
+        if not layout.declared:
+            raise AttributeError("ctx.prev_action needs an env that declares its action_space.")
+        zeros = layout.zeros(len(self._rows.slots))
+        return layout.batch(list(map(self._fill, zeros, last[1])) if last else zeros)
+
+    @property
+    def prev_reward(self) -> Array:
+        zeros, last = np.zeros(len(self._rows.slots)), self._episodes.last_step
+        return self._fill(zeros, last[2]) if last else zeros
+
+    @property
+    def prev_done(self) -> Array:
+        """True on the first step of a trial's later episodes."""
+        done: Array = (self.t == 0) & (self.position > 0)
+        return done
+
+    @property
+    def final_observation(self) -> Any:
+        """Of the trial's previous episode."""
+        engine, slots = self._episodes.engine, self._rows.slots
+        later = self.position > 0
+        arrays = engine.observations.zeros(len(slots))
+        for i, (leaf, array) in enumerate(zip(engine.observations.leaves, arrays)):
+            if leaf.stacks:
+                seen = self._episodes.observations[i][self._rows.positions]
+                array[...] = trees.objects(trees.apply(np.zeros_like, value) for value in seen)
+            if later.any():
+                array[later] = self._episodes.finals[i][slots[later]]
+        return engine.observations.batch(arrays)
+
+    def _noise(self, draw: Any, shape: tuple[Any, ...]) -> Array:
+        self._draws += 1
+        values: Array = draw(
+            self._episodes.key[self._rows.slots], self.t, self._draws, _shape(shape)
+        )
+        return values
+
+    def normal(self, *shape: int) -> Array:
+        """`(rows, *shape)` standard normal noise, from each episode's own stream."""
+        return self._noise(seeding.normal, shape)
+
+    def uniform(self, *shape: int) -> Array:
+        """`(rows, *shape)` noise in [0, 1), from each episode's own stream."""
+        return self._noise(seeding.uniform, shape)
+
+
+Policy = Callable[[Any, Context], Any]

@@ -1,0 +1,80 @@
+"""What a sampler asks of the collection loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vecexec._base import checks, pickling
+from vecexec._base.pickling import Parcel
+from vecexec._base.trees import Array
+
+Actors = Parcel[list[tuple[Any, Any]]]  # an actor is a policy and its params
+
+
+class Lane(NamedTuple):
+    """Trials of one task that run one after the other in one env, so its task is set once."""
+
+    task: int
+    trials: range
+    min_steps: int = 0  # go on past `trials` until the lane has this many
+    options: bytes | dict[int, bytes | None] | None = None  # for reset: the same, or by episode
+    slot: int | None = None  # the env to use, if it matters
+
+
+class Tasks:
+    """The user's tasks, each pickled once. Only the pickles travel to a worker."""
+
+    def __init__(self, tasks: Sequence[Any], name: str = "tasks") -> None:
+        unique = {id(task): task for task in tasks}
+        pickles = {i: pickling.freeze(task, f"each of {name}") for i, task in unique.items()}
+        self.pickles = [pickles[id(task)] for task in tasks]
+        self.objects = tasks
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"pickles": self.pickles}
+
+    @functools.cached_property
+    def objects(self) -> Sequence[Any]:
+        return [pickling.loads(data) for data in self.pickles]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What holds for all episodes of a call. Sequences have one entry per task."""
+
+    actors: Actors
+    num_tasks: int = 1
+    key: int = 0
+    tasks: Tasks | None = None  # None leaves the envs as they are
+    actor_ids: Sequence[int] | None = None  # ascending; None: the first actor for all
+    noise_ids: Sequence[int] | None = None  # tasks with the same id get the same seeds
+    lengths: Array | None = None  # truncate there
+    trial_length: int = 1
+    end_probability: float = 0.0  # of truncation after each step
+    ignore_done: bool = False  # only `lengths` ends an episode
+    eval: bool = False
+    agent_info: Any = None
+
+    def but(self, **changes: Any) -> Plan:
+        return dataclasses.replace(self, **changes)
+
+    def with_tasks(self, tasks: Any, name: str = "tasks") -> Plan:
+        """`tasks` is a user's argument `name`, or None."""
+        if tasks is None:
+            return self
+        tasks = checks.sequence(name, tasks)
+        return self.but(tasks=Tasks(tasks, name), num_tasks=len(tasks))
+
+
+def actors(*pairs: tuple[Any, Any]) -> Actors:
+    for policy, _ in pairs:
+        checks.function("policy", policy, "policy(obs, ctx)")
+    return Parcel(list(pairs), "With the policy in workers, policy and params")
+
+
+def freeze_options(options: Any, name: str) -> bytes | None:
+    checks.options(name, options)
+    return None if options is None else pickling.freeze(dict(options), name)

@@ -1,0 +1,158 @@
+"""Steps as they happen, and their sorting into `Paths`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecexec._base import trees
+from vecexec._base.trees import Array
+from vecexec._data.infos import InfoLog, Infos
+from vecexec._data.layout import Layout
+from vecexec._data.table import Table
+from vecexec._engine.hooks import STATE
+from vecexec.paths import Paths
+
+
+class Index(NamedTuple):
+    """The finished paths, by task and then by episode."""
+
+    ids: Array
+    endings: Array  # rows of the table of endings
+    tasks: Array
+    episodes: Array
+    seeds: Array
+    lengths: Array
+
+
+def _named(prefix: str, arrays: Iterable[Array]) -> list[tuple[Any, Array]]:
+    return [((prefix, i), leaf) for i, leaf in enumerate(arrays)]
+
+
+class Recording:
+    """It grows with the data, and is sorted in place, so it never holds much more than that."""
+
+    def __init__(self) -> None:
+        # Bytes of int64: for each path, by its id, these three.
+        self._tasks, self._episodes, self._seeds = bytearray(), bytearray(), bytearray()
+        # Bytes of int32: the path id of each ending, and of each step.
+        self._ended, self._owners = bytearray(), bytearray()
+        self._steps, self._endings = Table(), Table()
+        self._infos = {name: InfoLog() for name in ("reset", "env", "agent")}
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Finished episodes, and steps."""
+        return self._endings.size, self._steps.size
+
+    def _count_paths(self) -> int:
+        return len(self._tasks) // 8
+
+    def begin(self, tasks: Array, episodes: Array, seeds: Array, infos: Infos | None) -> Array:
+        """Open paths, and return their ids."""
+        first = self._count_paths()
+        self._tasks += tasks.tobytes()
+        self._episodes += episodes.tobytes()
+        self._seeds += seeds.tobytes()
+        self._infos["reset"].append(infos, len(tasks))
+        return np.arange(first, first + len(tasks))
+
+    def step(
+        self,
+        ids: Array,
+        observations: list[Array],
+        actions: list[Array],
+        rewards: Array,
+        env_infos: Infos | None,
+        agent_infos: Infos | None,
+    ) -> None:
+        self._owners += ids.tobytes()
+        columns = [*_named("observations", observations), *_named("actions", actions)]
+        self._steps.append(len(ids), [*columns, ("rewards", rewards)])
+        self._infos["env"].append(env_infos, len(ids))
+        self._infos["agent"].append(agent_infos, len(ids))
+
+    def end(self, ids: Array, finals: Sequence[Array], terminated: Array, truncated: Array) -> None:
+        self._ended += ids.tobytes()
+        flags = [("terminated", terminated), ("truncated", truncated)]
+        self._endings.append(len(ids), [*_named("finals", finals), *flags])
+
+    def extend(self, other: Recording) -> None:
+        offset = np.int32(self._count_paths())
+        self._tasks += other._tasks
+        self._episodes += other._episodes
+        self._seeds += other._seeds
+        self._ended += (np.frombuffer(other._ended, np.int32) + offset).data
+        self._owners += (np.frombuffer(other._owners, np.int32) + offset).data
+        for table, more in zip(self._tables().values(), other._tables().values()):
+            table.extend(more)
+            more.columns.clear()
+
+    def _tables(self) -> dict[str, Table]:
+        infos = {name: log.table() for name, log in self._infos.items()}
+        return {"steps": self._steps, "endings": self._endings, **infos}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._tables()  # so that the workers, not the caller, turn records into columns
+        return vars(self)
+
+    def index(self) -> Index:
+        """Of an episode that ran twice, because a later one of its trial was lost, the last."""
+        ended = np.frombuffer(self._ended, np.int32)
+        tasks = np.frombuffer(self._tasks, np.int64)[ended]
+        episodes = np.frombuffer(self._episodes, np.int64)[ended]
+        endings = np.lexsort((ended, episodes, tasks))
+        latest = np.ones(len(ended), bool)
+        latest[:-1] = (np.diff(tasks[endings]) != 0) | (np.diff(episodes[endings]) != 0)
+        endings = endings[latest]
+        ids = ended[endings]
+        seeds = np.frombuffer(self._seeds, np.int64)[ids]
+        lengths = np.bincount(np.frombuffer(self._owners, np.int32), minlength=self._count_paths())
+        return Index(ids, endings, tasks[endings], episodes[endings], seeds, lengths[ids])
+
+    def paths(
+        self, index: Index, observations: Layout, actions: Layout, trial_length: int
+    ) -> Paths:
+        """The paths in `index`. This uses the recording up."""
+        rank = np.full(self._count_paths(), len(index.ids), np.int32)
+        rank[index.ids] = np.arange(len(index.ids))
+        ranks, self._owners = rank[np.frombuffer(self._owners, np.int32)], bytearray()
+        order = ranks.argsort(kind="stable")[: index.lengths.sum()]
+        del ranks
+        orders = {"reset": index.ids, "endings": index.endings}
+        built = {
+            name: table.take(orders.get(name, order), consume=True).build()
+            for name, table in self._tables().items()
+        }
+        steps, endings = built["steps"], built["endings"]
+        seen, finals = [], []
+        for i, leaf in enumerate(observations.leaves):
+            pair = steps["observations", i], endings["finals", i]
+            if leaf.stacks:  # together, so that they get the same form and dtype
+                both = trees.stack(np.concatenate(pair))
+                pair = (
+                    trees.take(both, slice(len(order))),
+                    trees.take(both, slice(len(order), None)),
+                )
+            seen.append(pair[0])
+            finals.append(pair[1])
+        return Paths(
+            observations=observations.tree(seen),
+            actions=actions.batch([steps["actions", i] for i in range(len(actions.leaves))], False),
+            rewards=steps["rewards"],
+            states=built["env"].pop(STATE, None),
+            env_infos=built["env"],
+            agent_infos=built["agent"],
+            lengths=index.lengths,
+            task_ids=index.tasks,
+            episode_ids=index.episodes,
+            trial_ids=index.episodes // trial_length,
+            positions=index.episodes % trial_length,
+            seeds=index.seeds,
+            terminated=endings["terminated"],
+            truncated=endings["truncated"],
+            final_observations=observations.tree(finals),
+            reset_infos=built["reset"],
+        )

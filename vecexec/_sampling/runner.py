@@ -1,0 +1,165 @@
+"""`Runner`: a sampler's envs and workers, on which it runs plans."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from vecexec._base import checks
+from vecexec._data.layout import Layout
+from vecexec._engine.engine import Engine
+from vecexec._engine.envs import warn
+from vecexec._engine.hooks import Hooks
+from vecexec._engine.messages import Description
+from vecexec._engine.source import Batched, Source
+from vecexec._sampling.demand import Demand
+from vecexec._sampling.distributed import DistributedLoop
+from vecexec._sampling.face import BaseSampler, Seeds
+from vecexec._sampling.loop import Loop
+from vecexec._sampling.plan import Plan
+from vecexec._sampling.recording import Recording
+from vecexec._workers.pool import Workers, count_processes
+from vecexec._workers.supervisor import Supervisor
+from vecexec.errors import StateError
+from vecexec.paths import Paths
+from vecexec.protocols import GetState, InitState, TaskHook
+
+
+def default_num_envs(env: Any, workers: Workers) -> int:
+    """The same up to 8 workers, so that a policy in the caller sees the same batches."""
+    return max(32, 4 * count_processes(workers)) * (16 if isinstance(env, Batched) else 1)
+
+
+def make_source(env: Any, size: int, limit: int | None, hooks: Hooks, restarts: int) -> Source:
+    if isinstance(env, list | tuple):
+        raise TypeError(
+            f"env must be one id, factory or instance, got a {type(env).__name__}: a sampler's "
+            "envs are interchangeable. Let a set_task hook return the env that a task needs."
+        )
+    source = Source(env, checks.integer("num_envs", size), limit, hooks)
+    if restarts and not source.abilities.seeds_rows:
+        raise ValueError(
+            f"restarts must be 0 with this batched env, got {restarts}: it takes no seed per "
+            "episode, so lost episodes cannot run again."
+        )
+    return source
+
+
+def layouts(description: Description) -> tuple[Layout, Layout]:
+    return Layout(description.observation_space), Layout(description.action_space)
+
+
+@contextlib.contextmanager
+def _progress_bar(
+    show: bool, plan: Plan, demand: Demand, recording: Recording
+) -> Iterator[Callable[[], None]]:
+    if not show:
+        yield lambda: None
+        return
+    from tqdm.auto import tqdm
+
+    by_steps = bool(demand.min_steps)
+    total = demand.total(plan)[by_steps]
+    with tqdm(total=total, unit="step" if by_steps else "episode", desc="Sampling") as bar:
+
+        def update() -> None:
+            bar.update(min(recording.counts[by_steps], total) - bar.n)
+
+        yield update
+
+
+class Runner:
+    """A face writes a `Plan` and a `Demand`, has them collected here, and regroups the `Paths`."""
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        max_path_length: int | None = None,
+        num_envs: int | None = None,
+        workers: Workers = 0,
+        seed: int | None = None,
+        set_task: TaskHook | None = None,
+        timeout: float | None = None,
+        restarts: int = 0,
+        policy_in: Literal["caller", "workers"] = "caller",
+        init_state: InitState | None = None,
+        get_state: GetState | None = None,
+    ) -> None:
+        self.seeds = Seeds(seed)
+        if policy_in not in ("caller", "workers"):
+            raise ValueError(f'policy_in must be "caller" or "workers", got {policy_in!r}.')
+        self._distributed = policy_in == "workers" and count_processes(workers) > 0
+        self.hooks = Hooks(set_task, init_state, get_state)
+        self._settings = workers, timeout, restarts
+        self.num_envs = default_num_envs(env, workers) if num_envs is None else num_envs
+        self.max_path_length = max_path_length
+        self._build(env)
+        warn(self._loop.describe(), stacklevel=3)
+
+    def _build(self, env: Any) -> None:
+        restarts = self._settings[2]
+        source = make_source(env, self.num_envs, self.max_path_length, self.hooks, restarts)
+        self._loop: Loop | DistributedLoop
+        self.supervisor: Supervisor
+        if self._distributed:
+            self._loop = DistributedLoop(source, self.seeds.root, *self._settings)
+            self.supervisor = self._loop.supervisor
+        else:
+            self._loop = Loop(Engine(source, self.seeds.root, *self._settings))
+            self.supervisor = self._loop.engine.supervisor
+        self._env = env
+        self._source = source
+        self.has_tasks = False
+
+    def rebuild(self, env: Any = None) -> None:
+        """Make new envs, by default like the old. Those are closed only once that has worked."""
+        old = self.supervisor
+        old.check_open()
+        self._build(self._env if env is None else env)
+        old.close()
+
+    def _check(self, plan: Plan) -> None:
+        self.supervisor.check_open()
+        if plan.tasks is None and self.has_tasks:
+            raise StateError(
+                "This sampler's envs hold tasks from an earlier call, so they are no longer as "
+                "built. Pass tasks=, or make a new sampler."
+            )
+        source = self._source
+        if plan.noise_ids is not None and not source.abilities.seeds_rows:
+            raise ValueError("Common noise needs a seed per episode, which this batched env lacks.")
+        if not source.abilities.resets_rows and (plan.trial_length > 1 or plan.ignore_done):
+            raise ValueError(
+                "This batched env resets its rows by itself, so it can neither run trials nor "
+                "step past the end of an episode."
+            )
+
+    def collect(
+        self, plan: Plan, demand: Demand, seed: int | None = None, progress: bool = False
+    ) -> Paths:
+        """Run a plan, inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
+        self._check(plan)
+        observations, actions = layouts(self._loop.describe())
+        demand.check_size(plan, observations.row_size + actions.row_size)
+        plan = plan.but(key=self.seeds.key(seed))
+        recording = Recording()
+        self._loop.start(plan)
+        self.has_tasks |= plan.tasks is not None
+        with _progress_bar(progress, plan, demand, recording) as update:
+            for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
+                self._loop.run(lanes, recording, update)
+        index = demand.select(plan, recording.index())
+        paths = recording.paths(index, observations, actions, plan.trial_length)
+        self.seeds.calls += seed is None
+        return paths
+
+
+class RunnerSampler(BaseSampler):
+    """Base of the faces that have a `Runner`."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner.seeds, runner)
+        self.num_envs = runner.num_envs
+        self.max_path_length = runner.max_path_length

@@ -1,0 +1,31 @@
+"""The main program of a worker subprocess."""
+
+from __future__ import annotations
+
+import contextlib
+
+from vecexec import _os
+from vecexec._base import heartbeat
+from vecexec._workers.host import Host
+
+
+def main(requests: int, replies: int, lifeline: int, arena: int, index: int) -> None:
+    _os.start_as_worker(requests, replies, lifeline, arena)
+    beats = _os.Region(arena, 0, (index + 1) * heartbeat.SIZE)
+    heartbeat.HEARTBEAT.cells = memoryview(beats.buffer)[-heartbeat.SIZE :].cast("q")
+
+    host = Host()
+    channel = _os.Channel(requests, replies)
+    poller = _os.Poller()
+    poller.watch_reader(requests)
+
+    def answer(number: int, message: bytearray) -> None:
+        channel.send(number, host.serve(number, message))
+
+    with contextlib.closing(host), contextlib.suppress(BrokenPipeError):
+        while True:
+            ((_, flags),) = poller.wait(None)
+            # A caller that died before the lifeline was armed shows as the end of the pipe too.
+            if flags & poller.HUNG_UP:
+                break
+            channel.receive(answer)

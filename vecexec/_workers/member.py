@@ -1,0 +1,136 @@
+"""A *member* is one user's object in one process: in the caller, or in a worker."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from vecexec import _os
+from vecexec._base import pickling
+from vecexec._workers import host
+from vecexec._workers.transport import Request, Transport, Worker
+
+_NOT_RUN = object()
+
+
+class LocalCall:
+    """A method call in this process. It runs when its result is first asked for."""
+
+    __slots__ = ("_args", "_method", "_result")
+
+    reply = b""  # there is nothing to wait for
+
+    def __init__(self, method: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._method = method
+        self._args = args
+        self._result = _NOT_RUN
+
+    def result(self) -> Any:
+        if self._result is _NOT_RUN:
+            self._result = self._method(*self._args)
+        return self._result
+
+
+class RemoteCall(Request):
+    """A request to a member. It is *open* until the supervisor has handed out its result."""
+
+    __slots__ = ("member",)
+
+    def __init__(self, member: RemoteMember, message: Any, patience: float) -> None:
+        self.member = member
+        self.worker = member.worker
+        self.message = message
+        self.patience = patience
+        self.reply = None
+        member.open_calls[self] = None
+
+    def result(self) -> Any:
+        reply = self.reply
+        assert reply is not None
+        if reply.startswith(host.RAW):
+            return reply[1:]
+        error, result = pickling.loads(reply)
+        if error is not None:
+            raise error
+        return result
+
+
+Call = LocalCall | RemoteCall
+
+
+class LocalMember:
+    """Serves the items `share` in the calling process. Nothing is pickled or copied for it."""
+
+    def __init__(self, share: range) -> None:
+        self.share = share
+        self.hosted: Any = None
+
+    def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> LocalCall:
+        """Replace the hosted object by `make(*args)`."""
+        return LocalCall(self._replace, (make, args))
+
+    def _replace(self, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.close()
+        self.hosted = make(*args)
+
+    def call(
+        self, method: str, args: tuple[Any, ...], plain: bool = False, start_up: bool = False
+    ) -> LocalCall:
+        return LocalCall(getattr(self.hosted, method), args)
+
+    def close(self) -> None:
+        hosted, self.hosted = self.hosted, None
+        if hosted is not None:
+            hosted.close()
+
+
+class RemoteMember:
+    """Serves the items `share` in the worker at `place`, which holds its object under `key`."""
+
+    worker: Worker  # from `create` on
+
+    def __init__(
+        self,
+        share: range,
+        transport: Transport,
+        place: int,
+        key: int,
+        timeout: float | None,
+        open_calls: dict[RemoteCall, None],
+    ) -> None:
+        self.share = share
+        self.address = host.address(key)
+        self.patience = timeout or 0.0
+        self.open_calls = open_calls  # those of all members of a supervisor, oldest first
+        self._transport = transport
+        self._place = place
+        self._key = key
+
+    def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> RemoteCall:
+        """Replace the hosted object by `make(*args)`, in a new worker if the old one is lost."""
+        self.worker = self._transport.worker(self._place)
+        request = host.HOST, "create", (self._key, _os.search_path(), make, *args)
+        return self.send(pickling.dumps(request), start_up=True)
+
+    def call(
+        self, method: str, args: tuple[Any, ...], plain: bool = False, start_up: bool = False
+    ) -> RemoteCall:
+        """Start to call a method of the hosted object.
+
+        Args:
+            plain: the arguments are built-in types and arrays, for which pickle is quicker.
+            start_up: no timeout applies.
+        """
+        request = self._key, method, args
+        message = pickle.dumps(request, 5) if plain else pickling.dumps(request)
+        return self.send(message, start_up)
+
+    def send(self, message: Any, start_up: bool = False) -> RemoteCall:
+        call = RemoteCall(self, message, math.inf if start_up else self.patience)
+        self._transport.send((call,))
+        return call
+
+
+Member = LocalMember | RemoteMember

@@ -1,0 +1,235 @@
+"""Workers that are subprocesses behind pipes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from vecexec import _os
+from vecexec._base import checks, heartbeat, machine
+from vecexec._workers.pool import Pool
+from vecexec._workers.transport import Transport, Worker
+from vecexec.errors import WorkerDied
+
+_INTERPRETER_SIZE = 40 << 20
+
+
+def _death(code: int) -> WorkerDied:
+    if code >= 0:
+        fault = WorkerDied(f"exited with code {code}.")
+    else:
+        name = _os.signal_name(-code)
+        hint = " The system may have run out of memory." if name == "SIGKILL" else ""
+        fault = WorkerDied(f"was killed by {name}.{hint}")
+        fault.signal = name
+    fault.exit_code = code
+    return fault
+
+
+class _Switchboard:
+    """Which pipes of a pool are polled, and whose they are."""
+
+    def __init__(self, backlog: set[Worker]) -> None:
+        self.poller = _os.Poller()
+        self.owners: dict[int, ProcessWorker] = {}
+        self.backlog = backlog
+
+    def unplug(self, descriptor: int, worker: ProcessWorker) -> None:
+        if self.owners.get(descriptor) is worker:  # a newer worker may have that number now
+            self.poller.forget(descriptor)
+            del self.owners[descriptor]
+
+
+class ProcessWorker(Worker):
+    def __init__(self, process: _os.Process, cells: memoryview, board: _Switchboard) -> None:
+        super().__init__()
+        self.process = process
+        self.pid = process.pid
+        self.channel = _os.Channel(process.reader, process.writer)
+        self.cells = cells  # of its heartbeat
+        self._board = board
+        board.owners[process.reader] = self
+        board.poller.watch_reader(process.reader)
+
+    def transmit(self, number: int, message: Any) -> None:
+        try:
+            self.channel.send(number, message)
+        except BrokenPipeError:
+            self.hung_up()
+        if self.channel.outbox:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write what the pipe takes, and have it polled for as long as there is more."""
+        channel, board = self.channel, self._board
+        try:
+            if self.fault is None:
+                channel.flush()
+        except BrokenPipeError:
+            self.hung_up()
+        if channel.outbox and self.fault is None:
+            board.backlog.add(self)
+            board.owners[channel.writer] = self
+            board.poller.watch_writer(channel.writer)
+        else:
+            board.unplug(channel.writer, self)
+            board.backlog.discard(self)
+
+    def hung_up(self) -> None:
+        code = self.process.exit_code(0.5)
+        self.lose(WorkerDied("closed its pipe and was killed.") if code is None else _death(code))
+
+    def cancel(self, number: int) -> None:
+        if self.fault is None:
+            self.cells[heartbeat.CANCELLED] = number
+
+    def beats(self) -> int:
+        # The pipe alone proves nothing: a child of the worker may hold it open.
+        code = self.process.exit_code()
+        if code is not None:
+            self.lose(_death(code))
+        else:  # finish what Ctrl-C may have cut short
+            self.channel.receive(self.deliver, read=False)
+            self.flush()
+        return self.cells[heartbeat.BEATS]
+
+    def stopped(self) -> bool:
+        return self.process.stopped()
+
+    def stack(self) -> str:
+        return self.process.stack()
+
+    def kill(self) -> None:
+        if self._board.owners.get(self.channel.reader) is self:
+            self.process.kill()
+        self._board.backlog.discard(self)
+        self._board.unplug(self.channel.writer, self)
+        self._board.unplug(self.channel.reader, self)
+        self.process.exit_code(1.0)
+        self.process.release()
+
+
+def _wait_for_exits(workers: list[ProcessWorker], seconds: float) -> list[ProcessWorker]:
+    """Return those that still run after `seconds`."""
+    deadline = time.monotonic() + seconds
+    return [w for w in workers if w.process.exit_code(deadline - time.monotonic()) is None]
+
+
+def _end(workers: dict[int, Any], arena: _os.Arena) -> None:
+    """Ask, terminate, kill: all within 5 s."""
+    running: list[ProcessWorker] = [w for w in workers.values() if w.fault is None]
+    try:
+        for worker in running:
+            worker.cancel(next(iter(worker.pending), 0))
+            worker.process.hang_up()
+        for worker in _wait_for_exits(running, 2.5):
+            worker.process.terminate()
+        for worker in _wait_for_exits(running, 0.5):
+            worker.process.kill()
+        _wait_for_exits(running, 0.5)
+    finally:
+        for worker in workers.values():
+            worker.process.release()
+            worker.cells.release()
+            worker.fault = worker.fault or WorkerDied("was closed with its pool.")
+        workers.clear()
+        arena.close()
+
+
+class ProcessTransport(Transport):
+    def __init__(self, n: int, env: Mapping[str, str] | None = None) -> None:
+        super().__init__("ProcessPool", n)
+        checks.fits(f"{n:,} workers", n * _INTERPRETER_SIZE)
+        checks.options("env", env)
+        self._env = dict(env or {})
+        if not all(isinstance(text, str) for item in self._env.items() for text in item):
+            raise TypeError(f"env must map strings to strings, got {env}.")
+        self._arena = _os.Arena()
+        self._heartbeats = memoryview(self._arena.allocate(n * heartbeat.SIZE).buffer)
+        self._board = _Switchboard(self.backlog)
+        self._finalizer = weakref.finalize(self, _end, self.workers, self._arena)
+        _TRANSPORTS.add(self)
+        try:
+            for index in range(n):
+                self.worker(index)
+        except BaseException:
+            self.close()
+            raise
+
+    def launch(self, index: int) -> Worker:
+        if index in self.workers:
+            self.workers[index].kill()  # Ctrl-C may have cut that short
+        start = index * heartbeat.SIZE
+        cells = self._heartbeats[start : start + heartbeat.SIZE].cast("q")
+        cells[heartbeat.CANCELLED] = 0
+        environment = {**os.environ, **self._env}
+        environment |= machine.thread_limits(environment)
+        process = _os.Process(self._arena.descriptor, index, environment)
+        return ProcessWorker(process, cells, self._board)
+
+    def pump(self, seconds: float) -> bool:
+        board = self._board
+        events = board.poller.wait(seconds)
+        news = bool(events)
+        while events:
+            midway = False  # through a long reply, whose rest is about to come
+            for descriptor, _ in events:
+                worker = board.owners.get(descriptor)
+                if worker is None:
+                    continue
+                channel = worker.channel
+                if worker.fault is not None:
+                    worker.kill()
+                elif descriptor == channel.writer:
+                    worker.flush()
+                elif not channel.receive(worker.deliver):
+                    worker.hung_up()
+                elif channel.inbox:
+                    midway = True
+            if not midway:
+                break
+            events = board.poller.wait(0.002)
+        return news
+
+    def share(self, size: int) -> _os.Region | None:
+        with self.lock, contextlib.suppress(OSError):  # the pipes work alone too
+            return self._arena.allocate(size)
+        return None
+
+    def shut_down(self) -> None:
+        self._finalizer()
+        self._board.owners.clear()
+        self.backlog.clear()
+        self._heartbeats.release()
+
+    def _disown(self) -> None:
+        self._finalizer.detach()
+        self.closed = "belongs to the process that this one was forked from"
+        self.lock = threading.Lock()
+        for worker in self.workers.values():
+            if isinstance(worker, ProcessWorker):
+                worker.process.disown()
+
+
+class ProcessPool(Pool):
+    """`n` subprocesses. `env` adds to their environment variables."""
+
+    def __init__(self, n: int, env: Mapping[str, str] | None = None) -> None:
+        super().__init__(ProcessTransport(n, env))
+
+
+_TRANSPORTS: weakref.WeakSet[ProcessTransport] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    """A fork that kept the lifelines would keep the workers alive after the caller's death."""
+    for transport in _TRANSPORTS:
+        transport._disown()
+
+
+_os.after_fork(_disown_all)

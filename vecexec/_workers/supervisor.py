@@ -1,0 +1,312 @@
+"""Looking after one user's members: waiting for them, and replacing those that are lost."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+import os
+import pickle
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from vecexec import _os
+from vecexec._base import checks, pickling
+from vecexec._workers.host import HOST
+from vecexec._workers.member import Call, LocalMember, Member, RemoteCall, RemoteMember
+from vecexec._workers.pool import Pool, Workers, count_processes, transport_of
+from vecexec._workers.process import ProcessTransport
+from vecexec._workers.transport import TICK, Request, Transport, Worker
+from vecexec.errors import StateError, WorkerLost
+
+log = logging.getLogger("vecexec")
+
+# How long work that nobody awaits any more may stay silent before it counts as hung.
+_GRACE = 3.0
+
+_keys = itertools.count(HOST + 1)
+
+
+class _Holdings:
+    """What a supervisor must give back. It is kept apart, so that a finalizer can do that."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.key = next(_keys)
+        self.transport: Transport | None = None
+        self.owns_transport = False
+        self.local: LocalMember | None = None
+        self.remote: list[RemoteMember] = []
+        self.region: _os.Region | None = None
+
+    def workers(self) -> list[Worker]:
+        return [member.worker for member in self.remote if hasattr(member, "worker")]
+
+    def release(self) -> None:
+        if os.getpid() != self.pid:  # a forked child must leave its parent's things alone
+            return
+        try:
+            if self.local is not None:
+                self.local.close()
+        finally:
+            if self.transport is not None and self.owns_transport:
+                self.transport.close()
+            elif self.transport is not None:
+                self._leave(self.transport)
+            if self.region is not None:
+                self.region.release()
+            self.region = None
+
+    def _leave(self, transport: Transport) -> None:
+        requests = transport.drop(self.workers(), self.key)
+        deadline = time.monotonic() + _GRACE
+        while requests and time.monotonic() < deadline and not transport.closed:
+            transport.wait(requests, None)
+            requests = [request for request in requests if not request.over]
+
+
+class Supervisor:
+    """Splits `size` items among `members`, and keeps those alive.
+
+    `set_up(members)` is a method of the supervisor's owner. It creates these members' objects and
+    brings them up to date: once from `start`, and again after each loss.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        workers: Workers,
+        timeout: float | None,
+        restarts: int,
+        set_up: Callable[[list[Member]], None],
+    ) -> None:
+        processes = min(count_processes(workers), size)
+        self.timeout = None if timeout is None else checks.number("timeout", timeout, 1e-3)
+        self.restarts = checks.integer("restarts", restarts, 0)
+        guarded = timeout is not None or restarts > 0
+        if guarded and processes == 0:
+            raise ValueError(
+                "timeout and restarts need subprocesses, got workers=0: an env in the calling "
+                'process can be neither interrupted nor replaced. Pass workers=1 or "auto".'
+            )
+        self.lock = threading.RLock()  # for the owner, around each of the user's calls
+        self.closed = False
+        # Whether the user's current call has had a restart, after which it goes on.
+        self.restarted = False
+        self._restarts_spent = 0
+        self._setting_up = False
+        self._open_calls: dict[RemoteCall, None] = {}
+        self._set_up = weakref.WeakMethod(set_up)  # so that a dropped owner is closed at once
+        self._held = held = _Holdings()
+        self._finalizer = weakref.finalize(self, held.release)
+
+        parts = max(processes, 1)
+        cuts = [size * i // parts for i in range(parts + 1)]
+        shares = [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+        if processes == 0 or (workers == "auto" and not guarded):
+            held.local = LocalMember(shares.pop(0))
+        if shares:
+            held.owns_transport = not isinstance(workers, Pool)
+            self._transport = held.transport = (
+                transport_of(workers)
+                if isinstance(workers, Pool)
+                else ProcessTransport(len(shares))
+            )
+            held.remote = [
+                RemoteMember(share, self._transport, i, held.key, self.timeout, self._open_calls)
+                for i, share in enumerate(shares)
+            ]
+        self.local = held.local
+        self.remote = held.remote
+        self.members: list[Member] = [self.local, *self.remote] if self.local else [*self.remote]
+        self._missing = set(self.members)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        workers = [] if self.closed else self._held.workers()
+        return [worker.pid for worker in workers if worker.pid and worker.fault is None]
+
+    def start(self) -> None:
+        try:
+            self.begin()
+        except BaseException:
+            self.close()
+            raise
+
+    def share(self, size: int) -> _os.Region | None:
+        """Memory that all members can map until `close`, if there are workers that can."""
+        self._held.region = self._transport.share(size) if self.remote else None
+        return self._held.region
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise StateError("This object is closed. Make a new one.")
+
+    def close(self) -> None:
+        """Does not take the lock, so another thread can end a call that hangs."""
+        self.closed = True
+        self.abandon()
+        self._finalizer()
+
+    # Calling members
+
+    def call_each(
+        self, method: str, args: Mapping[Member, tuple[Any, ...]], start_up: bool = False
+    ) -> list[Any]:
+        """Call some members side by side, each with its own arguments."""
+        return self.gather([member.call(method, args[member], False, start_up) for member in args])
+
+    def broadcast(self, members: Iterable[Member], method: str, *args: Any) -> list[Any]:
+        """The same start-up call on several members, pickled once."""
+        calls: list[Call] = []
+        message = None
+        for member in members:
+            if isinstance(member, LocalMember):
+                calls.append(member.call(method, args))
+                continue
+            if message is None:
+                message = self._transport.publish(pickling.dumps((self._held.key, method, args)))
+            calls.append(member.send(message, start_up=True))
+        return self.gather(calls)
+
+    def signal(self, members: Iterable[RemoteMember], signal: bytes) -> list[RemoteCall]:
+        """Start `answer(signal)` on each member. Nothing is pickled."""
+        calls = []
+        for member in members:
+            calls.append(RemoteCall(member, member.address + signal, member.patience))
+        self._transport.send(calls)
+        return calls
+
+    def flush(self) -> None:
+        """Return when the workers have our requests whole, and can go on without us."""
+        if self._open_calls and self._transport.backlog:
+            for call in self._open_calls:
+                while call.worker in self._transport.backlog and not call.over:
+                    self._transport.wait((call,), self.timeout)
+
+    def gather(self, calls: Sequence[Call]) -> list[Any]:
+        """Results in order, so that of several errors the same is raised on every layout."""
+        if self._open_calls and self._transport.backlog:
+            self.flush()
+        results: list[Any] = []
+        while len(results) < len(calls):
+            call = calls[len(results)]
+            if call.reply is not None:
+                results.append(call.result())
+                continue
+            news = self._transport.wait((call,), self.timeout)
+            if call.reply is None and (not news or call.worker.fault is not None):
+                if self._look_after(calls, TICK):
+                    results.clear()  # a member was replaced, and answers all of its calls anew
+        for call in calls if self._open_calls else ():
+            self._open_calls.pop(call, None)  # type: ignore[arg-type]
+        return results
+
+    def poll(self, calls: Sequence[Call], block: bool) -> list[Call]:
+        """Wait briefly, or not at all, and return the calls that `gather` need not wait for."""
+        self._look_after(calls, TICK if block else 0.0)
+        return [call for call in calls if call.reply is not None]
+
+    def abandon(self) -> None:
+        """Tell the workers that the open calls are no longer wanted."""
+        for call in tuple(self._open_calls):
+            if hasattr(call, "number") and not call.over and not self._transport.closed:
+                call.patience = 0.0
+                call.worker.cancel(call.number)
+
+    # Faults
+
+    def begin(self, keep_calls: bool = False) -> None:
+        """Start one of the user's calls: renew the restarts, and mend what the last one broke.
+
+        Open calls are waited out and dropped, unless the owner says that it still wants them.
+        """
+        if self.closed:
+            self.check_open()
+        if not self.restarted:
+            self._restarts_spent = 0
+        self.restarted = False
+        if self._open_calls and not keep_calls:
+            self._settle()
+        if self._missing:
+            self._revive()
+
+    def rebuild(self) -> None:
+        """Set all members up anew."""
+        self._missing.update(self.members)
+        self._revive()
+
+    def _settle(self) -> None:
+        """Wait out calls that an error or Ctrl-C left running. Kill our workers if they hang."""
+        self.abandon()
+        timeout = self.timeout or (_GRACE if self._held.owns_transport else None)
+        ping = pickle.dumps((HOST, "ping", ()))
+        busy = {call.member for call in self._open_calls if call.reply is None}
+        pings = {member: Request(member.worker, ping) for member in busy}
+        self._transport.send(list(pings.values()))
+        while waiting := [request for request in pings.values() if not request.over]:
+            self._transport.wait(waiting, timeout)
+        for member, request in pings.items():
+            if request.reply is None and member not in self._missing:
+                log.warning("Replacing a worker. %s", self._note_loss(member))
+        self._open_calls.clear()
+
+    def _look_after(self, calls: Sequence[Call], seconds: float) -> bool:
+        """Wait for news of `calls`, and deal with lost workers. Return whether there were any."""
+        waiting = [call for call in calls if isinstance(call, RemoteCall) and call.reply is None]
+        if waiting:
+            self._transport.wait(waiting, self.timeout, seconds)
+        replaced = False
+        for call in waiting:
+            if call.reply is None and call.worker.fault is not None:
+                self._restart(call.member)
+                replaced = True
+        return replaced
+
+    def _restart(self, member: RemoteMember) -> None:
+        """Replace a lost member and make its open calls again, or raise the loss."""
+        fault = self._note_loss(member)
+        if self._setting_up:
+            raise fault  # for `_revive`, which starts over
+        self._spend_restart(fault)
+        wanted = dict(self._open_calls)
+        self._revive()
+        for call in self._open_calls.keys() - wanted.keys():  # from set-ups that failed
+            del self._open_calls[call]
+        again = [call for call in wanted if call.member is member]
+        for call in again:
+            call.worker = member.worker
+            call.reply = None
+        self._transport.send(again)
+
+    def _revive(self) -> None:
+        set_up = self._set_up()
+        assert set_up is not None
+        while self._missing:
+            members = [member for member in self.members if member in self._missing]
+            self._setting_up = True
+            try:
+                set_up(members)
+            except WorkerLost as fault:
+                self._spend_restart(fault)
+            else:
+                self._missing.difference_update(members)
+            finally:
+                self._setting_up = False
+
+    def _note_loss(self, member: RemoteMember) -> WorkerLost:
+        assert member.worker.fault is not None
+        self._missing.add(member)
+        fault = copy.copy(member.worker.fault)
+        fault.env_indices = tuple(member.share)
+        return fault
+
+    def _spend_restart(self, fault: WorkerLost) -> None:
+        self.restarted = self._restarts_spent < self.restarts
+        if not self.restarted:
+            raise fault
+        self._restarts_spent += 1
+        log.warning("Restart %d of %d. %s", self._restarts_spent, self.restarts, fault)

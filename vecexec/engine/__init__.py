@@ -1,1 +1,0 @@
-"""Stepping, resetting and tasking envs. Executors and samplers are faces over `Fleet`."""

@@ -1,0 +1,1 @@
+"""Interfaces of other libraries, each built on an engine or a runner of its own."""

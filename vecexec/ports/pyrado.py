@@ -1,0 +1,201 @@
+"""Samplers for domain randomization, named as in Pyrado. Domain parameters are tasks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import checks, seeding
+from vecexec._base.trees import Array
+from vecexec._engine.hooks import INIT_STATE
+from vecexec._sampling.context import Policy
+from vecexec._sampling.demand import Demand
+from vecexec._sampling.plan import Plan, actors
+from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._workers.pool import Workers
+from vecexec.paths import Paths
+
+Randomizer = Callable[[np.random.Generator], Any]
+
+
+def check_states(states: Any, hook: Any, length: int | None = None) -> list[Any]:
+    if hook is None:
+        raise ValueError(
+            "Initial states need the init_state= argument, got None: a hook(env, state) such as "
+            'vecexec.states.set_classic, or "options" if the env takes reset(options='
+            '{"init_state": state}). Stock envs would ignore that option in silence.'
+        )
+    return checks.sequence("init_states", states, length, "rollout in a domain")
+
+
+def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
+    return [
+        randomizer(np.random.default_rng(seeding.branch(key, seeding.DOMAINS, index)))
+        for index in range(count)
+    ]
+
+
+class ParallelRolloutSampler(RunnerSampler):
+    """Runs every pair of domain and initial state, repeated until both totals are reached.
+
+    `bernoulli_reset` truncates an episode after each step with that probability. `num_workers`
+    is `Sampler`'s `workers`, and its other keyword arguments and `init_state` apply too.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Policy,
+        num_workers: Workers,
+        *,
+        min_rollouts: int | None = None,
+        min_steps: int | None = None,
+        show_progress_bar: bool = False,
+        seed: int | None = None,
+        bernoulli_reset: float | None = None,
+        **settings: Any,
+    ) -> None:
+        self.min_rollouts = checks.optional_integer("min_rollouts", min_rollouts)
+        self.min_steps = checks.optional_integer("min_steps", min_steps)
+        if min_rollouts is None and min_steps is None:
+            raise ValueError("ParallelRolloutSampler needs min_rollouts or min_steps, got neither.")
+        self._end_probability = checks.number("bernoulli_reset", bernoulli_reset or 0, 0, 1)
+        checks.function("policy", policy, "policy(obs, ctx)")
+        self.policy = policy
+        self.show_progress_bar = show_progress_bar
+        self._runner = Runner(env, workers=num_workers, seed=seed, **settings)
+        super().__init__(self._runner)
+
+    def reinit(self, env: Any = None, policy: Policy | None = None) -> None:
+        """Go on with another env or policy. The count of calls goes on too."""
+        with self._runner.seeds.lock:
+            self._runner.supervisor.check_open()
+            if policy is not None:
+                checks.function("policy", policy, "policy(obs, ctx)")
+            if env is not None:
+                self._runner.rebuild(env)
+            self.policy = self.policy if policy is None else policy
+
+    def sample(
+        self,
+        init_states: Sequence[Any] | None = None,
+        domain_params: Sequence[Any] | None = None,
+        eval: bool = False,
+        *,
+        params: Any = None,
+    ) -> Paths:
+        """A path's `task_ids` and `init_state_ids` index the two lists."""
+        plan = Plan(actors=actors((self.policy, params)), eval=eval)
+        plan = plan.but(end_probability=self._end_probability)
+        plan = plan.with_tasks(domain_params, "domain_params")
+        demand = Demand(min_steps=self.min_steps or 0, pooled=1)
+        if init_states is not None:
+            states = check_states(init_states, self._runner.hooks.init_state)
+            demand.pooled = len(states)
+            demand.options = lambda _, episode: {INIT_STATE: states[episode % len(states)]}
+        demand.units = math.ceil((self.min_rollouts or 1) / (plan.num_tasks * demand.pooled))
+        with self._runner.seeds.attempt():
+            if domain_params is None and self._runner.has_tasks:  # back to the nominal domain
+                self._runner.rebuild()
+            paths = self._runner.collect(plan, demand, progress=self.show_progress_bar)
+            if init_states is not None:
+                paths.init_state_ids = paths.episode_ids % demand.pooled
+            return paths
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ParameterSample:
+    params: Any
+    rollouts: Paths  # `task_ids` index the result's `domains`
+    mean_return: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ParameterSamples:
+    """A sequence with one `ParameterSample` per parameter vector."""
+
+    samples: list[ParameterSample]
+    domains: list[Any] | None
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> ParameterSample:
+        return self.samples[index]
+
+    def __iter__(self) -> Iterator[ParameterSample]:
+        return iter(self.samples)
+
+    @property
+    def mean_returns(self) -> Array:
+        return np.array([sample.mean_return for sample in self.samples])
+
+
+class ParameterExplorationSampler(RunnerSampler):
+    """Compares parameter vectors on the same domains, initial states and noise.
+
+    The policy sees one vector at a time, as `ctx.params`. `randomizer(rng)` returns a domain.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Policy,
+        num_init_states_per_domain: int,
+        num_domains: int,
+        num_workers: Workers,
+        seed: int | None = None,
+        *,
+        randomizer: Randomizer | None = None,
+        **settings: Any,
+    ) -> None:
+        self.num_init_states_per_domain = checks.integer(
+            "num_init_states_per_domain", num_init_states_per_domain
+        )
+        self.num_domains = checks.integer("num_domains", num_domains)
+        checks.function("policy", policy, "policy(obs, ctx)")
+        if randomizer is not None:
+            checks.function("randomizer", randomizer, "randomizer(rng)")
+        self.policy = policy
+        self._randomizer = randomizer
+        self._runner = Runner(env, workers=num_workers, seed=seed, **settings)
+        super().__init__(self._runner)
+
+    @property
+    def num_rollouts_per_param(self) -> int:
+        return self.num_init_states_per_domain * self.num_domains
+
+    def sample(
+        self, param_sets: Sequence[Any] | Array, init_states: Sequence[Any] | None = None
+    ) -> ParameterSamples:
+        """`init_states` has `num_init_states_per_domain` entries, used in every domain."""
+        vectors = checks.sequence("param_sets", param_sets)
+        demand = Demand(self.num_init_states_per_domain)
+        if init_states is not None:
+            states = check_states(init_states, self._runner.hooks.init_state, demand.units)
+            demand.options = lambda _, episode: {INIT_STATE: states[episode]}
+        # One task per pair of vector and domain.
+        pairs = range(len(vectors) * self.num_domains)
+        plan = Plan(
+            actors=actors(*((self.policy, vector) for vector in vectors)),
+            num_tasks=len(pairs),
+            actor_ids=[pair // self.num_domains for pair in pairs],
+            noise_ids=[pair % self.num_domains for pair in pairs],
+        )
+        with self._runner.seeds.attempt():
+            domains = None
+            if self._randomizer is not None:
+                domains = draw_domains(self._randomizer, self._runner.seeds.key(), self.num_domains)
+                plan = plan.with_tasks(domains * len(vectors), "the randomizer's domains")
+            paths = self._runner.collect(plan, demand)
+            paths.task_ids %= self.num_domains
+            if init_states is not None:
+                paths.init_state_ids = paths.episode_ids.copy()
+            each = self.num_rollouts_per_param
+            rollouts = [paths[start : start + each] for start in range(0, len(paths), each)]
+            means = [float(some.returns().mean()) for some in rollouts]
+            return ParameterSamples(list(map(ParameterSample, vectors, rollouts, means)), domains)

@@ -1,0 +1,162 @@
+"""Evaluating a policy across domains, named as in Pyrado.
+
+`pool` is any value of `workers`. Keyword arguments are `Sampler`'s, and `init_state` for the hook
+that applies an initial state. The policy sees `ctx.eval` as true.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import checks, seeding, trees
+from vecexec._engine.hooks import INIT_STATE
+from vecexec._sampling.context import Context, Policy
+from vecexec._sampling.demand import Demand
+from vecexec._sampling.plan import Plan, actors
+from vecexec._sampling.runner import Runner, default_num_envs
+from vecexec._workers.pool import Workers
+from vecexec.paths import Paths
+from vecexec.ports.pyrado import Randomizer, check_states, draw_domains
+from vecexec.protocols import InitState
+
+
+def _run(
+    pool: Workers, env: Any, plan: Plan, states: list[Any] | None, settings: dict[str, Any]
+) -> Paths:
+    """One episode per task, from that task's state."""
+    demand = Demand()
+    if states is not None:
+        check_states(states, settings.get("init_state"))
+        demand.options = lambda task, _: {INIT_STATE: states[task]}
+    settings.setdefault("num_envs", min(plan.num_tasks, default_num_envs(env, pool)))
+    runner = Runner(env, workers=pool, **settings)
+    with contextlib.closing(runner.supervisor):
+        return runner.collect(plan.but(eval=True), demand)
+
+
+def eval_domain_params(
+    pool: Workers,
+    env: Any,
+    policy: Policy,
+    params: Sequence[Any],
+    init_state: Any = None,
+    *,
+    init_state_hook: InitState | None = None,
+    **settings: Any,
+) -> Paths:
+    """One path per domain in `params`, in order, each from `init_state` if it is given.
+
+    As that name is taken here, the hook is `init_state_hook`.
+    """
+    plan = Plan(actors=actors((policy, None))).with_tasks(
+        checks.sequence("params", params), "params"
+    )
+    if init_state is not None and (init_state_hook is None or callable(init_state)):
+        raise ValueError(
+            "eval_domain_params takes the state as init_state and the hook that applies it as "
+            f"init_state_hook, got {checks.shown(init_state)} and {init_state_hook!r}."
+        )
+    states = None if init_state is None else [init_state] * plan.num_tasks
+    return _run(pool, env, plan, states, {**settings, "init_state": init_state_hook})
+
+
+def eval_nominal_domain(
+    pool: Workers, env: Any, policy: Policy, init_states: Sequence[Any], **settings: Any
+) -> Paths:
+    """One path per initial state, in the env as it is built."""
+    states = checks.sequence("init_states", init_states)
+    plan = Plan(actors=actors((policy, None)), num_tasks=len(states))
+    paths = _run(pool, env, plan, states, settings)
+    paths.init_state_ids, paths.task_ids = paths.task_ids, np.zeros_like(paths.task_ids)
+    return paths
+
+
+def eval_randomized_domain(
+    pool: Workers,
+    env: Any,
+    randomizer: Randomizer,
+    policy: Policy,
+    init_states: Sequence[Any],
+    **settings: Any,
+) -> Paths:
+    """One path per initial state, each in a domain of its own from `randomizer(rng)`."""
+    checks.function("randomizer", randomizer, "randomizer(rng)")
+    states = check_states(init_states, settings.get("init_state"))
+    domains = draw_domains(randomizer, seeding.root(settings.get("seed")), len(states))
+    plan = Plan(actors=actors((policy, None))).with_tasks(domains, "the randomizer's domains")
+    paths = _run(pool, env, plan, states, settings)
+    paths.init_state_ids = paths.task_ids.copy()
+    return paths
+
+
+def _replay(obs: Any, ctx: Context) -> Any:
+    actions, offsets = ctx.params
+    return trees.take(actions, offsets[ctx.task] + ctx.t)
+
+
+def _segment(segment: Any, name: str) -> tuple[Any, Any, int]:
+    """Its first state, its actions and its length."""
+    if isinstance(segment, Paths) and len(segment) == 1:
+        segment = segment[0]
+    if not isinstance(segment, Mapping) or not {"states", "actions"} <= segment.keys():
+        raise ValueError(
+            f"{name} must be one path with states and actions, got {checks.shown(segment)}. "
+            "Record it with get_state=hook."
+        )
+    actions, lengths = segment["actions"], set()
+    actions = np.asarray(actions) if isinstance(actions, list) else actions
+    trees.apply(lambda leaf: lengths.add(len(leaf)), actions)
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"{name} must have at least one step, got {sorted(lengths)} actions.")
+    return segment["states"][0], actions, lengths.pop()
+
+
+def eval_domain_params_with_segmentwise_reset(
+    pool: Workers,
+    env_sim: Any,
+    policy: Policy | None,
+    segments_real_all: Sequence[Any],
+    domain_params_ml_all: Sequence[Sequence[Any]],
+    stop_on_done: bool,
+    use_rec: bool,
+    **settings: Any,
+) -> list[list[Paths]]:
+    """Replay each segment from its first state, for its length, in each of its rollout's domains.
+
+    With `use_rec` the recorded actions take the policy's place. Without `stop_on_done`, stepping
+    goes on when the env ends the episode. The result is indexed `[rollout][segment][domain]`.
+    """
+    rollouts = checks.sequence("segments_real_all", segments_real_all)
+    name = "domain_params_ml_all"
+    lists = checks.sequence(name, domain_params_ml_all, len(rollouts), "rollout")
+    candidates = [checks.sequence(f"{name}[{r}]", each) for r, each in enumerate(lists)]
+    segments = [
+        [
+            _segment(segment, f"segments_real_all[{r}][{s}]")
+            for s, segment in enumerate(checks.sequence(f"segments_real_all[{r}]", rollout))
+        ]
+        for r, rollout in enumerate(rollouts)
+    ]
+    firsts, actions, lengths = zip(*itertools.chain.from_iterable(segments))
+    widths = [len(domains) for domains, each in zip(candidates, segments) for _ in each]
+    source = np.repeat(np.arange(len(widths)), widths)  # the segment of each task
+    actor: tuple[Any, Any] = policy, None
+    if use_rec:
+        recorded = trees.apply(lambda *parts: np.concatenate(parts), *actions)
+        actor = _replay, (recorded, (np.cumsum(lengths) - lengths)[source])
+    tasks = [d for domains, each in zip(candidates, segments) for d in domains * len(each)]
+    plan = Plan(
+        actors=actors(actor),
+        ignore_done=not stop_on_done,
+        lengths=np.take(lengths, source),
+        noise_ids=source.tolist(),  # domains are compared, so they face the same noise
+    ).with_tasks(tasks, name)
+    paths = _run(pool, env_sim, plan, [firsts[i] for i in source], settings)
+    paths.task_ids = np.concatenate([np.arange(width) for width in widths])
+    ends = itertools.pairwise([0, *itertools.accumulate(widths)])
+    return [[paths[slice(*next(ends))] for _ in each] for each in segments]

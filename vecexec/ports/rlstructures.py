@@ -1,0 +1,145 @@
+"""Collecting slices of episodes in the background, named as in rlstructures."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vecexec import _os
+from vecexec._base import checks, pickling, trees
+from vecexec._engine.envs import warn
+from vecexec._engine.hooks import Hooks
+from vecexec._sampling.background import Background
+from vecexec._sampling.context import Policy
+from vecexec._sampling.face import BaseSampler, Seeds
+from vecexec._sampling.plan import Plan, Tasks, actors, freeze_options
+from vecexec._sampling.runner import layouts, make_source
+from vecexec._workers.pool import Workers, count_processes
+from vecexec.errors import StateError
+from vecexec.paths import Paths
+from vecexec.protocols import GetState, TaskHook
+
+
+class Batcher(BaseSampler):
+    """Runs `policy` in subprocesses, `n_timesteps` at a time, while the caller does other work.
+
+    A slice is `Paths` whose `task_ids` are env indices. A path that is neither terminated nor
+    truncated goes on in the next slice, as does the policy's state. With `autoreset`, new episodes
+    follow finished ones. "auto" leaves one core to the caller. Other arguments are `Sampler`'s.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Policy,
+        n_timesteps: int,
+        *,
+        num_envs: int,
+        workers: Workers = "auto",
+        autoreset: bool = False,
+        max_path_length: int | None = None,
+        params: Any = None,
+        seed: int | None = None,
+        set_task: TaskHook | None = None,
+        timeout: float | None = None,
+        restarts: int = 0,
+        policy_in: str = "workers",
+        get_state: GetState | None = None,
+    ) -> None:
+        self._seeds = Seeds(seed)
+        self.n_timesteps = checks.integer("n_timesteps", n_timesteps)
+        if count_processes(workers) == 0 or policy_in != "workers":
+            raise ValueError(
+                "A Batcher collects in subprocesses, so it needs workers of at least 1 and "
+                f'policy_in="workers", got {workers!r} and {policy_in!r}.'
+            )
+        workers = max(1, _os.cores() - 1) if workers == "auto" else workers
+        hooks = Hooks(set_task, get_state=get_state)
+        source = make_source(env, num_envs, max_path_length, hooks, restarts)
+        if autoreset and not source.abilities.resets_rows:
+            raise ValueError("autoreset must be False, as this batched env resets only as a whole.")
+        self.policy = policy
+        self.update(params)
+        self._autoreset = autoreset
+        self._due = "reset"  # the method to call next
+        self._tasks: Tasks | None = None
+        self._loops = Background(source, self._seeds.root, workers, timeout, restarts)
+        super().__init__(self._seeds, self._loops)
+        warn(self._loops.description, stacklevel=2)
+
+    def n_elems(self) -> int:
+        """The number of envs."""
+        return self._loops.source.size
+
+    def update(self, params: Any) -> None:
+        """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
+        self._actors = pickling.loads(pickling.dumps(actors((self.policy, params))))
+
+    def _batch(self, name: str, entries: Any) -> Any:
+        """One row per env, from a list of entries or a dict of such lists."""
+        if isinstance(entries, Mapping):
+            return {key: self._batch(f"{name}[{key!r}]", value) for key, value in entries.items()}
+        return trees.stack(trees.snapshot(checks.sequence(name, entries, self.n_elems())))
+
+    def _expect(self, method: str) -> None:
+        self._loops.supervisor.check_open()
+        if self._due != method:
+            raise StateError(f"Call {self._due}() before {method}().")
+
+    def reset(
+        self, agent_info: Any = None, env_info: Any = None, *, tasks: Sequence[Any] | None = None
+    ) -> None:
+        """Start an episode in every env. Each argument has one entry per env.
+
+        `agent_info` becomes `ctx.agent_info`. `env_info` holds reset options. Envs keep their
+        tasks until others are given.
+        """
+        size = self.n_elems()
+        batch = None if agent_info is None else self._batch("agent_info", agent_info)
+        if isinstance(env_info, Mapping):
+            columns = self._batch("env_info", env_info)
+            env_info = [trees.take(columns, i) for i in range(size)]
+        entries = [None] * size if env_info is None else checks.sequence("env_info", env_info, size)
+        options = [freeze_options(entry, "each entry of env_info") for entry in entries]
+        given = None if tasks is None else Tasks(checks.sequence("tasks", tasks, size))
+        with self._seeds.attempt():
+            self._due = "reset"
+            self._tasks = given or self._tasks
+            plan = Plan(
+                actors=self._actors,
+                num_tasks=size,
+                key=self._seeds.key(),
+                tasks=self._tasks,
+                agent_info=batch,
+            )
+            self._loops.open(plan, options, self.n_timesteps, sys.maxsize if self._autoreset else 1)
+            self._agent_info = batch
+            self._seeds.calls += 1
+            self._due = "execute"
+
+    def execute(self, agent_info: Any = None) -> None:
+        """Start the next slice and return. A new `agent_info` holds from here on."""
+        batch = None if agent_info is None else self._batch("agent_info", agent_info)
+        with self._seeds.lock:
+            self._expect("execute")
+            if not self._loops.running:
+                raise StateError("All episodes have ended. Call reset() before execute().")
+            self._due = "reset"
+            self._agent_info = self._agent_info if batch is None else batch
+            self._loops.execute({"actors": self._actors, "agent_info": self._agent_info})
+            self._due = "get"
+
+    def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:
+        """The slice and the number of envs still running, or `(None, None)` if it is not ready."""
+        with self._seeds.lock:
+            self._expect("get")
+            self._due = "reset"
+            if not blocking and not self._loops.ready():
+                self._due = "get"
+                return None, None
+            recording = self._loops.collect()
+            paths = recording.paths(recording.index(), *layouts(self._loops.description), 1)
+            self._loops.delivered(paths)
+            self._due = "execute"
+            return paths, self._loops.running

@@ -1,0 +1,122 @@
+"""`Sampler`: so many episodes, trials or steps per task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from vecexec._base import checks, trees
+from vecexec._base.trees import Array
+from vecexec._sampling.context import Policy
+from vecexec._sampling.demand import Demand
+from vecexec._sampling.plan import Plan, actors, freeze_options
+from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._workers.pool import Workers
+from vecexec.paths import Paths
+from vecexec.protocols import GetState, TaskHook
+
+
+def _labels(task_ids: Any, count: int) -> Array:
+    labels = checks.sequence("task_ids", task_ids, count, "task")
+    alike = len(set(map(type, labels))) == 1 and np.isscalar(labels[0])
+    return np.array(labels) if alike else trees.objects(labels)
+
+
+class Sampler(RunnerSampler):
+    """Collects whole episodes under `policy(obs, ctx)`.
+
+    The paths depend on `seed` and `calls`, and not on `num_envs`, `workers` or `policy_in`.
+
+    Args:
+        num_envs: how many episodes run at once.
+        policy_in: "caller" suits a model on a GPU. "workers" saves a round trip per step.
+        get_state: `hook(env) -> array`, recorded before each step as `paths.states`.
+
+    The other arguments are those of `Executor`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Policy,
+        *,
+        max_path_length: int | None,
+        num_envs: int | None = None,
+        workers: Workers = 0,
+        seed: int | None = None,
+        set_task: TaskHook | None = None,
+        timeout: float | None = None,
+        restarts: int = 0,
+        policy_in: Literal["caller", "workers"] = "caller",
+        get_state: GetState | None = None,
+    ) -> None:
+        checks.function("policy", policy, "policy(obs, ctx)")
+        self.policy = policy
+        self._runner = Runner(
+            env,
+            max_path_length=max_path_length,
+            num_envs=num_envs,
+            workers=workers,
+            seed=seed,
+            set_task=set_task,
+            timeout=timeout,
+            restarts=restarts,
+            policy_in=policy_in,
+            get_state=get_state,
+        )
+        super().__init__(self._runner)
+
+    def sample(
+        self,
+        episodes: int | None = None,
+        *,
+        min_steps: int | None = None,
+        trials: int | None = None,
+        trial_length: int = 1,
+        tasks: Sequence[Any] | Array | None = None,
+        task_ids: Sequence[Any] | Array | None = None,
+        params: Any = None,
+        reset_options: Mapping[str, Any] | Callable[[int, int], Any] | None = None,
+        seed: int | None = None,
+        common_noise: bool = False,
+        eval: bool = False,
+        progress: bool = False,
+    ) -> Paths:
+        """Return paths ordered by task, then by episode.
+
+        Args:
+            episodes: this many per task.
+            min_steps: whole episodes, or trials, until each task has this many steps.
+            trials: this many per task, each `trial_length` episodes in a row in one env.
+            tasks: any number of them. None: the env as it was built.
+            task_ids: the tasks' labels in the paths.
+            params: handed to the policy as `ctx.params`, as `eval` is as `ctx.eval`.
+            reset_options: a dict, or `f(task index, episode index) -> dict`.
+            seed: a fixed set of episodes. The call then neither reads nor advances `calls`.
+            common_noise: every task gets the same seeds.
+        """
+        episodes = checks.optional_integer("episodes", episodes)
+        trials = checks.optional_integer("trials", trials)
+        min_steps = checks.optional_integer("min_steps", min_steps)
+        trial_length = checks.integer("trial_length", trial_length)
+        if not (episodes or trials or min_steps):
+            raise ValueError("sample needs episodes, trials or min_steps, got none of them.")
+        if episodes and (trials or trial_length > 1):
+            raise ValueError(f"With trials, episodes must be None, got {episodes}. Pass trials=n.")
+        plan = Plan(actors=actors((self.policy, params)), trial_length=trial_length, eval=eval)
+        plan = plan.with_tasks(tasks)
+        labels = None if task_ids is None else _labels(task_ids, plan.num_tasks)
+        if common_noise:
+            plan = plan.but(noise_ids=[0] * plan.num_tasks)
+        demand = Demand(episodes or trials or 1, min_steps or 0)
+        if callable(reset_options):
+            demand.options = reset_options
+        else:
+            demand.options = freeze_options(reset_options, "reset_options")
+        with self._runner.seeds.attempt():
+            paths = self._runner.collect(plan, demand, seed, progress)
+            if labels is not None:
+                paths.task_ids = labels[paths.task_ids]
+            return paths

@@ -1,1 +1,0 @@
-"""One collection loop, and the samplers that plan episodes for it."""
