@@ -121,16 +121,17 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> Batch:
         engine = self._engine
         with engine.lock:
-            face.send(engine, actions, self._rule)
+            if not engine.repeat(actions):
+                face.send(engine, actions, self._rule)
             return self._batch(engine.receive())
 
     def step_async(self, actions: Any) -> None:
         """Start a step in the workers, and return."""
         engine = self._engine
         with engine.lock:
-            face.send(engine, actions, self._rule)
+            if not engine.repeat(actions):
+                face.send(engine, actions, self._rule)
             self._used_send = False
-            engine.supervisor.flush()
 
     def step_wait(self) -> Batch:
         """Finish the step that `step_async` started."""
@@ -155,7 +156,6 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             engine.remember_envs_in_flight()
             face.send(engine, actions, self._rule, ids)
             self._used_send = True
-            engine.supervisor.flush()
 
     def recv(self, min_envs: int | None = None) -> Batch:
         """Wait for at least `min_envs` of the envs in flight, or for all of them.
@@ -167,7 +167,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         engine = self._engine
         with engine.lock:
             engine.supervisor.check_open()
-            count = engine.count_in_flight()
+            count = len(engine.in_flight())
             if not count:
                 raise StateError("No env is in flight. Call send(actions, env_ids) first.")
             if min_envs is not None and min_envs > count:
@@ -197,18 +197,22 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     def _batch(self, step: Step) -> Batch:
         """A step in Gymnasium's form."""
         infos: dict[str, Any] = {}
-        if step.finals and self._rule is SAME_STEP:
-            ended = step.terminated | step.truncated
-            infos["final_obs"] = face.final_observations(self._engine, step)
-            infos["_final_obs"] = ended
-            infos["final_info"] = {} if step.infos is None else _final_infos(step)
-            infos["_final_info"] = ended.copy()
         if step.infos is not None or step.reset_infos is not None:
-            infos.update(_latest_infos(step))
-        if len(step.lost):
-            infos["restarted"] = np.isin(np.arange(len(step.rows)), step.lost)
-            infos["_restarted"] = infos["restarted"].copy()
-        observations = self._engine.observations.batch(step.observations)
+            infos = _latest_infos(step)
+        if step.done is not None:
+            if self._rule is SAME_STEP:
+                infos = {
+                    "final_obs": face.final_observations(self._engine, step),
+                    "_final_obs": step.done,
+                    "final_info": {} if step.infos is None else _final_infos(step),
+                    "_final_info": step.done.copy(),
+                    **infos,
+                }
+            if len(step.lost):
+                infos["restarted"] = np.isin(np.arange(len(step.rows)), step.lost)
+                infos["_restarted"] = infos["restarted"].copy()
+        layout = self._engine.observations
+        observations = step.observations[0] if layout.plain else layout.batch(step.observations)
         return observations, step.rewards, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

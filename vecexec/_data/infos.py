@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from vecexec._data.table import NODE, OBJECT, Key, Table
 
 # The infos of some rows. Where no row has any, None takes their place.
 Infos = Records | Table
+
+# One row's: a record, a record followed by its objects, or a dict.
+Packed = bytes | tuple[Any, ...] | dict[Any, Any]
 
 _STRUCT_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _STRUCT_CODES |= dict(zip(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"), "bhiqBHIQ"))
@@ -65,7 +69,47 @@ class _Recipe:
                 codes += f"{self.form.dtype[i].itemsize}s"
             else:
                 codes += _STRUCT_CODES[kind[1:]]
-        self.pack = struct.Struct(codes).pack
+        self._pack = struct.Struct(codes).pack
+        self._flat = None if self.dicts or self.objects or self.arrays else (*self.names, *types)
+
+    def pack(self, info: Any) -> Packed:
+        """A record and its objects if the info has this form, or else a copy of it."""
+        try:
+            if type(info) is dict and (*info, *map(type, info.values())) == self._flat:
+                return self._pack(*info.values())
+            return self._pack_any(info) or copy_info(info)
+        except struct.error:  # an int of over 64 bits
+            return copy_info(info)
+
+    def _pack_any(self, info: Any) -> Packed | None:
+        if not isinstance(info, dict):
+            return None
+        names = [*info]
+        values = [*info.values()]
+        for i in self.dicts:
+            if i >= len(values) or type(values[i]) is not dict:
+                return None
+            names.append(None)
+            names += values[i]
+            values += values[i].values()
+        if names != self.names or [*map(type, values)] != self.types:
+            return None
+        for i, dtype, shape in self.arrays:
+            array = values[i]
+            if array.shape != shape or array.dtype != dtype:
+                return None
+            values[i] = array.tobytes()
+        record = self._pack(*values)
+        return (record, *map(values.__getitem__, self.objects)) if self.objects else record
+
+    def records(self, packed: Collection[Any]) -> Records:
+        if not self.objects:
+            return Records(self.form, len(packed), b"".join(packed), [])
+        objects = [*itertools.chain.from_iterable(packed)]
+        width = 1 + len(self.objects)
+        data = b"".join(objects[::width])
+        del objects[::width]
+        return Records(self.form, len(packed), data, objects)
 
 
 _recipe = functools.lru_cache(256)(_Recipe)
@@ -100,95 +144,57 @@ def _recipe_for(info: Any) -> _Recipe | None:
     return _recipe(tuple(keys), tuple(types)) if size <= MAX_RECORD else None
 
 
-class InfoCollector:
-    """Takes the infos of one call to many envs, each before the next env can change it.
+class InfoPacker:
+    """Packs the infos of one call to many envs, each before the next env can change it.
 
-    The first info of a call sets the form. Those that have another are copied as dicts.
+    Call `pack(info)` for each that is not empty, and then `finish` with what it returned. It packs
+    those of the form that it has last seen for all rows, and copies the others.
     """
 
     def __init__(self) -> None:
         self._recipe: _Recipe | None = None
-        self.clear()
+        self.pack: Callable[[Any], Packed] = copy_info
 
-    def clear(self) -> None:
-        self._rows: list[int] = []
-        self._data = bytearray()
-        self._objects: list[Any] = []
-        self._others: dict[int, dict[Any, Any]] = {}
-
-    def add(self, row: int, info: Any) -> None:
-        """Rows must come in ascending order."""
-        recipe = self._recipe
-        if recipe is None or not isinstance(info, dict):
-            return self._add_other(row, info)
-        names = [*info]
-        values = [*info.values()]
-        for i in recipe.dicts:
-            if i >= len(values) or type(values[i]) is not dict:
-                return self._add_other(row, info)
-            names.append(None)
-            names += values[i]
-            values += values[i].values()
-        if names != recipe.names or [*map(type, values)] != recipe.types:
-            return self._add_other(row, info)
-        for i, dtype, shape in recipe.arrays:
-            array = values[i]
-            if array.shape != shape or array.dtype != dtype:
-                return self._add_other(row, info)
-            values[i] = array.tobytes()
-        try:
-            self._data += recipe.pack(*values)
-        except struct.error:  # an int of over 64 bits
-            return self._add_other(row, info)
-        for i in recipe.objects:
-            self._objects.append(values[i])
-        self._rows.append(row)
-
-    def _add_other(self, row: int, info: Any) -> None:
-        if not self._rows and not self._others:
-            before, self._recipe = self._recipe, _recipe_for(info)
-            if self._recipe is not None and self._recipe is not before:
-                return self.add(row, info)
-        self._others[row] = copy_info(info)
-
-    def finish(self, rows: Sequence[int]) -> Infos:
-        """The infos of `rows`, which include all that were added. This clears the collector."""
-        packed, others = self._rows, self._others
-        pieces: list[tuple[Any, Infos]] = []
-        if packed:
-            assert self._recipe is not None
-            records = Records(self._recipe.form, len(packed), self._data, self._objects)
-            pieces.append((packed, records))
+    def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
+        """The infos of `rows`. `packed` has some of them, by row and in the same order."""
+        kinds = {*map(type, packed.values())}
+        if self._recipe is not None and dict not in kinds and len(packed) == len(rows):
+            return self._recipe.records(packed.values())
+        if kinds == {dict} and self._learn(next(iter(packed.values()))):
+            return self.finish({row: self.pack(info) for row, info in packed.items()}, rows)
+        regular = {row: each for row, each in packed.items() if type(each) is not dict}
+        others = {row: each for row, each in packed.items() if type(each) is dict}
+        pieces: list[tuple[list[int], Infos]] = []
+        if regular and self._recipe is not None:
+            pieces.append((list(regular), self._recipe.records(regular.values())))
         if others:
             pieces.append((list(others), Table.of_rows(list(others.values()))))
-        self.clear()
-        return pieces[0][1] if pieces[0][1].size == len(rows) else arrange(pieces, rows)
+        if len(others) == len(rows):
+            return pieces[0][1]
+        return arrange(sorted(pieces, key=lambda piece: piece[0][0]), rows)
+
+    def _learn(self, info: dict[Any, Any]) -> bool:
+        """Return whether there is a new form to try."""
+        recipe = _recipe_for(info)
+        if recipe is None or recipe is self._recipe:
+            return False
+        self._recipe = recipe
+        self.pack = recipe.pack
+        return True
 
 
-class DictCollector:
-    """An `InfoCollector` for those who want one dict per env in the end, from `Table.rows`."""
+class DictPacker:
+    """An `InfoPacker` for those who want one dict per env in the end, from `Table.rows`."""
 
-    def __init__(self) -> None:
-        self.clear()
+    pack = staticmethod(copy_info)
 
-    def clear(self) -> None:
-        self._infos: dict[int, dict[Any, Any]] = {}
-
-    def add(self, row: int, info: Any) -> None:
-        self._infos[row] = copy_info(info)
-
-    def finish(self, rows: Sequence[int]) -> Infos:
-        infos = self._infos
-        self.clear()
-        return Table.opaque([infos.get(row, {}) for row in rows])
+    def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
+        return Table.opaque([packed.get(row, {}) for row in rows])
 
 
 def of_dicts(dicts: Sequence[Any]) -> Infos:
-    collector = InfoCollector()
-    for row, info in enumerate(dicts):
-        if info:
-            collector.add(row, info)
-    return collector.finish(range(len(dicts))) if any(dicts) else Table(len(dicts))
+    packed = {row: dict(info) for row, info in enumerate(dicts) if info}
+    return InfoPacker().finish(packed, range(len(dicts))) if packed else Table(len(dicts))
 
 
 def of_batch(batch: Mapping[Any, Any], size: int) -> Infos:

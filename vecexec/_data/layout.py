@@ -87,6 +87,7 @@ class Layout:
         self._template = self._visit(space, (), cast)
         self.simple = self._template == 0  # one leaf, not nested
         self.numeric = not any(leaf.dtype.hasobject for leaf in self.leaves)
+        self.plain = self.simple and self.numeric  # a batch is just one array
 
     def _visit(self, space: Space[Any] | None, path: Path, cast: bool) -> Any:
         if isinstance(space, spaces.Dict):
@@ -114,7 +115,7 @@ class Layout:
 
     def batch(self, arrays: Sequence[Array], tuples: bool = True) -> Any:
         """Leaves as users see them. Irregular ones become tuples, as in Gymnasium, if `tuples`."""
-        if self.simple and self.numeric:
+        if self.plain:
             return arrays[0]
         batched: list[Any] = list(arrays)
         for i, (leaf, array) in enumerate(zip(self.leaves, arrays)):

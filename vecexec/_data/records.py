@@ -15,9 +15,15 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import trees
+from vecexec._base.trees import Array
 from vecexec._data.table import NODE, OBJECT, Key, Table
 
 MAX_RECORD = 4096  # bytes. Larger rows gain nothing from being packed.
+
+
+# Of one key: its field, its kind, the path of its dict, its name and its mask's in there, and how
+# many keys with objects come before it.
+_Entry = tuple[str, str, tuple[str, ...], str, str, int]
 
 
 class Form:
@@ -30,17 +36,14 @@ class Form:
     def __init__(self, description: bytes) -> None:
         self.description = description
         self.keys: tuple[Key, ...] = ast.literal_eval(description.decode())
-        self.objects = sum(kind == OBJECT for _, kind, _ in self.keys)
-        fields = [
-            (f"f{i}", "?" if kind in (NODE, OBJECT) else kind, shape)
-            for i, (_, kind, shape) in enumerate(self.keys)
-        ]
+        self.objects = 0  # per row
+        self.entries: list[_Entry] = []
+        fields = []
+        for i, (path, kind, shape) in enumerate(self.keys):
+            fields.append((f"f{i}", "?" if kind in (NODE, OBJECT) else kind, shape))
+            self.entries.append((f"f{i}", kind, path[:-1], path[-1], f"_{path[-1]}", self.objects))
+            self.objects += kind == OBJECT
         self.dtype = np.dtype(fields)
-        # Per key: its field, its kind, the path of its dict, and its name and its mask's in there.
-        self.entries = [
-            (field, kind, path[:-1], path[-1], f"_{path[-1]}")
-            for (field, _, _), (path, kind, _) in zip(fields, self.keys)
-        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return described, (self.description,)
@@ -93,44 +96,43 @@ class Records:
             rows[entry[0]] = array
         return Records(form, size, data, [])
 
-    def _columns(self) -> list[Any]:
-        """For each key an array, a list of objects, or for a dict None."""
-        form = self.form
-        rows = np.ndarray(self.size, form.dtype, self.data)
-        columns: list[Any] = []
-        objects_seen = 0
-        for field, kind, _, _, _ in form.entries:
-            if kind == NODE:
-                columns.append(None)
-            elif kind == OBJECT:
-                columns.append(self.objects[objects_seen :: form.objects])
-                objects_seen += 1
-            else:
-                columns.append(rows[field].copy())
-        return columns
+    def _objects(self, index: int) -> list[Any]:
+        """The values of the `index`-th key among those that hold objects."""
+        return self.objects[index :: self.form.objects]
 
     def table(self) -> Table:
         table = Table(self.size)
-        for key, column in zip(self.form.keys, self._columns()):
-            values = column if key[1] == OBJECT else bytearray(b"" if column is None else column)
+        rows = np.ndarray(self.size, self.form.dtype, self.data)
+        for key, (field, kind, _, _, _, index) in zip(self.form.keys, self.form.entries):
+            values: Any = bytearray()
+            if kind == OBJECT:
+                values = self._objects(index)
+            elif kind != NODE:
+                values += rows[field].tobytes()
             table.columns[key] = bytearray(b"\1" * self.size), values
         return table
 
     def build(self, all_masks: bool = False) -> dict[Any, Any]:
         """What `table().build(all_masks)` gives."""
-        everywhere = np.ndarray(self.size, bool, b"\1" * self.size)
+        rows = np.ndarray(self.size, self.form.dtype, self.data)
+        everywhere = _all_true(self.size)
         dicts: dict[Any, dict[Any, Any]] = {(): {}}
-        for (_, kind, where, name, mask_name), column in zip(self.form.entries, self._columns()):
+        for field, kind, where, name, mask_name, index in self.form.entries:
             parent = dicts[where]
             if kind == NODE:
                 parent[name] = dicts[(*where, name)] = {}
             elif kind == OBJECT:
-                parent[name] = trees.objects(column, self.size)
+                parent[name] = trees.objects(self._objects(index), self.size)
             else:
-                parent[name] = column
+                parent[name] = rows[field].copy()
             if all_masks:
                 parent[mask_name] = everywhere.copy()
         return dicts[()]
+
+
+@functools.lru_cache(8)
+def _all_true(size: int) -> Array:
+    return np.ones(size, bool)
 
 
 @functools.lru_cache(256)

@@ -8,7 +8,7 @@ from time import perf_counter
 
 from vecexec._engine.buffers import Results
 
-_TIMED_STEPS = 200
+TIMED_STEPS = 200
 
 
 class Stopwatch:
@@ -16,6 +16,7 @@ class Stopwatch:
 
     def __init__(self, results: Results) -> None:
         self._results = results
+        self._steps = 0
         self._speedups: list[float] = []
         self._start = self._spent = 0.0
 
@@ -25,16 +26,18 @@ class Stopwatch:
     def pause(self) -> None:
         self._spent = perf_counter() - self._start
 
-    def stop(self) -> bool:
-        """Call after a step of all envs. Return whether more steps are to be timed."""
+    def stop(self, whole: bool) -> Stopwatch | None:
+        """Call after each step, which is `whole` if it was of all envs. None: that is enough."""
         spent = self._spent + perf_counter() - self._start
-        self._speedups.append(sum(self._results.seconds.tolist()) / spent)
-        if len(self._speedups) < _TIMED_STEPS:
-            return True
-        if statistics.median(self._speedups) < 1:
+        self._steps += 1
+        if whole:
+            self._speedups.append(sum(self._results.seconds.tolist()) / spent)
+        if self._steps < TIMED_STEPS:
+            return self
+        if len(self._speedups) > TIMED_STEPS / 2 and statistics.median(self._speedups) < 1:
             logging.getLogger("vecexec").warning(
                 "These %d envs step in less time than it takes to reach a worker: "
                 "workers=0 would be faster.",
                 len(self._results.seconds),
             )
-        return False
+        return None

@@ -91,7 +91,8 @@ class BatchedRows(Envs):
         except USER_ERRORS as error:
             first = 0 if rows is None or not size else int(rows[0])
             raise self.blame(first, "step", error) from error
-        ended = np.logical_or(terminated, truncated).nonzero()[0]
+        results.done[where] = done = np.logical_or(terminated, truncated)
+        ended = done.nonzero()[0]
         return infos, (ended if rows is None else rows[ended]).tolist()
 
     def _store(self, where: Any, size: int, observations: Any) -> None:

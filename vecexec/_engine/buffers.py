@@ -7,19 +7,21 @@ rows that matter are *carried* in the messages. So are observations that are not
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecexec import _os
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
 from vecexec._data.layout import Layout
+from vecexec._data.records import MAX_RECORD, Form, Records, described
 
 _ALIGN = 64  # a cache line
-_INFO_BYTES_PER_ENV = 2048
-_INFO_BYTES_PER_SHARD = 1 << 14
+_HEADER = 1 << 14  # bytes in front of an info table
 
 # What actions may have on their way through shared memory, by the `str` of the dtype.
 ACTION_DTYPES = {np.dtype(code): np.dtype(code).str for code in "?bhiqBHIQefd"}
@@ -31,30 +33,32 @@ def _padded(size: int) -> int:
 
 def _result_fields(layout: Layout) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
     """The shape of a row and the dtype of each array of `Results`."""
-    scalars = [((), np.dtype(kind)) for kind in (np.float64, bool, bool, np.int64, np.float64)]
+    scalars = [
+        ((), np.dtype(kind)) for kind in (np.float64, bool, bool, bool, np.int64, np.float64)
+    ]
     return scalars + 2 * [(leaf.row_shape, leaf.dtype) for leaf in layout.leaves]
 
 
 class Results:
-    """Each env's latest results, one row per env. Numeric arrays lie in `memory`, if given.
+    """Each env's latest results, one row per env. Numeric arrays lie in `memory`.
+
+    Without `shared`, the other end of the pipe has a `Results` of its own.
 
     Attributes:
-        rewards, terminated, truncated: of the env's last step. A reset outside a step clears
+        rewards, terminated, truncated, done: of the env's last step. A reset outside a step clears
             the flags.
         steps: taken in its episode.
-        seconds: in the first row of a shard, how long its last step took.
+        seconds: in the first row of a shard, how long one of its first steps took.
         observations: an array for each leaf of the space.
         finals: likewise, the last observation of the last episode that ended.
     """
 
-    def __init__(self, layout: Layout, rows: int, memory: memoryview | None = None) -> None:
-        self._shared = memory is not None
+    def __init__(self, layout: Layout, rows: int, memory: memoryview, shared: bool) -> None:
+        self._shared = shared
         arrays, offset = [], 0
         for shape, dtype in _result_fields(layout):
             if dtype.hasobject:
                 arrays.append(np.empty(rows, object))
-            elif memory is None:
-                arrays.append(np.zeros((rows, *shape), dtype))
             else:
                 arrays.append(np.ndarray((rows, *shape), dtype, memory, offset))
                 offset += _padded(arrays[-1].nbytes)
@@ -71,7 +75,8 @@ class Results:
 
     def _name(self, arrays: list[Array]) -> None:
         self._arrays = arrays
-        self.rewards, self.terminated, self.truncated, self.steps, self.seconds, *leaves = arrays
+        self.rewards, self.terminated, self.truncated, self.done, *rest = arrays
+        self.steps, self.seconds, *leaves = rest
         half = len(leaves) // 2
         self.observations, self.finals = leaves[:half], leaves[half:]
         self.carried = self._unshared(arrays[:-half])
@@ -85,11 +90,6 @@ class Results:
         part = copy.copy(self)
         part._name([array[share.start : share.stop] for array in self._arrays])
         return part
-
-    def done(self) -> Array:
-        """Where the last step ended an episode."""
-        done: Array = self.terminated | self.truncated
-        return done
 
     def export(self, rows: Any, finals: bool) -> list[Any]:
         """What must travel in a message of `rows`, or of all for None."""
@@ -119,7 +119,7 @@ def _unpack(packed: Any) -> Array:
 
 
 class Inputs:
-    """Shared arrays for what a step takes: each leaf of the actions, then the next episodes.
+    """What a step takes: each leaf of the actions, then the next episodes.
 
     Actions keep the dtype that the caller gave them, so each input has room for every width, one
     after the other. Steps of different envs can then be in flight with different dtypes, and each
@@ -150,25 +150,89 @@ class Inputs:
         return arrays
 
 
-class Buffers:
-    """The shared memory of one engine: results, inputs, and an area for each shard's infos."""
+class Agreement(NamedTuple):
+    """A form for an `InfoTable`. It is replaced as a whole, so Ctrl-C cannot tear it."""
 
-    def __init__(self, observations: Layout, actions: Layout, rows: int, memory: Any) -> None:
-        memory = memoryview(memory)
-        inputs_start = Results.size(observations, rows)
-        infos_start = inputs_start + Inputs.size(actions, rows)
-        self.results = Results(observations, rows, memory[:inputs_start])
-        self.inputs = Inputs(actions, rows, memory[inputs_start:infos_start])
-        self._infos = memory[infos_start:]
+    number: int  # 0 for none
+    form: Form | None
+    records: Array  # (envs, bytes)
+
+
+class InfoTable:
+    """A record for each env, in the form that the engine has *agreed* on.
+
+    The engine agrees on a form when a step has brought it for all rows, and writes it in front of
+    the records. Its signals then carry the agreement's number, and a shard whose infos have that
+    form writes them here.
+    """
+
+    def __init__(self, rows: int, memory: memoryview) -> None:
+        self._rows = rows
+        self._header = memory[:_HEADER]
+        self._memory = memory[_HEADER:]
+        self._none = self.agreed = Agreement(0, None, np.empty((rows, 0), np.uint8))
 
     @staticmethod
-    def size(observations: Layout, actions: Layout, rows: int, shards: int) -> int:
-        infos = rows * _INFO_BYTES_PER_ENV + shards * _INFO_BYTES_PER_SHARD
-        return Results.size(observations, rows) + Inputs.size(actions, rows) + infos
+    def size(rows: int) -> int:
+        return _HEADER + _padded(min(rows * MAX_RECORD, max(rows * 256, 1 << 24)))
 
-    def info_area(self, shard: int, share: range) -> memoryview:
-        """Of the `shard`-th shard, which has the rows `share`."""
-        start = share.start * _INFO_BYTES_PER_ENV + shard * _INFO_BYTES_PER_SHARD
-        stop = share.stop * _INFO_BYTES_PER_ENV + (shard + 1) * _INFO_BYTES_PER_SHARD
-        area: memoryview = self._infos[start:stop]
-        return area
+    def agree(self, form: Form) -> bool:
+        """Return whether the form has changed. No step that uses the old one may be in flight."""
+        if form is self.agreed.form or form.objects:
+            return False
+        number = self.agreed.number + 1
+        header = b"%d %b" % (number, form.description)
+        if len(header) > _HEADER or self._rows * form.dtype.itemsize > len(self._memory):
+            return False
+        self._header[:] = header.ljust(_HEADER)
+        self.agreed = self._agreement(number, form)
+        return True
+
+    def look_up(self, number: int) -> Agreement:
+        """The agreement that a signal names."""
+        if number and number != self.agreed.number:
+            found, _, description = self._header.tobytes().rstrip().partition(b" ")
+            self.agreed = self._agreement(int(found), described(description))
+        return self.agreed if number == self.agreed.number else self._none
+
+    def _agreement(self, number: int, form: Form) -> Agreement:
+        records = np.ndarray((self._rows, form.dtype.itemsize), np.uint8, self._memory)
+        return Agreement(number, form, records)
+
+    def write(self, rows: Array, infos: Records) -> None:
+        self.agreed.records[rows] = np.frombuffer(infos.data, np.uint8).reshape(len(rows), -1)
+
+    def read(self, rows: Array) -> Records:
+        """A copy of the ascending `rows`."""
+        _, form, records = self.agreed
+        assert form is not None
+        some = records if len(rows) == self._rows else records.take(rows, 0)
+        return Records(form, len(rows), some.tobytes(), [])
+
+
+class Buffers:
+    """Results, inputs, and a table each for the infos of steps and of resets, for `rows` envs.
+
+    They lie in `region` if there is one, and otherwise in this process's own memory.
+    """
+
+    def __init__(
+        self, observations: Layout, actions: Layout, rows: int, region: _os.Region | None
+    ) -> None:
+        sizes = self._sizes(observations, actions, rows)
+        memory = memoryview(region.buffer) if region else np.zeros(sum(sizes), np.uint8).data
+        cuts = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        results, inputs, infos, reset_infos = (memory[start:stop] for start, stop in cuts)
+        self.results = Results(observations, rows, results, shared=region is not None)
+        self.inputs = Inputs(actions, rows, inputs)
+        self.infos = InfoTable(rows, infos)
+        self.reset_infos = InfoTable(rows, reset_infos)
+
+    @staticmethod
+    def _sizes(observations: Layout, actions: Layout, rows: int) -> list[int]:
+        table = InfoTable.size(rows)
+        return [Results.size(observations, rows), Inputs.size(actions, rows), table, table]
+
+    @staticmethod
+    def size(observations: Layout, actions: Layout, rows: int) -> int:
+        return sum(Buffers._sizes(observations, actions, rows))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,36 +12,23 @@ from vecexec._base import pickling, seeding, trees
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
+from vecexec._data.records import Records
 from vecexec._engine import global_rng, gym_compat
-from vecexec._engine.advice import Stopwatch
-from vecexec._engine.buffers import ACTION_DTYPES, Buffers, Inputs, Results
+from vecexec._engine.advice import TIMED_STEPS, Stopwatch
 from vecexec._engine.envs import agree
+from vecexec._engine.flight import Flight
 from vecexec._engine.journal import Journal
-from vecexec._engine.messages import (
-    DISABLED,
-    Description,
-    Place,
-    Rule,
-    Signal,
-    Snapshot,
-    encode_rows,
-)
+from vecexec._engine.messages import DISABLED, Description, Rule, Snapshot
+from vecexec._engine.seating import Part, Seating, join_infos
 from vecexec._engine.shard import Shard
 from vecexec._engine.source import Source
-from vecexec._engine.step import Part, Seat, Step, join_infos, read_step
-from vecexec._workers.member import Call, LocalCall, Member, RemoteMember
+from vecexec._engine.step import Step
+from vecexec._workers.member import Call, Member, RemoteCall
 from vecexec._workers.pool import Workers
 from vecexec._workers.supervisor import Supervisor
 from vecexec.errors import StateError
 
 _dtype_of = operator.attrgetter("dtype")
-
-
-class _Route(NamedTuple):
-    """How steps with one rule and one set of dtypes reach the workers."""
-
-    signal: bytes | None  # None if they must be pickled
-    inputs: list[Array]  # where the shards will look for them
 
 
 class Engine:
@@ -80,40 +67,38 @@ class Engine:
         self.journal = Journal()
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.members, generation)
-        self._all = np.arange(self.size)
-        self._all.flags.writeable = False
-        self._seats: list[Seat] = []
+        self._timed_steps = TIMED_STEPS * bool(
+            self.supervisor.remote and not timeout and not restarts
+        )
 
         self._interrupted = False
         self._needs_reset: Array | None = np.ones(self.size, bool)  # None when no env does
-        # The steps in flight: a call and a part for each shard that they went to.
-        self._calls: list[Call] = []
-        self._parts: list[Part] = []
-        self._sent: Array | None = None  # their rows, if they all come from one `send`
-        self._rule = DISABLED
+        self._flights: list[Flight] = []  # those that have been sent and not received
+        self._spare: Flight | None = None  # the last one received, if it can be used again
+        self._steady: Flight | None = None  # the same, if `repeat` may use it without any check
         self._before: Snapshot | None = None  # the envs in flight as they were, if anyone may ask
-        self._routes: dict[tuple[Any, ...], _Route] = {}
-        self._stopwatch: Stopwatch | None = None
 
         self.supervisor.start()
+        self._stopwatch = Stopwatch(self._results) if self._timed_steps else None
         if restarts:
             self.remember_envs_in_flight()
-        elif self.supervisor.remote and timeout is None:
-            self._stopwatch = Stopwatch(self._results)
 
     def begin(self) -> None:
         """Start one of the user's calls."""
+        self._steady = None
         if self._interrupted:
-            self._calls, self._parts = [], []
+            self._flights, self._spare = [], None
             self._needs_reset = np.ones(self.size, bool)
             self._interrupted = False
-        self.supervisor.begin(bool(self._calls))
+        self.supervisor.begin(keep_calls=bool(self._flights))
 
     def expire(self) -> None:
         """Abandon the steps in flight. From the next `begin` on, every env needs a reset."""
+        self._steady = None
         self._interrupted = True
 
     def close(self) -> None:
+        self._steady = None
         self.supervisor.close()
 
     # Stepping
@@ -128,136 +113,128 @@ class Engine:
         """
         if self._stopwatch is not None:
             self._stopwatch.start()
-        if self._before is not None:
-            self._remember(self._before, ... if rows is None else rows)
-        self._interrupted = True
-        supervisor = self.supervisor
-        signal = None
-        if supervisor.remote:
-            key = (rule, raw_infos, *map(_dtype_of, inputs))
-            signal, shared = self._routes.get(key) or self._plan_route(key)
-            for array, values in zip(shared, inputs):
-                array[... if rows is None else rows] = values
-
-        parts = self._whole if rows is None else self._split(rows)
-        calls: list[Call] = []
-        if rows is None and signal is not None:  # the usual case: one signal for all workers
-            calls += supervisor.signal(supervisor.remote, signal)
-            if supervisor.local is not None:
-                calls.insert(0, self._call_step(parts[0], inputs, rule, raw_infos))
-        else:
-            for part in parts:
-                member = part.seat.member
-                if signal is not None and type(member) is RemoteMember:
-                    calls += supervisor.signal([member], signal + self._encode_rows(part))
-                else:
-                    calls.append(self._call_step(part, inputs, rule, raw_infos))
-
-        self._sent = None if self._calls else self._all if rows is None else rows
-        self._calls += calls
-        self._parts += parts
-        self._rule = rule
-        self._interrupted = False
+        seating, flight = self._seating, self._spare
+        rows = seating.all_rows if rows is None else rows
+        kind = (rule, raw_infos, *map(_dtype_of, inputs))
+        if flight is None or flight.rows is not rows or flight.kind != kind:
+            flight = Flight(seating.buffers, rule, rows, seating.split(rows))
+            flight.raw_infos = raw_infos
+            flight.route(seating, inputs, self.actions.numeric)
+            flight.kind = kind
+            flight.repeatable = flight.whole and len(inputs) == 1 and self.actions.simple
+        for array, values in zip(flight.inputs, inputs):
+            array[flight.where] = values
+        self._launch(flight)
+        self.supervisor.flush()
         if self._stopwatch is not None:
             self._stopwatch.pause()
 
+    def repeat(self, actions: Any, raw_infos: bool = False) -> bool:
+        """`begin`, all checks and `send` in one, for a step of all envs just like the last.
+
+        That is so if nothing has happened since that one, and the actions are an array of the same
+        shape and dtype. Otherwise this does nothing, and returns False.
+        """
+        flight = self._steady
+        if flight is None or type(actions) is not np.ndarray or flight.raw_infos is not raw_infos:
+            return False
+        array = flight.inputs[0]
+        if actions.dtype is not array.dtype or actions.shape != array.shape:
+            return False
+        array[...] = actions
+        self._launch(flight)
+        return True
+
+    def _launch(self, flight: Flight) -> None:
+        if self._before is not None:
+            self._remember(self._before, flight.where)
+        self._steady = None
+        self._interrupted = True
+        if flight.remote:
+            self.supervisor.send(flight.remote)
+        self._flights.append(flight)
+        self._interrupted = False
+
     def receive(self, min_rows: int | None = None) -> Step:
-        """Wait for all steps in flight, or for those of `min_rows` envs, and take all that are done.
+        """Wait for all steps in flight, or until `min_rows` envs are done, and take all that are.
 
         Envs in the caller step in here.
         """
         if self._stopwatch is not None:
             self._stopwatch.start()
         self._interrupted = True
-        calls, parts = self._calls, self._parts
-        if min_rows is not None:
-            calls, parts = self._wait_for(min_rows)
-        if self.supervisor.local is None or type(calls[0]) is not LocalCall:
-            global_rng.drop_cached_gaussian()
-        answers = self.supervisor.gather(calls)
-
-        rows = self._sent
-        in_order = rows is not None
-        if len(calls) == len(self._calls):
-            self._calls, self._parts = [], []
+        if min_rows is None and len(self._flights) == 1:
+            flight = self._flights[0]
+            if flight.local is None:
+                global_rng.drop_cached_gaussian()
+                answers = []
+            else:
+                answers = [flight.local()]
+            if flight.remote:
+                answers += self.supervisor.gather(flight.remote)
+            self._flights.clear()
         else:
-            self._land(calls)
-            rows = None
-        if rows is None:
-            rows = np.sort(np.concatenate([part.rows for part in parts]))
-        whole = len(rows) == self.size
-        step = read_step(self._results, rows, whole, self._rule, parts, answers, in_order)
+            flight, answers = self._land_some(min_rows)
+        step = flight.read(answers)
+        if flight is not self._spare or flight.reported:
+            self._take_stock(flight, step)
+        if self._stopwatch is not None:
+            self._stopwatch = self._stopwatch.stop(flight.whole)
+        elif flight.repeatable and flight is self._spare and not self.supervisor.restarts_spent:
+            self._steady = None if flight.rule is DISABLED and step.done is not None else flight
         self._interrupted = False
-        if self._stopwatch is not None and rows is self._all and not self._stopwatch.stop():
-            self._stopwatch = None
         return step
 
-    def _plan_route(self, key: tuple[Any, ...]) -> _Route:
-        rule, raw_infos, *dtypes = key
-        route = _Route(None, [])
-        if self._inputs is not None and self.actions.numeric and ACTION_DTYPES.keys() >= {*dtypes}:
-            names = tuple(ACTION_DTYPES[dtype] for dtype in dtypes)
-            route = _Route(Signal(rule, raw_infos, names).encode(), self._inputs.arrays(names))
-        self._routes[key] = route
-        return route
+    def _land_some(self, min_rows: int | None) -> tuple[Flight, list[Any]]:
+        """Take the parts that are done out of their flights, and make one flight of them."""
+        supervisor, flights = self.supervisor, self._flights
+        rule = flights[0].rule
+        global_rng.drop_cached_gaussian()
+        landed = [(flight.parts[0], flight.local()) for flight in flights if flight.local]
+        remote: dict[RemoteCall, Part] = {}
+        for flight in flights:
+            remote.update(zip(flight.remote, flight.parts[bool(flight.local) :]))
+        done: list[Any] = sorted(remote, key=lambda call: remote[call].rows[0])
+        if min_rows is not None:
+            missing = min_rows - sum(len(part.rows) for part, _ in landed)
+            sizes: dict[Any, int] = {call: len(part.rows) for call, part in remote.items()}
+            done = supervisor.poll(remote, block=False)
+            while sum(sizes[call] for call in done) < missing:
+                done = supervisor.poll(remote, block=True)
+        answers = supervisor.gather(done)
+        landed += [(remote.pop(call), answer) for call, answer in zip(done, answers)]
+        landed.sort(key=lambda pair: pair[0].rows[0])
 
-    def _call_step(self, part: Part, inputs: list[Array], rule: Rule, raw_infos: bool) -> Call:
-        """For a shard that does not read the shared inputs: it gets a copy of its own."""
-        copies = []
-        for array in inputs:
-            copies.append(trees.snapshot(array[part.span]))
-        args = rule, raw_infos, part.own_rows, copies
-        return part.seat.member.call("step", args, self.actions.numeric)
+        self._flights = [self._merge(rule, list(remote.values()))] if remote else []
+        for flight in self._flights:
+            flight.remote = dict.fromkeys(remote)
+        return self._merge(rule, [part for part, _ in landed]), [answer for _, answer in landed]
 
-    def _encode_rows(self, part: Part) -> bytes:
-        if part.own_rows is None:
-            return b""
-        alone = all(other.seat is not part.seat for other in self._parts)
-        return encode_rows(part.own_rows, alone)
+    def _merge(self, rule: Rule, parts: list[Part]) -> Flight:
+        rows = np.sort(np.concatenate([part.rows for part in parts]))
+        return Flight(self._seating.buffers, rule, rows, parts)
 
-    def _wait_for(self, min_rows: int) -> tuple[list[Call], list[Part]]:
-        """The steps that are done, once they have `min_rows` rows between them."""
-        supervisor, parts = self.supervisor, dict(zip(self._calls, self._parts))
-        supervisor.gather([call for call in self._calls if type(call) is LocalCall])
-        done = supervisor.poll(self._calls, block=False)
-        while sum(len(parts[call].rows) for call in done) < min_rows:
-            done = supervisor.poll(self._calls, block=True)
-        return done, [parts[call] for call in done]
-
-    def _land(self, calls: list[Call]) -> None:
-        """Some of the steps in flight are over."""
-        remaining = dict(zip(self._calls, self._parts))
-        for call in calls:
-            del remaining[call]
-        self._calls, self._parts = list(remaining), list(remaining.values())
-        self._sent = None
-
-    def _split(self, rows: Array) -> list[Part]:
-        """The parts of the ascending `rows`."""
-        cuts = [*rows.searchsorted(self._starts).tolist(), len(rows)]
-        parts = []
-        for seat, start, stop in zip(self._seats, cuts, cuts[1:]):
-            if start < stop:
-                share, some = seat.member.share, rows[start:stop]
-                own = None if stop - start == len(share) else some - share.start
-                parts.append(Part(seat, slice(start, stop), some, own))
-        return parts
+    def _take_stock(self, flight: Flight, step: Step) -> None:
+        """Agree on the forms that a step has brought, and keep its flight if it can serve again."""
+        buffers = self._seating.buffers
+        self._spare = flight if flight.reusable else None
+        for table, infos in ((buffers.infos, step.infos), (buffers.reset_infos, step.reset_infos)):
+            unused = table.agreed.form is None or not self._flights
+            if unused and type(infos) is Records and table.agree(infos.form):
+                self._spare = None
 
     # The state of the envs
 
     def in_flight(self) -> Array:
         """The rows that have been sent a step and not received, ascending."""
-        parts = [] if self._interrupted else self._parts
-        return np.sort(np.concatenate([self._all[:0], *(part.rows for part in parts)]))
-
-    def count_in_flight(self) -> int:
-        if self._sent is not None and self._calls and not self._interrupted:
-            return len(self._sent)
-        return len(self.in_flight())
+        flights = [] if self._interrupted else self._flights
+        if len(flights) == 1:
+            return flights[0].rows
+        return np.sort(np.concatenate([self._seating.all_rows[:0], *(f.rows for f in flights)]))
 
     def check_idle(self, rows: Sequence[int] | Array | None = None) -> None:
         """Raise if one of `rows`, or any env for None, is in flight."""
-        if self._calls and not self._interrupted:
+        if self._flights and not self._interrupted:
             busy = self.in_flight()
             busy = busy if rows is None else np.intersect1d(busy, rows)
             if len(busy):
@@ -268,11 +245,11 @@ class Engine:
 
     def check_ready(self, rule: Rule, rows: Array | None = None) -> None:
         """Raise unless `rows`, or all envs for None, can step."""
-        if self._calls:
+        if self._flights:
             self.check_idle(rows)
         due = self._needs_reset
         if rule is DISABLED:
-            due = self._results.done() if due is None else due | self._results.done()
+            due = self._results.done if due is None else due | self._results.done
         if due is not None:
             waiting = due.nonzero()[0] if rows is None else rows[due[rows]]
             if len(waiting):
@@ -296,16 +273,18 @@ class Engine:
 
     def step_counts(self) -> Array:
         """What `snapshot().steps` gives."""
-        return self.snapshot().steps if self._parts else self._results.steps.copy()
+        return self.snapshot().steps if self._flights else self._results.steps.copy()
 
     def snapshot(self) -> Snapshot:
         """A copy of what the caller has last been told of every env."""
         results = self._results
-        now = Snapshot(self.observe(self._all), results.done(), results.steps.copy())
+        now = Snapshot(
+            self.observe(self._seating.all_rows), results.done.copy(), results.steps.copy()
+        )
         if self._before is not None:
-            for part in self._parts:
+            for flight in self._flights:
                 for array, old in zip(_arrays(now), _arrays(self._before)):
-                    array[part.rows] = old[part.rows]
+                    array[flight.rows] = old[flight.rows]
         return now
 
     def remember_envs_in_flight(self) -> None:
@@ -315,7 +294,7 @@ class Engine:
 
     def _remember(self, before: Snapshot, rows: Any) -> None:
         results = self._results
-        now = Snapshot(results.observations, results.done(), results.steps)
+        now = Snapshot(results.observations, results.done, results.steps)
         for old, array in zip(_arrays(before), _arrays(now)):
             old[rows] = array[rows]
 
@@ -326,37 +305,37 @@ class Engine:
         if self.journal.doubtful:
             self._undo_failed_tasks(rows.tolist())
         self._interrupted = True
-        parts = self._split(rows)
+        parts = self._seating.split(rows)
         calls = []
         for part in parts:
-            args = _own_rows(part), seeds[part.span], options[part.span]
-            calls.append(part.seat.member.call("reset", args, plain=True))
+            args = part.own_list(), seeds[part.span], options[part.span]
+            calls.append(part.member.call("reset", args, plain=True))
         pieces = []
         for part, (infos, carried) in zip(parts, self._gather(calls)):
-            part.seat.results.accept(part.own_rows, carried)
+            part.results.accept(part.own_rows, carried)
             if infos is not None:
-                pieces.append((part, infos))
+                pieces.append((part.rows, infos))
         self._mark(rows, needs_reset=False)
         self._interrupted = False
-        return join_infos(pieces, rows, rows, in_order=True) if pieces else None
+        return join_infos(pieces, rows) if pieces else None
 
     def edit(
         self, rows: list[int], name: str | None, values: list[bytes], reseed: bool = False
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
-        self._interrupted = name is None or bool(self._calls)
+        self._interrupted = name is None or bool(self._flights)
         if name is None:
             self.journal.doubtful.update(rows)
-        parts = self._split(np.array(rows, np.intp))
+        parts = self._seating.split(rows)
         calls = []
         for part in parts:
-            edits = [(row, name, value) for row, value in zip(_own_rows(part), values[part.span])]
-            calls.append(part.seat.member.call("edit", (edits, reseed), plain=True))
+            edits = [(row, name, value) for row, value in zip(part.own_list(), values[part.span])]
+            calls.append(part.member.call("edit", (edits, reseed), plain=True))
         swapped = self._gather(calls)
         self.journal.record(rows, name, values)
         if name is None:
             self.journal.doubtful.difference_update(rows)
-        new_envs = [p.seat.member.share[row] for p, found in zip(parts, swapped) for row in found]
+        new_envs = [p.member.share[row] for p, found in zip(parts, swapped) for row in found]
         if new_envs:
             self._mark(new_envs, needs_reset=True)
         self._interrupted = False
@@ -370,10 +349,10 @@ class Engine:
         with self.lock:
             self.begin()
             self.check_idle(rows)
-            self._interrupted = bool(self._calls)
+            self._interrupted = bool(self._flights)
             calls = [
-                part.seat.member.call("apply", (_own_rows(part), doing, request), plain=True)
-                for part in self._split(np.array(rows, np.intp))
+                part.member.call("apply", (part.own_list(), doing, request), plain=True)
+                for part in self._seating.split(rows)
             ]
             found = [each for results in self._gather(calls) for each in results]
             self._interrupted = False
@@ -407,6 +386,7 @@ class Engine:
 
     def _set_up(self, members: list[Member]) -> None:
         supervisor = self.supervisor
+        self._spare = None
         if not supervisor.restarted:  # nobody will be told which episodes were lost
             self._needs_reset = np.ones(self.size, bool)
         indices = {m: self.indices[m.share.start : m.share.stop] for m in members}
@@ -416,7 +396,7 @@ class Engine:
                 for m in members
             ]
         )
-        if not self._seats:
+        if not hasattr(self, "description"):
             found = supervisor.call_each("describe", dict.fromkeys(members, ()), start_up=True)
             self._lay_out(agree(found, (indices[member].start for member in members)))
 
@@ -437,35 +417,14 @@ class Engine:
         self.description = description
         self.observations = Layout(description.observation_space, cast=not self.source.native)
         self.actions = Layout(description.action_space)
-        Results.check_size(self.observations, self.size)
-        members = self.supervisor.members
-        layouts = self.observations, self.actions
-        self._region = self.supervisor.share(Buffers.size(*layouts, self.size, len(members)))
-        buffers = self._region and Buffers(*layouts, self.size, self._region.buffer)
-        self._results = buffers.results if buffers else Results(self.observations, self.size)
-        self._inputs: Inputs | None = buffers.inputs if buffers else None
-        for shard, member in enumerate(members):
-            shares_memory = buffers and type(member) is RemoteMember
-            area = buffers.info_area(shard, member.share) if buffers and shares_memory else None
-            self._seats.append(Seat(member, self._results.part(member.share), area))
-        self._starts = np.array([member.share.start for member in members])
-        self._whole = self._split(self._all)
+        self._seating = Seating(self.supervisor, self.observations, self.actions)
+        self._results = self._seating.buffers.results
 
     def _attachment(self, member: Member) -> tuple[Any, ...]:
-        shard, generation = self.supervisor.members.index(member), self._generations[member]
-        place: Results | Place = self._seats[shard].results
-        if type(member) is RemoteMember:
-            place = Place(self._region, self.size, shard, member.share)
+        generation = self._generations[member]
         seeded = self._seeded or generation > 0
         key = seeding.branch(self.root, seeding.ENVS, generation) if seeded else None
-        return place, self.observations, self.actions, key
-
-
-def _own_rows(part: Part) -> list[int]:
-    if part.own_rows is None:
-        return list(range(len(part.rows)))
-    rows: list[int] = part.own_rows.tolist()
-    return rows
+        return self._seating.place(member, self._timed_steps), self.observations, self.actions, key
 
 
 def _arrays(snapshot: Snapshot) -> list[Array]:

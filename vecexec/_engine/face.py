@@ -152,6 +152,8 @@ def send(
     engine: Engine, actions: Any, rule: Rule, ids: Array | None = None, raw_infos: bool = False
 ) -> None:
     """Check a user's actions for the envs `ids`, in any order, and start their step."""
+    if ids is None and engine.repeat(actions, raw_infos):
+        return
     rows = None if ids is None else np.sort(ids)
     engine.begin()
     engine.check_ready(rule, rows)
@@ -178,7 +180,7 @@ def check_no_actions(engine: Engine, actions: Any) -> None:
 def finish_step(engine: Engine) -> Step:
     """The second half of a step of all envs."""
     engine.supervisor.check_open()
-    count = engine.count_in_flight()
+    count = len(engine.in_flight())
     if not count:
         raise StateError("No step is under way. Call step_async(actions) first.")
     if count < engine.size:

@@ -41,7 +41,7 @@ def seed_process(key: int) -> None:
             getattr(sys.modules[name], seeder)(seeding.env_seed(seeding.child(key, len(name))))
 
 
-class _Loan:
+class Loan:
     """One borrowing of `np.random`, and the generator that it displaced.
 
     Within a thread, loans nest, and each puts back what it displaced. Those of two threads can end
@@ -55,7 +55,7 @@ class _Loan:
     displaced: Any
 
 
-_loans: list[_Loan] = []  # those under way, oldest first
+_loans: list[Loan] = []  # those under way, oldest first
 _lock = threading.RLock()  # over that list and the swaps that go with it, never over an env
 
 
@@ -92,20 +92,24 @@ class Streams:
 
     def lend(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function`, which may use the methods below, and then restore `np.random`."""
-        loan = _Loan()
+        loan = Loan()
         try:
-            with _lock:
-                loan.displaced = _installed()
-                _loans.append(loan)
+            self.borrow(loan)
             return function(*args)
         finally:
             try:
-                self._give_back(loan)
+                self.give_back(loan)
             except BaseException:  # Ctrl-C must not cost the caller its generator
-                self._give_back(loan)
+                self.give_back(loan)
                 raise
 
-    def _give_back(self, loan: _Loan) -> None:
+    def borrow(self, loan: Loan) -> None:
+        with _lock:
+            loan.displaced = _installed()
+            _loans.append(loan)
+
+    def give_back(self, loan: Loan) -> None:
+        """Safe to repeat."""
         with _lock:
             self.armed_for = ""
             if _loans and _loans[-1] is loan:
@@ -158,7 +162,8 @@ class _Tripwire:
         self.streams = streams
 
     def __enter__(self) -> None:
-        self.streams.trip()
+        if self.streams.armed_for:
+            self.streams.trip()
 
     def __exit__(self, *exc_info: object) -> None:
         pass

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import enum
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import Space
 
 from vecexec import _os
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
-from vecexec._data.records import Records, described
+from vecexec._engine.buffers import Buffers
+from vecexec._workers.host import RAW
 
 
 class Rule(enum.IntEnum):
@@ -43,12 +44,12 @@ class Description(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where in the buffers a shard in a worker has its rows."""
+    """Where a shard has its rows: `share`, in buffers for `rows` envs."""
 
-    region: _os.Region | None  # None without shared memory
-    total_rows: int
-    shard: int
+    memory: Buffers | _os.Region | None  # in the engine's process, shared with it, or neither
+    rows: int
     share: range
+    timed_steps: int  # how many of its first steps the shard is to time
 
 
 # A row, the name of an attribute or None for the task, and the pickled value. There can be
@@ -65,79 +66,49 @@ class Snapshot(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """The order to step, for a shard that finds the inputs in shared memory."""
+    """The order to step, for a shard that finds the inputs in the buffers."""
 
     rule: Rule
     raw_infos: bool
+    forms: tuple[int, int]  # the numbers of those agreed for infos and reset infos
     dtypes: tuple[str, ...]  # of the inputs
+    rows: Array | None  # None for all that the shard has
 
     def encode(self) -> bytes:
-        """For all of a shard's rows. For some, `encode_rows` follows."""
-        return f"{self.rule:d} {self.raw_infos:d} {' '.join(self.dtypes)};".encode()
+        words = [int(self.rule), int(self.raw_infos), *self.forms, *self.dtypes]
+        rows = b"" if self.rows is None else self.rows.tobytes()
+        return " ".join(map(str, words)).encode() + b";" + rows
 
     @staticmethod
     def decode(data: bytes) -> Signal:
-        rule, raw_infos, *dtypes = data.decode().split()
-        return Signal(Rule(int(rule)), raw_infos == "1", tuple(dtypes))
+        words, _, rows = data.partition(b";")
+        rule, raw_infos, infos, reset_infos, *dtypes = words.decode().split()
+        return Signal(
+            Rule(int(rule)),
+            raw_infos == "1",
+            (int(infos), int(reset_infos)),
+            tuple(dtypes),
+            np.frombuffer(rows, np.intp) if rows else None,
+        )
 
 
-def encode_rows(rows: Array, alone: bool) -> bytes:
-    """`alone`: no other step of this shard is in flight, so its info area is free."""
-    return bytes([alone]) + rows.tobytes()
+# What a shard has to say of most steps fits into these bits.
+EVENTFUL = 1  # some episode ended or began
+INFOS = 2  # the infos of all envs that moved are in their table
+RESET_INFOS = 4  # and so are those of all that were reset
+
+# It then answers with `ANSWERS[bits]`, and `answer[1]` gives them back.
+ANSWERS = [RAW + bytes([bits]) for bits in range(8)]
 
 
 class Report(NamedTuple):
-    """What a shard says of a step besides what is in the buffers.
+    """The answer for a step of which there is more to say."""
 
-    Most steps need less than this. A shard then answers with `QUIET` or `ENDED`, or with what
-    `write_infos` returns.
-    """
-
-    eventful: bool  # some episode ended or began
-    infos: Infos | None  # of the envs that moved
-    reset_infos: Infos | None  # of those that were reset
-    lost: Sequence[int] = ()  # rows whose episode was lost with a worker
-    carried: Sequence[Any] = ()  # results that are not in shared memory
+    bits: int
+    infos: Infos | None  # of the envs that moved, unless they are in the table
+    reset_infos: Infos | None
+    lost: Sequence[int]  # rows whose episode was lost with a worker
+    carried: Sequence[Any]  # results that are not in shared memory
 
 
-QUIET = b""  # no infos, and no episode ended or began
-ENDED = b"!"  # no infos, but some did
-
-# `eventful`, and for the infos and the reset infos the length of their description and their rows.
-_INFOS_WRITTEN = struct.Struct("=?IIII")
-
-
-def write_infos(report: Report, area: memoryview) -> bytes | Report:
-    """Put regular infos into the area and return a few bytes. Any other report stays as it is."""
-    if report.lost or report.carried:
-        return report
-    chunks, sizes = [], []
-    for infos in (report.infos, report.reset_infos):
-        if infos is None:
-            sizes += [0, 0]
-        elif type(infos) is Records and not infos.objects:
-            chunks += [infos.form.description, infos.data]
-            sizes += [len(infos.form.description), infos.size]
-        else:
-            return report
-    data = b"".join(chunks)
-    if len(data) > len(area):
-        return report
-    area[: len(data)] = data
-    return _INFOS_WRITTEN.pack(report.eventful, *sizes)
-
-
-def read_infos(answer: bytes, area: memoryview) -> Report:
-    """The reverse of `write_infos`. The records are views, good until the shard's next step."""
-    eventful, *sizes = _INFOS_WRITTEN.unpack(answer)
-    found: list[Records | None] = []
-    offset = 0
-    for length, rows in (sizes[:2], sizes[2:]):
-        if not rows:
-            found.append(None)
-            continue
-        start = offset + length
-        form = described(area[offset:start].tobytes())
-        offset = start + rows * form.dtype.itemsize
-        found.append(Records(form, rows, area[start:offset], []))
-    return Report(eventful, found[0], found[1])
+Answer = bytes | Report

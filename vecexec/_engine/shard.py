@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import sys
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -13,18 +15,22 @@ from vecexec._base.heartbeat import in_worker
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
-from vecexec._engine import global_rng, messages
+from vecexec._data.records import Form, Records
+from vecexec._engine import global_rng
 from vecexec._engine.batched_env import BatchedRows
-from vecexec._engine.buffers import Buffers, Results
+from vecexec._engine.buffers import Buffers
 from vecexec._engine.envs import Envs
 from vecexec._engine.messages import (
+    ANSWERS,
     BOUND,
-    ENDED,
+    EVENTFUL,
+    INFOS,
     NEXT_STEP,
     PLANNED,
-    QUIET,
+    RESET_INFOS,
     SAME_STEP,
     SEED,
+    Answer,
     Description,
     Edit,
     Place,
@@ -37,6 +43,27 @@ from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.source import Source
 
 _FEW = 4  # up to so many rows are copied quicker one by one
+_NOBODY: list[int] = []  # never changed
+_copy = np.ndarray.copy
+
+
+class _Order:
+    """What `Shard._step` is to do."""
+
+    __slots__ = ("form", "inputs", "picks", "raw_infos", "records", "reset_form", "rows", "rule")
+
+    def __init__(
+        self, rule: Rule, raw_infos: bool, rows: Array | None, inputs: list[Array]
+    ) -> None:
+        self.rule = rule
+        self.raw_infos = raw_infos
+        self.rows = rows
+        self.inputs = inputs
+        self.picks: Array | None = None  # the rows of `inputs` to use, unless all
+        # The forms of the infos that may go into the tables, and our bytes of the first table.
+        self.form: Form | None = None
+        self.reset_form: Form | None = None
+        self.records: Any = None
 
 
 class Shard:
@@ -47,13 +74,14 @@ class Shard:
         self.envs: Envs = (BatchedRows if source.batched else SingleEnvs)(
             source, share, self._streams
         )
-        self._limit = source.limit
+        self._limit = source.limit or sys.maxsize
         self._size = len(share)
         self._ones = np.ones(self._size, np.int64)
+        self._everyone = np.ones(self._size, bool)
         self._safe_steps = 0  # no env reaches the limit within so many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
         self._lost: set[int] = set()  # rows whose episode went with the shard before this one
-        self._signals: dict[bytes, tuple[Rule, bool, list[Array]]] = {}
+        self._loan = global_rng.Loan()  # for `handler`
         self._process_key = seeding.branch(root, seeding.PROCESSES, share.start, generation)
         self.seed_process()
         crowded = machine.CROWDED.set(in_worker() or len(share) < source.size)
@@ -69,100 +97,113 @@ class Shard:
 
     # Stepping
 
-    def answer(self, signal: bytes) -> bytes | Report:
-        """Step as an encoded `Signal` says, with the inputs that are in shared memory."""
-        head, _, tail = signal.partition(b";")
-        rule, raw_infos, shared = self._signals.get(head) or self._decode(head)
-        if tail:
-            alone = tail[0]
-            rows = np.frombuffer(tail, np.intp, offset=1).copy()
-            inputs = [array.take(rows, 0) for array in shared]
-        else:
-            alone = True
-            rows = None
-            inputs = [*map(np.ndarray.copy, shared)]  # as an env may keep or change its action
-        report = self._streams.lend(self._step, rule, raw_infos, rows, inputs)
-        if alone and type(report) is Report:
-            return messages.write_infos(report, self._info_area)
-        return report
-
-    def _decode(self, head: bytes) -> tuple[Rule, bool, list[Array]]:
-        signal = Signal.decode(head)
-        mine = [array[self._rows] for array in self._inputs.arrays(signal.dtypes)]
-        self._signals[head] = signal.rule, signal.raw_infos, mine
-        return self._signals[head]
-
-    def step(
-        self, rule: Rule, raw_infos: bool, rows: Array | None, inputs: list[Array]
-    ) -> bytes | Report:
+    def step(self, rule: Rule, raw_infos: bool, rows: Array | None, inputs: list[Array]) -> Answer:
         """Step the ascending `rows`, or all for None, and reset those that `rule` says to.
 
-        `inputs` are ours to keep: the leaves of the actions, and for PLANNED the next episodes.
+        `inputs` are the leaves of their actions, and for the rule PLANNED their next episodes.
         """
-        return self._streams.lend(self._step, rule, raw_infos, rows, inputs)
+        return self._streams.lend(self._step, _Order(rule, raw_infos, rows, inputs))
 
-    def _step(
-        self, rule: Rule, raw_infos: bool, rows: Array | None, inputs: list[Array]
-    ) -> bytes | Report:
-        start = perf_counter()
-        results = self._results
-        actions = inputs[:-1] if rule is PLANNED else inputs
+    def prepare(self, signal: Signal) -> Callable[[], Answer]:
+        """A function that does what `step` does, with the inputs that are in the buffers then."""
+        return functools.partial(self._streams.lend, self._step, self._order(signal))
+
+    def handler(self, signal: bytes) -> Callable[[], Answer]:
+        """`prepare` in a worker, where nobody else wants `np.random` before `rest`."""
+        self._streams.borrow(self._loan)
+        return functools.partial(self._step, self._order(Signal.decode(signal)))
+
+    def rest(self) -> None:
+        self._streams.give_back(self._loan)
+
+    def _order(self, signal: Signal) -> _Order:
+        buffers, share = self._buffers, self._share
+        inputs = [array[share.start : share.stop] for array in buffers.inputs.arrays(signal.dtypes)]
+        order = _Order(signal.rule, signal.raw_infos, signal.rows, inputs)
+        order.picks = signal.rows
+        _, order.form, records = buffers.infos.look_up(signal.forms[0])
+        order.reset_form = buffers.reset_infos.look_up(signal.forms[1]).form
+        order.records = records[share.start : share.stop].reshape(-1).data
+        return order
+
+    def _step(self, order: _Order) -> Answer:
+        start = self._timed_steps and perf_counter()
+        results, rule, rows = self._results, order.rule, order.rows
+        if order.picks is None:  # copies, as an env may keep or change its action
+            actions = [*map(_copy, order.inputs)]
+        else:
+            actions = [array.take(order.picks, 0) for array in order.inputs]
+        next_episodes = actions.pop() if rule is PLANNED else None
 
         # Some envs sit this step out: those that are reset in its place, and those that were lost.
-        resting: list[int] = []
+        resting = lost = _NOBODY
         if self._flags_set:
             if rule is NEXT_STEP:
-                resting = self._done(rows)
+                resting = self._done_among(rows)
             self._clear_flags(rows)
-        lost = self._lost_among(rows, resting) if self._lost else []
+        if self._lost:
+            lost = self._lost_among(rows, resting)
+        moved: Array | None
         if resting or lost:
-            infos, ended = self._step_around(resting, lost, rows, actions, raw_infos)
+            moved, infos, ended = self._step_around(resting, lost, order, actions)
         else:
-            infos, ended = self.envs.step(rows, actions, raw_infos)
+            moved = rows
+            infos, ended = self.envs.step(rows, actions, order.raw_infos)
 
         if rows is None:
             results.steps += self._ones
         else:
             results.steps[rows] += 1
-        if self._limit is not None:
-            self._safe_steps -= 1
-            if self._safe_steps < 0:
-                ended = self._truncate(self._limit, rows)
-        if ended:
+        self._safe_steps -= 1
+        if self._safe_steps < 0:
+            ended = self._truncate(rows)
+
+        bits, reset_infos = 0, None
+        if ended or resting:
+            bits = EVENTFUL
             self._flags_set = True
             self._keep_finals(ended)
+            if rule is SAME_STEP:
+                due, seeds = ended, None
+            elif rule is NEXT_STEP:
+                due, seeds = resting, None
+            elif next_episodes is not None:
+                due, seeds = self._planned_resets(ended, lost, rows, next_episodes)
+            else:
+                due, seeds = _NOBODY, None
+            reset_infos = self._reset(due, seeds) if due else None
+            if type(reset_infos) is Records and reset_infos.form is order.reset_form:
+                self._buffers.reset_infos.write(np.add(due, self._share.start), reset_infos)
+                bits, reset_infos = bits | RESET_INFOS, None
 
-        reset_infos = None
-        if rule is SAME_STEP and ended:
-            reset_infos = self._reset(ended)
-        elif rule is NEXT_STEP and resting:
-            reset_infos = self._reset(resting)
-        elif rule is PLANNED and ended:
-            reset_infos = self._reset_as_planned(ended, lost, rows, inputs[-1])
+        if type(infos) is Records and infos.form is order.form:
+            if moved is None:
+                order.records[:] = infos.data
+            else:
+                self._buffers.infos.write(moved + self._share.start, infos)
+            bits, infos = bits | INFOS, None
+        if start:
+            self._timed_steps -= 1
+            results.seconds[0] = perf_counter() - start
+        if infos is None and reset_infos is None and not lost and not self._carries:
+            return ANSWERS[bits]
+        carried = results.export(rows, bool(ended)) if self._carries else ()
+        return Report(bits, infos, reset_infos, lost, carried)
 
-        self._seconds[0] = perf_counter() - start
-        eventful = bool(ended or resting)
-        if self._carries:
-            return Report(eventful, infos, reset_infos, lost, results.export(rows, bool(ended)))
-        if infos is None and reset_infos is None and not lost:
-            return ENDED if eventful else QUIET
-        return Report(eventful, infos, reset_infos, lost)
-
-    def _done(self, rows: Array | None) -> list[int]:
+    def _done_among(self, rows: Array | None) -> list[int]:
         """Those of `rows` whose flags say that their episode has ended."""
-        done = self._results.done()
+        done = self._results.done
         found: list[int] = (done.nonzero()[0] if rows is None else rows[done[rows]]).tolist()
         return found
 
     def _clear_flags(self, rows: Array | None) -> None:
-        results = self._results
         if rows is None:
-            results.terminated.fill(False)
-            results.truncated.fill(False)
+            for flags in self._flags:
+                flags[:] = self._no_flags
             self._flags_set = False
         else:
-            results.terminated[rows] = False
-            results.truncated[rows] = False
+            results = self._results
+            results.terminated[rows] = results.truncated[rows] = results.done[rows] = False
 
     def _lost_among(self, rows: Array | None, resting: list[int]) -> list[int]:
         """Those of `rows` whose episode is to be reported as lost in this step."""
@@ -170,40 +211,36 @@ class Shard:
         return sorted(lost.difference(resting))
 
     def _step_around(
-        self,
-        resting: list[int],
-        lost: list[int],
-        rows: Array | None,
-        actions: list[Array],
-        raw_infos: bool,
-    ) -> tuple[Infos | None, list[int]]:
-        """Step the others. These get no reward and no info, and the lost ones are truncated."""
-        results = self._results
+        self, resting: list[int], lost: list[int], order: _Order, actions: list[Array]
+    ) -> tuple[Array, Infos | None, list[int]]:
+        """Step the others, and return them first. These get no reward, and the lost ones end."""
+        results, rows = self._results, order.rows
         still = np.array(resting + lost)
         results.rewards[still] = 0.0
         results.steps[still[: len(resting)]] = -1  # so that the limit cannot strike them
-        moves = np.ones(self._size, bool)
+        moves = self._everyone.copy()
         moves[still] = False
         positions = (moves if rows is None else moves[rows]).nonzero()[0]
         moving = positions if rows is None else rows[positions]
         some_actions = [array.take(positions, 0) for array in actions]
-        infos, ended = self.envs.step(moving, some_actions, raw_infos)
+        infos, ended = self.envs.step(moving, some_actions, order.raw_infos)
         if lost:
-            results.truncated[lost] = True
+            results.truncated[lost] = results.done[lost] = True
             ended = sorted(ended + lost)
-        return infos, ended
+        return moving, infos, ended
 
-    def _truncate(self, limit: int, rows: Array | None) -> list[int]:
+    def _truncate(self, rows: Array | None) -> list[int]:
         """Truncate those of `rows` that are at the limit. Return all of them that have ended."""
         results = self._results
         which = slice(None) if rows is None else rows
-        results.truncated[which] |= results.steps[which] >= limit
-        self._safe_steps = limit - 1 - int(results.steps.max())
-        return self._done(rows)
+        at_limit = results.steps[which] >= self._limit
+        results.truncated[which] |= at_limit
+        results.done[which] |= at_limit
+        self._safe_steps = self._limit - 1 - int(results.steps.max())
+        return self._done_among(rows)
 
     def _keep_finals(self, ended: list[int]) -> None:
-        results = self._results
-        for finals, observations in zip(results.finals, results.observations):
+        for finals, observations in self._final_pairs:
             if len(ended) <= _FEW:
                 for row in ended:
                     finals[row] = observations[row]
@@ -211,14 +248,14 @@ class Shard:
                 index = np.array(ended)
                 finals[index] = observations.take(index, 0)
 
-    def _reset_as_planned(
+    def _planned_resets(
         self, ended: list[int], lost: list[int], rows: Array | None, next_episodes: Array
-    ) -> Infos | None:
+    ) -> tuple[list[int], list[int]]:
+        """The rows that have a next episode, and its seed."""
         over = np.setdiff1d(ended, lost).astype(np.intp) if lost else np.array(ended)
         plans = next_episodes.take(over if rows is None else rows.searchsorted(over), 0)
         goes_on = self._results.steps[over] < plans[:, BOUND]
-        due = over[goes_on].tolist()
-        return self._reset(due, plans[goes_on, SEED].tolist()) if due else None
+        return over[goes_on].tolist(), plans[goes_on, SEED].tolist()
 
     # Resetting
 
@@ -262,23 +299,25 @@ class Shard:
     def describe(self) -> Description:
         return self._description
 
-    def attach(
-        self, place: Results | Place, observations: Layout, actions: Layout, key: int | None
-    ) -> None:
+    def attach(self, place: Place, observations: Layout, actions: Layout, key: int | None) -> None:
         """Take a place in the buffers. With `key`, each env's first reset is seeded from it."""
-        if isinstance(place, Results):  # in the engine's own process
-            self._results = place
-        elif place.region is None:
-            self._results = Results(observations, self._size)
+        self._share = place.share
+        if isinstance(place.memory, Buffers):
+            self._buffers = place.memory
         else:
-            buffers = Buffers(observations, actions, place.total_rows, place.region.buffer)
-            self._results = buffers.results.part(place.share)
-            self._inputs = buffers.inputs
-            self._rows = slice(place.share.start, place.share.stop)
-            self._info_area = buffers.info_area(place.shard, place.share)
-        self._carries = isinstance(place, Place) and bool(self._results.carried)
-        self._steps: Any = self._results.steps.data
-        self._seconds: Any = self._results.seconds.data
+            self._buffers = Buffers(observations, actions, place.rows, place.memory)
+        self._results = results = self._buffers.results.part(place.share)
+        self._carries = self._buffers is not place.memory and bool(results.carried)
+        self._timed_steps = place.timed_steps
+        # Memoryviews, which take numbers and bytes several times quicker than arrays do.
+        self._steps: Any = results.steps.data
+        self._flags: list[Any] = [
+            results.terminated.data,
+            results.truncated.data,
+            results.done.data,
+        ]
+        self._no_flags = np.zeros(self._size, bool).data
+        self._final_pairs = list(zip(results.finals, results.observations))
         self.envs.attach(self._results, observations, actions)
         if key is not None:
             seeds = (seeding.env_seed(seeding.child(key, index)) for index in self.envs.share)
@@ -290,7 +329,7 @@ class Shard:
         for array, observations in zip(results.observations, last.observations):
             array[...] = observations
         results.terminated[...] = False
-        results.truncated[...] = last.done
+        results.truncated[...] = results.done[...] = last.done
         results.steps[...] = last.steps
         self._flags_set = True
         self._lost = set(range(self._size))

@@ -11,7 +11,7 @@ import numpy as np
 from vecexec._base import checks, pickling, seeding, trees
 from vecexec._base.heartbeat import BEATS, HEARTBEAT
 from vecexec._base.trees import Array
-from vecexec._data.infos import DictCollector, InfoCollector, Infos
+from vecexec._data.infos import DictPacker, InfoPacker, Infos
 from vecexec._data.layout import Layout, Unusable
 from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
@@ -20,6 +20,8 @@ from vecexec._engine.envs import Envs, check_shapes, shapes
 from vecexec._engine.messages import Description, Edit
 from vecexec._engine.row_writer import RowWriter, as_reward, quickest_writer
 from vecexec.errors import USER_ERRORS
+
+_ALL = slice(None)
 
 
 def _spaces(env: Any) -> tuple[Any, Any]:
@@ -46,13 +48,13 @@ class SingleEnvs(Envs):
         # The hot loop of the library: names are local, and rare cases cost a branch.
         chosen = self._all if rows is None else rows.tolist()
         slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
-        each_action = actions[0] if self.actions.simple else self.actions.rows(actions)
-        collector = self._dict_collector if raw_infos else self._step_collector
+        each_action = actions[0] if self._simple_actions else self.actions.rows(actions)
+        packer = self._dict_packer if raw_infos else self._step_packer
         streams, rewards = self.streams, self._rewards
         heartbeat, ticks = HEARTBEAT.cells, HEARTBEAT.ticks
-        ended = []
-        any_infos = False
-        streams.expect("step")
+        ended, infos = [], {}
+        if streams.armed_for != "step":
+            streams.expect("step")
         try:
             for slot, action in zip(slots, each_action):
                 heartbeat[BEATS] = next(ticks)
@@ -61,7 +63,7 @@ class SingleEnvs(Envs):
                     streams.install(row)
                 observation, reward, terminated, truncated, info = slot.env.step(action)
                 try:
-                    slot.writer[:] = observation
+                    slot.writer[_ALL] = observation
                     rewards[row] = reward
                 except Exception:
                     self._convert(slot, observation)
@@ -69,24 +71,20 @@ class SingleEnvs(Envs):
                 if terminated or truncated:
                     self._terminated[row] = terminated
                     self._truncated[row] = truncated
+                    self._done[row] = True
                     ended.append(row)
                 if info:
-                    if not any_infos:
-                        collector.clear()  # of what a failed call left in it
-                        any_infos = True
-                    collector.add(row, info)
+                    infos[row] = packer.pack(info)
         except USER_ERRORS as error:
             raise self.blame(streams.row, "step", error) from error
-        return collector.finish(chosen) if any_infos else None, ended
+        return packer.finish(infos, chosen) if infos else None, ended
 
     def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
-        streams, collector = self.streams, self._reset_collector
-        heartbeat, ticks = HEARTBEAT.cells, HEARTBEAT.ticks
-        any_infos = False
+        streams, infos = self.streams, {}
         streams.expect("reset")
         try:
             for row, seed, given in zip(rows, seeds, options):
-                heartbeat[BEATS] = next(ticks)
+                HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
                 streams.row = row
                 if seed is not None:
                     streams.reseed(row, seed)
@@ -98,17 +96,14 @@ class SingleEnvs(Envs):
                     raise Unusable(f"expected (observation, info), got {checks.shown(result)}")
                 observation, info = result
                 try:
-                    slot.writer[:] = observation
+                    slot.writer[_ALL] = observation
                 except Exception:
                     self._convert(slot, observation)
                 if info:
-                    if not any_infos:
-                        collector.clear()
-                        any_infos = True
-                    collector.add(row, info)
+                    infos[row] = self._reset_packer.pack(info)
         except USER_ERRORS as error:
             raise self.blame(streams.row, "reset", error) from error
-        return collector.finish(rows) if any_infos else None
+        return self._reset_packer.finish(infos, rows) if infos else None
 
     def _convert(self, slot: _Slot, observation: Any) -> None:
         """Store an observation the slow way, which explains what it cannot convert."""
@@ -161,14 +156,16 @@ class SingleEnvs(Envs):
         self._rewards: Any = results.rewards.data
         self._terminated: Any = results.terminated.data
         self._truncated: Any = results.truncated.data
+        self._done: Any = results.done.data
+        self._simple_actions = actions.simple
         self._all = list(range(len(self.envs)))
         self._slots = [
             _Slot(row, self._hooks.adapt(env), quickest_writer(observations, results, row))
             for row, env in enumerate(self.envs)
         ]
-        self._step_collector = InfoCollector()
-        self._reset_collector = InfoCollector()
-        self._dict_collector = DictCollector()
+        self._step_packer = InfoPacker()
+        self._reset_packer = InfoPacker()
+        self._dict_packer = DictPacker()
         self.streams.be_lazy()
 
     def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 _HEADER = struct.Struct("=QQ")  # number, length
-_HEADER_SIZE = _HEADER.size
+_HEADER_SIZE, _pack_header, _unpack_header = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
 _READ_SIZE = 1 << 16
 _ATOMIC = select.PIPE_BUF  # a write of up to so many bytes happens whole or not at all
 
@@ -37,25 +37,26 @@ def _writes(descriptor: int, outbox: bytearray) -> Iterator[None]:
 class Channel:
     """One end of a connection. Whenever Ctrl-C strikes, no byte is lost or sent twice."""
 
-    def __init__(self, reader: int, writer: int) -> None:
+    def __init__(self, reader: int, writer: int, stuck: Callable[[], None] | None = None) -> None:
+        """`stuck` takes the place of `flush` for a message that cannot be written at once."""
         self.reader = reader
         self.writer = writer
         self.inbox = bytearray()  # what has come of the next messages
         self.outbox = bytearray()  # what the pipe has not taken yet
+        self._stuck = stuck or self.flush
         self._reads = _reads(reader, self.inbox)
         self._writes = _writes(writer, self.outbox)
 
     def send(self, number: int, message: bytes) -> None:
-        """If the pipe is full and does not block, the rest waits in `outbox` for `flush`."""
-        frame = _HEADER.pack(number, len(message)) + message
+        frame = _pack_header(number, len(message)) + message
         if len(frame) <= _ATOMIC and not self.outbox:
             try:
                 os.write(self.writer, frame)
                 return
-            except BlockingIOError:
+            except (BlockingIOError, BrokenPipeError):
                 pass
         self.outbox += frame
-        self.flush()
+        self._stuck()
 
     def flush(self) -> None:
         """Write as much as the pipe takes."""
@@ -66,15 +67,19 @@ class Channel:
     def receive(self, deliver: Deliver, read: bool = True) -> bool:
         """Read once and hand on the whole messages. Return whether any bytes came.
 
+        If none did although a `Poller` said so, the other end has hung up.
         After Ctrl-C, `deliver` may see a message a second time.
         """
         inbox = self.inbox
         before = len(inbox)
-        if read:
-            next(self._reads)
+        try:
+            if read:
+                next(self._reads)
+        except BlockingIOError:
+            return False
         came = len(inbox) > before
         while len(inbox) >= _HEADER_SIZE:
-            number, length = _HEADER.unpack_from(inbox)
+            number, length = _unpack_header(inbox)
             end = _HEADER_SIZE + length
             if len(inbox) < end:
                 break

@@ -115,7 +115,7 @@ class DistributedLoop:
                 busy[member.call("run", (chunk,))] = member
 
         def take(call: Call) -> Recording:
-            (finished,) = supervisor.gather([call])
+            finished: Recording = supervisor.gather([call])[0]
             feed(busy.pop(call))
             return finished
 

@@ -3,8 +3,10 @@
 A request is one of two things:
 
 - A *call*: a pickled `(key, method, args)`. Its reply is a pickled `(error, result)`.
-- A *signal*: `address(key)` and some bytes, for the object's method `answer(bytes)`. If that
-  returns bytes, the reply is `RAW` and those. Otherwise it is as for a call.
+- A *signal*: `address(key)` and some bytes. The object's `handler(bytes)` returns a function that
+  answers it, and that is called again for as long as the same signal comes. The object's `rest()`
+  is called before any other request. An answer of bytes must start with `RAW`, and is the reply
+  as it is. Any other goes as a call's result does.
 """
 
 from __future__ import annotations
@@ -16,13 +18,12 @@ from collections.abc import Callable
 from typing import Any
 
 from vecexec._base import pickling
-from vecexec._base.heartbeat import BEATS, HEARTBEAT
+from vecexec._base.heartbeat import HEARTBEAT
 
 HOST = 0  # the key under which a Host holds itself
 RAW = b"\0"  # no pickle starts like this
 
 _ADDRESS = struct.Struct("=cQ")
-_ADDRESS_SIZE = _ADDRESS.size
 
 
 def address(key: int) -> bytes:
@@ -32,17 +33,19 @@ def address(key: int) -> bytes:
 class Host:
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {HOST: self}
+        # The last request, if it was a signal, and its receiver and handler.
+        self._signal: bytes | bytearray | None = None
+        self._receiver: Any = None
+        self._handler: Callable[[], Any] = self.ping
 
     def serve(self, number: int, message: bytes | bytearray) -> bytes:
         """The reply to a request."""
         HEARTBEAT.request = number
-        HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
         try:
-            kind, key = _ADDRESS.unpack_from(message)
-            if kind == RAW:
-                result = self._objects[key].answer(bytes(message[_ADDRESS_SIZE:]))
+            if message == self._signal or self._turn_to(message):
+                result = self._handler()
                 if type(result) is bytes:
-                    return RAW + result
+                    return result
             else:
                 key, method, args = pickle.loads(message)
                 result = getattr(self._objects[key], method)(*args)
@@ -52,6 +55,24 @@ class Host:
             return pickle.dumps((None, result), pickle.HIGHEST_PROTOCOL)
         except Exception:  # it holds something that came by value
             return pickling.dumps((None, result))
+
+    def _turn_to(self, message: bytes | bytearray) -> bool:
+        """Get ready for another request than the last. Return whether it is a signal."""
+        HEARTBEAT.beat()
+        self._rest()
+        if not message.startswith(RAW):
+            return False
+        _, key = _ADDRESS.unpack_from(message)
+        self._receiver = self._objects[key]
+        self._handler = self._receiver.handler(bytes(message[_ADDRESS.size :]))
+        self._signal = message
+        return True
+
+    def _rest(self) -> None:
+        if self._receiver is not None:
+            self._receiver.rest()
+            self._signal = self._receiver = None
+            self._handler = self.ping
 
     def create(self, key: int, path: list[str], make: Callable[..., Any], *args: Any) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
@@ -66,5 +87,6 @@ class Host:
         """Its answer shows that all earlier requests are over."""
 
     def close(self) -> None:
+        self._rest()
         for key in self._objects.keys() - {HOST}:
             self.drop(key)

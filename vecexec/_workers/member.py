@@ -34,23 +34,22 @@ class LocalCall:
 
 
 class RemoteCall(Request):
-    """A request to a member. It is *open* until the supervisor has handed out its result."""
+    """A request to a member. It is *open* from being sent until its result is handed out.
+
+    After that, a signal may be sent again.
+    """
 
     __slots__ = ("member",)
 
     def __init__(self, member: RemoteMember, message: Any, patience: float) -> None:
+        super().__init__(member.worker, message, patience)
         self.member = member
-        self.worker = member.worker
-        self.message = message
-        self.patience = patience
-        self.reply = None
-        member.open_calls[self] = None
 
     def result(self) -> Any:
         reply = self.reply
         assert reply is not None
         if reply.startswith(host.RAW):
-            return reply[1:]
+            return reply
         error, result = pickling.loads(reply)
         if error is not None:
             raise error
@@ -101,9 +100,9 @@ class RemoteMember:
         open_calls: dict[RemoteCall, None],
     ) -> None:
         self.share = share
-        self.address = host.address(key)
-        self.patience = timeout or 0.0
-        self.open_calls = open_calls  # those of all members of a supervisor, oldest first
+        self._address = host.address(key)
+        self._patience = timeout or 0.0
+        self._open_calls = open_calls  # those of all members of a supervisor, oldest first
         self._transport = transport
         self._place = place
         self._key = key
@@ -123,14 +122,25 @@ class RemoteMember:
             plain: the arguments are built-in types and arrays, for which pickle is quicker.
             start_up: no timeout applies.
         """
-        request = self._key, method, args
-        message = pickle.dumps(request, 5) if plain else pickling.dumps(request)
-        return self.send(message, start_up)
+        return self.send(self._pickle(method, args, plain), start_up)
 
     def send(self, message: Any, start_up: bool = False) -> RemoteCall:
-        call = RemoteCall(self, message, math.inf if start_up else self.patience)
+        call = RemoteCall(self, message, math.inf if start_up else self._patience)
+        self._open_calls[call] = None
         self._transport.send((call,))
         return call
+
+    def _pickle(self, method: str, args: tuple[Any, ...], plain: bool) -> bytes:
+        request = self._key, method, args
+        return pickle.dumps(request, 5) if plain else pickling.dumps(request)
+
+    def request(self, method: str, args: tuple[Any, ...], plain: bool) -> RemoteCall:
+        """A call as `call` makes it, but left for `Supervisor.send`."""
+        return RemoteCall(self, self._pickle(method, args, plain), self._patience)
+
+    def signal(self, signal: bytes) -> RemoteCall:
+        """A signal for the hosted object, for `Supervisor.send`. Nothing is pickled."""
+        return RemoteCall(self, self._address + signal, self._patience)
 
 
 Member = LocalMember | RemoteMember

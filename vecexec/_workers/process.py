@@ -13,7 +13,7 @@ from typing import Any
 from vecexec import _os
 from vecexec._base import checks, heartbeat, machine
 from vecexec._workers.pool import Pool
-from vecexec._workers.transport import Transport, Worker
+from vecexec._workers.transport import Request, Transport, Worker
 from vecexec.errors import WorkerDied
 
 _INTERPRETER_SIZE = 40 << 20
@@ -50,19 +50,12 @@ class ProcessWorker(Worker):
         super().__init__()
         self.process = process
         self.pid = process.pid
-        self.channel = _os.Channel(process.reader, process.writer)
+        self.channel = _os.Channel(process.reader, process.writer, stuck=self.flush)
+        self.transmit = self.channel.send
         self.cells = cells  # of its heartbeat
         self._board = board
         board.owners[process.reader] = self
         board.poller.watch_reader(process.reader)
-
-    def transmit(self, number: int, message: Any) -> None:
-        try:
-            self.channel.send(number, message)
-        except BrokenPipeError:
-            self.hung_up()
-        if self.channel.outbox:
-            self.flush()
 
     def flush(self) -> None:
         """Write what the pipe takes, and have it polled for as long as there is more."""
@@ -171,6 +164,12 @@ class ProcessTransport(Transport):
         environment |= machine.thread_limits(environment)
         process = _os.Process(self._arena.descriptor, index, environment)
         return ProcessWorker(process, cells, self._board)
+
+    def fetch(self, request: Request) -> None:
+        worker: Any = request.worker
+        with self.lock:
+            if worker.fault is None and not self.closed:
+                worker.channel.receive(worker.deliver)
 
     def pump(self, seconds: float) -> bool:
         board = self._board

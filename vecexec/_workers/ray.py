@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from vecexec._base import checks
@@ -53,6 +53,7 @@ class RayWorker(Worker):
         self._ray = ray
         self.actor = ray.remote(concurrency_groups={"probe": 1})(_Actor).options(**options).remote()
         self.replies: dict[Any, int] = {}
+        self.transmit = self._transmit
         self.probe = self._ask()
         self._beats = 0
         self._deadline = time.monotonic() + start_timeout
@@ -68,7 +69,7 @@ class RayWorker(Worker):
         except self._ray.exceptions.RayError as error:
             self.lose(WorkerDied(f"was lost by Ray: {error}"))
 
-    def transmit(self, number: int, message: Any) -> None:
+    def _transmit(self, number: int, message: Any) -> None:
         self.replies[self.actor.serve.remote(number, message)] = number
 
     def cancel(self, number: int) -> None:
@@ -157,9 +158,12 @@ class RayTransport(Transport):
             self.closed = "has lost its Ray, which was shut down"
         super().check_open()
 
-    def send(self, requests: Sequence[Request]) -> None:
+    def send(self, requests: Iterable[Request]) -> None:
         self.check_open()
         super().send(requests)
+
+    def fetch(self, request: Request) -> None:
+        """Ray has nothing quicker than `wait`."""
 
     def launch(self, index: int) -> Worker:
         return RayWorker(self._ray, self._options, self._start_timeout)

@@ -10,13 +10,13 @@ import pickle
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from vecexec import _os
 from vecexec._base import checks, pickling
 from vecexec._workers.host import HOST
-from vecexec._workers.member import Call, LocalMember, Member, RemoteCall, RemoteMember
+from vecexec._workers.member import Call, LocalCall, LocalMember, Member, RemoteCall, RemoteMember
 from vecexec._workers.pool import Pool, Workers, count_processes, transport_of
 from vecexec._workers.process import ProcessTransport
 from vecexec._workers.transport import TICK, Request, Transport, Worker
@@ -96,7 +96,7 @@ class Supervisor:
         self.closed = False
         # Whether the user's current call has had a restart, after which it goes on.
         self.restarted = False
-        self._restarts_spent = 0
+        self.restarts_spent = 0
         self._setting_up = False
         self._open_calls: dict[RemoteCall, None] = {}
         self._set_up = weakref.WeakMethod(set_up)  # so that a dropped owner is closed at once
@@ -172,13 +172,10 @@ class Supervisor:
             calls.append(member.send(message, start_up=True))
         return self.gather(calls)
 
-    def signal(self, members: Iterable[RemoteMember], signal: bytes) -> list[RemoteCall]:
-        """Start `answer(signal)` on each member. Nothing is pickled."""
-        calls = []
-        for member in members:
-            calls.append(RemoteCall(member, member.address + signal, member.patience))
+    def send(self, calls: dict[RemoteCall, None]) -> None:
+        """Send signals and requests that the members have made ready."""
+        self._open_calls.update(calls)
         self._transport.send(calls)
-        return calls
 
     def flush(self) -> None:
         """Return when the workers have our requests whole, and can go on without us."""
@@ -187,25 +184,31 @@ class Supervisor:
                 while call.worker in self._transport.backlog and not call.over:
                     self._transport.wait((call,), self.timeout)
 
-    def gather(self, calls: Sequence[Call]) -> list[Any]:
+    def gather(self, calls: Collection[Call]) -> list[Any]:
         """Results in order, so that of several errors the same is raised on every layout."""
-        if self._open_calls and self._transport.backlog:
-            self.flush()
-        results: list[Any] = []
-        while len(results) < len(calls):
-            call = calls[len(results)]
-            if call.reply is not None:
-                results.append(call.result())
-                continue
-            news = self._transport.wait((call,), self.timeout)
-            if call.reply is None and (not news or call.worker.fault is not None):
-                if self._look_after(calls, TICK):
-                    results.clear()  # a member was replaced, and answers all of its calls anew
-        for call in calls if self._open_calls else ():
+        results = []
+        for call in calls:
+            if call.reply is None:
+                self._transport.fetch(call)
+                if call.reply is None and self._await(call, calls):
+                    return self.gather(calls)  # a new member answers all of its calls anew
+            elif type(call) is LocalCall:
+                self.flush()
+            results.append(call.result())
+        for call in calls:
             self._open_calls.pop(call, None)  # type: ignore[arg-type]
         return results
 
-    def poll(self, calls: Sequence[Call], block: bool) -> list[Call]:
+    def _await(self, call: RemoteCall, others: Collection[Call]) -> bool:
+        """Wait until `call` is answered. Return whether a member was replaced meanwhile."""
+        replaced = False
+        while call.reply is None:
+            news = self._transport.wait((call,), self.timeout)
+            if call.reply is None and (not news or call.worker.fault is not None):
+                replaced |= self._look_after(others, TICK)
+        return replaced
+
+    def poll(self, calls: Collection[Call], block: bool) -> list[Call]:
         """Wait briefly, or not at all, and return the calls that `gather` need not wait for."""
         self._look_after(calls, TICK if block else 0.0)
         return [call for call in calls if call.reply is not None]
@@ -213,7 +216,7 @@ class Supervisor:
     def abandon(self) -> None:
         """Tell the workers that the open calls are no longer wanted."""
         for call in tuple(self._open_calls):
-            if hasattr(call, "number") and not call.over and not self._transport.closed:
+            if not call.over and not self._transport.closed:
                 call.patience = 0.0
                 call.worker.cancel(call.number)
 
@@ -227,7 +230,7 @@ class Supervisor:
         if self.closed:
             self.check_open()
         if not self.restarted:
-            self._restarts_spent = 0
+            self.restarts_spent = 0
         self.restarted = False
         if self._open_calls and not keep_calls:
             self._settle()
@@ -254,7 +257,7 @@ class Supervisor:
                 log.warning("Replacing a worker. %s", self._note_loss(member))
         self._open_calls.clear()
 
-    def _look_after(self, calls: Sequence[Call], seconds: float) -> bool:
+    def _look_after(self, calls: Collection[Call], seconds: float) -> bool:
         """Wait for news of `calls`, and deal with lost workers. Return whether there were any."""
         waiting = [call for call in calls if isinstance(call, RemoteCall) and call.reply is None]
         if waiting:
@@ -279,7 +282,6 @@ class Supervisor:
         again = [call for call in wanted if call.member is member]
         for call in again:
             call.worker = member.worker
-            call.reply = None
         self._transport.send(again)
 
     def _revive(self) -> None:
@@ -305,8 +307,8 @@ class Supervisor:
         return fault
 
     def _spend_restart(self, fault: WorkerLost) -> None:
-        self.restarted = self._restarts_spent < self.restarts
+        self.restarted = self.restarts_spent < self.restarts
         if not self.restarted:
             raise fault
-        self._restarts_spent += 1
-        log.warning("Restart %d of %d. %s", self._restarts_spent, self.restarts, fault)
+        self.restarts_spent += 1
+        log.warning("Restart %d of %d. %s", self.restarts_spent, self.restarts, fault)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import abc
 import collections
+import contextlib
 import itertools
 import pickle
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from vecexec import _os
@@ -30,12 +31,11 @@ class Request:
 
     __slots__ = ("message", "number", "patience", "reply", "worker")
 
-    number: int  # given when it is sent
-
     def __init__(self, worker: Worker, message: Any, patience: float = 0.0) -> None:
         self.worker = worker
         self.message = message
         self.patience = patience
+        self.number = 0  # given when it is sent
         self.reply: bytes | bytearray | None = None
 
     @property
@@ -46,6 +46,9 @@ class Request:
 class Worker(abc.ABC):
     """One process, which answers numbered requests in order. Once lost, it stays lost."""
 
+    # Starts a request on its way, given its number and message. It does not block.
+    transmit: Callable[[int, Any], None]
+
     def __init__(self) -> None:
         self.pid: int | None = None
         self.fault: WorkerLost | None = None
@@ -53,10 +56,6 @@ class Worker(abc.ABC):
         self._last_sign: object = None
         self._quiet_since = 0.0
         self._overdue = False
-
-    @abc.abstractmethod
-    def transmit(self, number: int, message: Any) -> None:
-        """Start a request on its way, without blocking."""
 
     @abc.abstractmethod
     def cancel(self, number: int) -> None:
@@ -81,11 +80,11 @@ class Worker(abc.ABC):
     def deliver(self, number: int, reply: bytes | bytearray) -> None:
         """Safe to repeat. Also forgets earlier requests, which Ctrl-C kept from being sent."""
         pending = self.pending
-        while number in pending:
-            first = next(iter(pending))
-            if first == number:
-                pending[number].reply = reply
-            del pending[first]
+        if number in pending:
+            pending[number].reply = reply
+            while len(pending) > 1 and (first := next(iter(pending))) != number:
+                del pending[first]
+            del pending[number]
 
     def lose(self, fault: WorkerLost) -> None:
         self.fault = self.fault or fault
@@ -161,21 +160,22 @@ class Transport(abc.ABC):
                 worker = self.workers[index] = self.launch(index)
             return worker
 
-    def send(self, requests: Sequence[Request]) -> None:
+    def send(self, requests: Iterable[Request]) -> None:
         with self.lock:
-            if self.closed:
+            if self.closed or self._orphans:
                 self.check_open()
-            if self._orphans:
                 requests = [*self._orphan_requests(), *requests]
-            self._transmit(requests)
+            for request in requests:
+                request.reply = None
+                number = request.number = next(self._numbers)
+                worker = request.worker
+                if worker.fault is None:
+                    worker.pending[number] = request
+                    worker.transmit(number, request.message)
 
-    def _transmit(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            number = request.number = next(self._numbers)
-            worker = request.worker
-            if worker.fault is None:
-                worker.pending[number] = request
-                worker.transmit(number, request.message)
+    @abc.abstractmethod
+    def fetch(self, request: Request) -> None:
+        """Take the reply if it has come, where that is quicker than `wait`. It is only a try."""
 
     def wait(
         self, requests: Sequence[Request], timeout: float | None, seconds: float = TICK
@@ -206,10 +206,11 @@ class Transport(abc.ABC):
             return []  # the next `send` does it
         try:
             requests = self._orphan_requests()
-            self._transmit(requests)
-            return requests
         finally:
             self.lock.release()
+        with contextlib.suppress(StateError):  # it was closed meanwhile, with all that it held
+            self.send(requests)
+        return requests
 
     def _orphan_requests(self) -> list[Request]:
         requests = []

@@ -1,0 +1,176 @@
+"""One step on its way: how it reaches the shards, and how their answers become a `Step`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._base import trees
+from vecexec._base.trees import Array
+from vecexec._data.infos import Infos
+from vecexec._engine.buffers import ACTION_DTYPES, Buffers, InfoTable
+from vecexec._engine.messages import (
+    EVENTFUL,
+    INFOS,
+    NEXT_STEP,
+    RESET_INFOS,
+    SAME_STEP,
+    Answer,
+    Report,
+    Rule,
+    Signal,
+)
+from vecexec._engine.seating import Part, Seating, join_infos
+from vecexec._engine.step import Step
+from vecexec._workers.member import LocalMember, RemoteCall
+
+_copy = np.ndarray.copy
+
+
+class Flight:
+    """A step of the ascending `rows`, with a part for each shard that has some of them.
+
+    Code that runs once per step finds the caches cold, as the envs have run in between, and each
+    line of it costs microseconds. So whatever does not depend on the actions' values is worked out
+    here, once. A flight that is `reusable` serves the next step too, if that is of the same kind.
+
+    Attributes:
+        inputs: the arrays that the inputs go into, at the index `where`.
+        local: runs the part in this process, if there is one, which is then the first.
+        remote: a call for each of the other parts.
+    """
+
+    def __init__(self, buffers: Buffers, rule: Rule, rows: Array, parts: list[Part]) -> None:
+        self.rule = rule
+        self.rows = rows
+        self.parts = parts
+        self.whole = len(rows) == len(buffers.results.rewards)
+        self.where: Any = ... if self.whole else rows
+        self.inputs: list[Array] = []
+        self.local: Callable[[], Answer] | None = None
+        self.remote: dict[RemoteCall, None] = {}
+        self.raw_infos = False
+        self.reusable = False
+        self.repeatable = False  # it is of all envs, whose actions are one array
+        self.reported = False  # some shard had more to say of its last step than a few bits
+        self.kind: tuple[Any, ...] = ()  # what the engine tells it from other steps by
+        self._buffers = buffers
+        self._results = buffers.results
+
+    def route(self, seating: Seating, inputs: list[Array], numeric: bool) -> None:
+        """Decide how each shard gets its order. `numeric`: whether the action space is."""
+        buffers, raw_infos = self._buffers, self.raw_infos
+        dtypes = tuple(ACTION_DTYPES.get(array.dtype, "") for array in inputs)
+        regular = numeric and all(dtypes)
+        forms = buffers.infos.agreed.number, buffers.reset_infos.agreed.number
+        self.inputs = buffers.inputs.arrays(dtypes) if regular else []
+        self.reusable = regular
+        for part in self.parts:
+            member, signal = part.member, Signal(self.rule, raw_infos, forms, dtypes, part.own_rows)
+            if regular and isinstance(member, LocalMember):
+                self.local = member.hosted.prepare(signal)
+            elif regular and seating.shared and not isinstance(member, LocalMember):
+                self.remote[member.signal(signal.encode())] = None
+            else:  # it gets a copy of its inputs
+                self.reusable = False
+                copies = [trees.snapshot(array[part.span]) for array in inputs]
+                args = self.rule, raw_infos, part.own_rows, copies
+                if isinstance(member, LocalMember):
+                    self.local = functools.partial(member.hosted.step, *args)
+                else:
+                    self.remote[member.request("step", args, plain=numeric)] = None
+
+    def read(self, answers: Sequence[Any]) -> Step:
+        """Copy out what the shards have left. `answers` has one for each part."""
+        results, rows = self._results, self.rows
+        some_bits, common_bits, reported = 0, INFOS, False
+        for answer in answers:
+            if type(answer) is Report:
+                reported = True
+                some_bits |= answer.bits
+            else:
+                some_bits |= answer[1]
+                common_bits &= answer[1]
+        self.reported = reported
+        if reported:
+            self._accept(answers)
+
+        step = Step()
+        step.rows = rows
+        if self.whole:
+            step.observations = [*map(_copy, results.observations)]
+            step.rewards = results.rewards.copy()
+            step.terminated = results.terminated.copy()
+            step.truncated = results.truncated.copy()
+        else:
+            step.observations = [array.take(rows, 0) for array in results.observations]
+            step.rewards = results.rewards[rows]
+            step.terminated = results.terminated[rows]
+            step.truncated = results.truncated[rows]
+
+        if some_bits & EVENTFUL:
+            step.done = results.done.copy() if self.whole else results.done[rows]
+            step.ended = step.reset = ended = step.done.nonzero()[0]
+            step.finals = finals = []
+            for array in results.finals:
+                finals.append(array.take(ended if self.whole else rows[ended], 0))
+            if self.rule is not SAME_STEP:
+                step.reset = (results.steps[self.where] == 0).nonzero()[0]
+
+        if common_bits and not reported and not (self.rule is NEXT_STEP and len(step.reset)):
+            step.infos = self._buffers.infos.read(rows)  # the usual case, if there are infos
+        elif reported or some_bits & INFOS:
+            step.infos = self._step_infos(step, answers)
+        if reported or some_bits & RESET_INFOS:
+            step.reset_infos = self._reset_infos(step, answers)
+        return step
+
+    def _accept(self, answers: Sequence[Any]) -> None:
+        for part, answer in zip(self.parts, answers):
+            if type(answer) is Report and answer.carried:
+                part.results.accept(part.own_rows, answer.carried)
+
+    def _step_infos(self, step: Step, answers: Sequence[Any]) -> Infos | None:
+        """This also finds the lost episodes."""
+        lost = [
+            part.member.share[row]
+            for part, answer in zip(self.parts, answers)
+            if type(answer) is Report
+            for row in answer.lost
+        ]
+        moved = None
+        if lost or (self.rule is NEXT_STEP and len(step.reset)):
+            step.lost = step.rows.searchsorted(sorted(lost))
+            moved = np.ones(len(self._results.rewards), bool)
+            moved[lost] = False
+            if self.rule is NEXT_STEP:
+                moved[step.rows[step.reset]] = False
+        return self._join(answers, INFOS, self._buffers.infos, moved, step.rows)
+
+    def _reset_infos(self, step: Step, answers: Sequence[Any]) -> Infos | None:
+        if not len(step.reset):
+            return None
+        rows = step.rows[step.reset]
+        was_reset = np.zeros(len(self._results.rewards), bool)
+        was_reset[rows] = True
+        return self._join(answers, RESET_INFOS, self._buffers.reset_infos, was_reset, rows)
+
+    def _join(
+        self, answers: Sequence[Any], bit: int, table: InfoTable, called: Array | None, rows: Array
+    ) -> Infos | None:
+        """The infos of `rows`, of the kind that `bit` stands for.
+
+        Each shard has them for its envs that the mask `called` selects, or for all with None.
+        """
+        pieces: list[tuple[Array, Infos]] = []
+        for part, answer in zip(self.parts, answers):
+            bits, infos = answer[1], None
+            if type(answer) is Report:
+                bits, infos = answer.bits, answer.infos if bit == INFOS else answer.reset_infos
+            if bits & bit or infos is not None:
+                some = part.rows if called is None else part.rows[called[part.rows]]
+                pieces.append((some, table.read(some) if infos is None else infos))
+        return join_infos(pieces, rows) if pieces else None
