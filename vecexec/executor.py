@@ -121,16 +121,17 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> Batch:
         engine = self._engine
         with engine.lock:
-            if not engine.repeat(actions):
+            step = engine.step_again(actions)
+            if step is None:
                 face.send(engine, actions, self._rule)
-            return self._batch(engine.receive())
+                step = engine.receive()
+        return self._batch(step)
 
     def step_async(self, actions: Any) -> None:
         """Start a step in the workers, and return."""
         engine = self._engine
         with engine.lock:
-            if not engine.repeat(actions):
-                face.send(engine, actions, self._rule)
+            face.send(engine, actions, self._rule)
             self._used_send = False
 
     def step_wait(self) -> Batch:

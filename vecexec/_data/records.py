@@ -20,30 +20,32 @@ from vecexec._data.table import NODE, OBJECT, Key, Table
 
 MAX_RECORD = 4096  # bytes. Larger rows gain nothing from being packed.
 
-
-# Of one key: its field, its kind, the path of its dict, its name and its mask's in there, and how
-# many keys with objects come before it.
-_Entry = tuple[str, str, tuple[str, ...], str, str, int]
+# The kinds of a form's keys are those of a table's, but with these two in the place of OBJECT.
+TEXT, NONE = "text", "none"
+TEXT_BYTES = 48  # of UTF-8, padded with zeros
 
 
 class Form:
-    """What a record holds: a field for each of `keys`, where a dict comes before its entries.
+    """What a record holds: `keys`, where a dict comes before its entries.
 
-    Dicts and objects have a field of one unused byte. There is one `Form` per description, so
-    compare them with `is`. Where that fails for two equal ones, only time is lost.
+    The `i`-th has the field `f{i}` of `dtype`, unless it is a dict or None. There is one `Form` per
+    description, so compare them with `is`. Where that fails for two equal ones, only time is lost.
     """
 
     def __init__(self, description: bytes) -> None:
         self.description = description
         self.keys: tuple[Key, ...] = ast.literal_eval(description.decode())
-        self.objects = 0  # per row
-        self.entries: list[_Entry] = []
-        fields = []
-        for i, (path, kind, shape) in enumerate(self.keys):
-            fields.append((f"f{i}", "?" if kind in (NODE, OBJECT) else kind, shape))
-            self.entries.append((f"f{i}", kind, path[:-1], path[-1], f"_{path[-1]}", self.objects))
-            self.objects += kind == OBJECT
-        self.dtype = np.dtype(fields)
+        fields = [
+            (f"f{i}", f"S{TEXT_BYTES}" if kind == TEXT else kind, shape)
+            for i, (_, kind, shape) in enumerate(self.keys)
+            if kind not in (NODE, NONE)
+        ]
+        self.dtype = np.dtype(fields or [("unused", "u1", ())])
+        # Of each key: its field, its kind, the path of its dict, and its name and its mask's there.
+        self.entries = [
+            (f"f{i}", kind, path[:-1], path[-1], f"_{path[-1]}")
+            for i, (path, kind, _) in enumerate(self.keys)
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return described, (self.description,)
@@ -66,18 +68,17 @@ def is_plain_name(name: object) -> bool:
 
 
 class Records:
-    """`size` rows of one form. `objects` has the values that are not numbers, row after row."""
+    """`size` rows of one form."""
 
-    __slots__ = ("data", "form", "objects", "size")
+    __slots__ = ("data", "form", "size")
 
-    def __init__(self, form: Form, size: int, data: Any, objects: list[Any]) -> None:
+    def __init__(self, form: Form, size: int, data: bytes | bytearray) -> None:
         self.form = form
         self.size = size
         self.data = data
-        self.objects = objects
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Records, (self.form, self.size, self.data, self.objects)
+        return Records, (self.form, self.size, self.data)
 
     @staticmethod
     def of_batch(batch: Mapping[Any, Any], size: int) -> Records | None:
@@ -94,22 +95,24 @@ class Records:
         rows = np.ndarray(size, form.dtype, data)
         for entry, array in zip(form.entries, batch.values()):
             rows[entry[0]] = array
-        return Records(form, size, data, [])
-
-    def _objects(self, index: int) -> list[Any]:
-        """The values of the `index`-th key among those that hold objects."""
-        return self.objects[index :: self.form.objects]
+        return Records(form, size, data)
 
     def table(self) -> Table:
         table = Table(self.size)
         rows = np.ndarray(self.size, self.form.dtype, self.data)
-        for key, (field, kind, _, _, _, index) in zip(self.form.keys, self.form.entries):
-            values: Any = bytearray()
-            if kind == OBJECT:
-                values = self._objects(index)
-            elif kind != NODE:
-                values += rows[field].tobytes()
-            table.columns[key] = bytearray(b"\1" * self.size), values
+        for (path, kind, shape), (field, *_) in zip(self.form.keys, self.form.entries):
+            present = bytearray(b"\1" * self.size)
+            if kind == NODE:
+                table.columns[path, NODE, ()] = present, bytearray()
+            elif kind == TEXT:
+                table.columns[path, OBJECT, ()] = (
+                    present,
+                    [*map(bytes.decode, rows[field].tolist())],
+                )
+            elif kind == NONE:
+                table.columns[path, OBJECT, ()] = present, [None] * self.size
+            else:
+                table.columns[path, kind, shape] = present, bytearray(rows[field].tobytes())
         return table
 
     def build(self, all_masks: bool = False) -> dict[Any, Any]:
@@ -117,12 +120,14 @@ class Records:
         rows = np.ndarray(self.size, self.form.dtype, self.data)
         everywhere = _all_true(self.size)
         dicts: dict[Any, dict[Any, Any]] = {(): {}}
-        for field, kind, where, name, mask_name, index in self.form.entries:
+        for field, kind, where, name, mask_name in self.form.entries:
             parent = dicts[where]
             if kind == NODE:
                 parent[name] = dicts[(*where, name)] = {}
-            elif kind == OBJECT:
-                parent[name] = trees.objects(self._objects(index), self.size)
+            elif kind == TEXT:
+                parent[name] = trees.objects(map(bytes.decode, rows[field].tolist()), self.size)
+            elif kind == NONE:
+                parent[name] = np.empty(self.size, object)
             else:
                 parent[name] = rows[field].copy()
             if all_masks:

@@ -12,7 +12,8 @@ from vecexec._base.heartbeat import BEATS, HEARTBEAT
 from vecexec._base.trees import Array
 from vecexec._data import infos as info_tools
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Unusable
+from vecexec._data.layout import Layout, Unusable
+from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, shapes
 from vecexec._engine.messages import Description, Edit
 from vecexec._engine.source import build_batched
@@ -76,15 +77,21 @@ class BatchedRows(Envs):
         try:  # as `calling` does, without the cost of a generator
             self.streams.install(0)
             observations, rewards, terminated, truncated, infos = self.envs[0].step(
-                self._all if rows is None else rows.copy(), self.actions.batch(actions)
+                self._all if rows is None else rows.copy(),
+                actions[0] if self.actions.plain else self.actions.batch(actions),
             )
             HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
-            results.rewards[where] = _vector("rewards", rewards, size)
-            terminated = _vector("terminated", terminated, size)
-            truncated = _vector("truncated", truncated, size)
+            if not (
+                type(rewards) is type(terminated) is type(truncated) is np.ndarray
+                and rewards.shape == terminated.shape == truncated.shape == (size,)
+            ):
+                rewards = _vector("rewards", rewards, size)
+                terminated = _vector("terminated", terminated, size)
+                truncated = _vector("truncated", truncated, size)
+            results.rewards[where] = rewards
             self._store(where, size, observations)
             infos = _infos(infos, size) if infos else None
-            if not (np.count_nonzero(terminated) or np.count_nonzero(truncated)):
+            if terminated.tobytes() == truncated.tobytes() == bytes(size):  # as `not any`, quicker
                 return infos, []
             results.terminated[where] = terminated
             results.truncated[where] = truncated
@@ -96,6 +103,16 @@ class BatchedRows(Envs):
         return infos, (ended if rows is None else rows[ended]).tolist()
 
     def _store(self, where: Any, size: int, observations: Any) -> None:
-        for leaf, array in zip(self.observations.leaves, self.results.observations):
+        layout, arrays = self.observations, self.results.observations
+        if layout.plain and type(observations) is np.ndarray:
+            (array,) = arrays
+            if observations.dtype == array.dtype and observations.shape == (size, *self._row_shape):
+                array[where] = observations
+                return
+        for leaf, array in zip(layout.leaves, arrays):
             value = leaf.find(observations, "the observation") if leaf.path else observations
             array[where] = leaf.observed(value, (size,))
+
+    def attach(self, results: Results, observations: Layout, actions: Layout) -> None:
+        super().attach(results, observations, actions)
+        self._row_shape = observations.leaves[0].row_shape

@@ -178,7 +178,7 @@ class InfoTable:
 
     def agree(self, form: Form) -> bool:
         """Return whether the form has changed. No step that uses the old one may be in flight."""
-        if form is self.agreed.form or form.objects:
+        if form is self.agreed.form:
             return False
         number = self.agreed.number + 1
         header = b"%d %b" % (number, form.description)
@@ -207,7 +207,7 @@ class InfoTable:
         _, form, records = self.agreed
         assert form is not None
         some = records if len(rows) == self._rows else records.take(rows, 0)
-        return Records(form, len(rows), some.tobytes(), [])
+        return Records(form, len(rows), some.tobytes())
 
 
 class Buffers:

@@ -75,7 +75,7 @@ class Engine:
         self._needs_reset: Array | None = np.ones(self.size, bool)  # None when no env does
         self._flights: list[Flight] = []  # those that have been sent and not received
         self._spare: Flight | None = None  # the last one received, if it can be used again
-        self._steady: Flight | None = None  # the same, if `repeat` may use it without any check
+        self._steady: Flight | None = None  # the same, if `step_again` may use it
         self._before: Snapshot | None = None  # the envs in flight as they were, if anyone may ask
 
         self.supervisor.start()
@@ -118,42 +118,22 @@ class Engine:
         kind = (rule, raw_infos, *map(_dtype_of, inputs))
         if flight is None or flight.rows is not rows or flight.kind != kind:
             flight = Flight(seating.buffers, rule, rows, seating.split(rows))
-            flight.raw_infos = raw_infos
-            flight.route(seating, inputs, self.actions.numeric)
+            flight.route(seating, inputs, raw_infos, self.actions.numeric)
             flight.kind = kind
-            flight.repeatable = flight.whole and len(inputs) == 1 and self.actions.simple
+            flight.repeatable = flight.whole and self.actions.simple and not raw_infos
         for array, values in zip(flight.inputs, inputs):
             array[flight.where] = values
-        self._launch(flight)
-        self.supervisor.flush()
-        if self._stopwatch is not None:
-            self._stopwatch.pause()
-
-    def repeat(self, actions: Any, raw_infos: bool = False) -> bool:
-        """`begin`, all checks and `send` in one, for a step of all envs just like the last.
-
-        That is so if nothing has happened since that one, and the actions are an array of the same
-        shape and dtype. Otherwise this does nothing, and returns False.
-        """
-        flight = self._steady
-        if flight is None or type(actions) is not np.ndarray or flight.raw_infos is not raw_infos:
-            return False
-        array = flight.inputs[0]
-        if actions.dtype is not array.dtype or actions.shape != array.shape:
-            return False
-        array[...] = actions
-        self._launch(flight)
-        return True
-
-    def _launch(self, flight: Flight) -> None:
         if self._before is not None:
             self._remember(self._before, flight.where)
         self._steady = None
         self._interrupted = True
         if flight.remote:
             self.supervisor.send(flight.remote)
+            self.supervisor.flush()
         self._flights.append(flight)
         self._interrupted = False
+        if self._stopwatch is not None:
+            self._stopwatch.pause()
 
     def receive(self, min_rows: int | None = None) -> Step:
         """Wait for all steps in flight, or until `min_rows` envs are done, and take all that are.
@@ -165,23 +145,39 @@ class Engine:
         self._interrupted = True
         if min_rows is None and len(self._flights) == 1:
             flight = self._flights[0]
-            if flight.local is None:
-                global_rng.drop_cached_gaussian()
-                answers = []
-            else:
-                answers = [flight.local()]
-            if flight.remote:
-                answers += self.supervisor.gather(flight.remote)
+            step = flight.land(self.supervisor)
             self._flights.clear()
         else:
             flight, answers = self._land_some(min_rows)
-        step = flight.read(answers)
-        if flight is not self._spare or flight.reported:
-            self._take_stock(flight, step)
+            step = flight.read(answers)
+        self._take_stock(flight, step)
         if self._stopwatch is not None:
             self._stopwatch = self._stopwatch.stop(flight.whole)
-        elif flight.repeatable and flight is self._spare and not self.supervisor.restarts_spent:
-            self._steady = None if flight.rule is DISABLED and step.done is not None else flight
+        self._interrupted = False
+        return step
+
+    def step_again(self, actions: Any) -> Step | None:
+        """`begin`, `check_ready`, `send` and `receive`, for a step of all envs just like the last.
+
+        That is so if nothing has happened since that one, and the actions are an array of the same
+        shape and dtype. There is then nothing to check or to work out. Otherwise this does nothing.
+        """
+        flight = self._steady
+        if flight is None or type(actions) is not np.ndarray:
+            return None
+        array = flight.inputs[0]
+        if actions.shape != array.shape or actions.dtype != array.dtype:
+            return None
+        self._steady = None
+        self._interrupted = True
+        array[...] = actions
+        if flight.remote:
+            self.supervisor.send(flight.remote)
+        step = flight.land(self.supervisor)
+        if flight.reported or flight.rule is DISABLED:
+            self._take_stock(flight, step)
+        else:
+            self._steady = flight
         self._interrupted = False
         return step
 
@@ -216,12 +212,20 @@ class Engine:
 
     def _take_stock(self, flight: Flight, step: Step) -> None:
         """Agree on the forms that a step has brought, and keep its flight if it can serve again."""
-        buffers = self._seating.buffers
         self._spare = flight if flight.reusable else None
-        for table, infos in ((buffers.infos, step.infos), (buffers.reset_infos, step.reset_infos)):
-            unused = table.agreed.form is None or not self._flights
-            if unused and type(infos) is Records and table.agree(infos.form):
-                self._spare = None
+        if flight.reported:
+            buffers = self._seating.buffers
+            for table, infos in (
+                (buffers.infos, step.infos),
+                (buffers.reset_infos, step.reset_infos),
+            ):
+                unused = table.agreed.form is None or not self._flights
+                if unused and type(infos) is Records and table.agree(infos.form):
+                    self._spare = None
+        watched = self._stopwatch is not None or self._before is not None
+        waits_for_reset = flight.rule is DISABLED and step.done is not None
+        if flight.repeatable and not watched and not waits_for_reset:
+            self._steady = self._spare
 
     # The state of the envs
 
@@ -290,6 +294,7 @@ class Engine:
     def remember_envs_in_flight(self) -> None:
         """From now on, pay one more copy per step, so that `snapshot` is right for them too."""
         if self._before is None:
+            self._steady = None
             self._before = self.snapshot()
 
     def _remember(self, before: Snapshot, rows: Any) -> None:

@@ -152,8 +152,6 @@ def send(
     engine: Engine, actions: Any, rule: Rule, ids: Array | None = None, raw_infos: bool = False
 ) -> None:
     """Check a user's actions for the envs `ids`, in any order, and start their step."""
-    if ids is None and engine.repeat(actions, raw_infos):
-        return
     rows = None if ids is None else np.sort(ids)
     engine.begin()
     engine.check_ready(rule, rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from vecexec._base import trees
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
+from vecexec._engine import global_rng
 from vecexec._engine.buffers import ACTION_DTYPES, Buffers, InfoTable
 from vecexec._engine.messages import (
     EVENTFUL,
@@ -26,6 +28,7 @@ from vecexec._engine.messages import (
 from vecexec._engine.seating import Part, Seating, join_infos
 from vecexec._engine.step import Step
 from vecexec._workers.member import LocalMember, RemoteCall
+from vecexec._workers.supervisor import Supervisor
 
 _copy = np.ndarray.copy
 
@@ -52,17 +55,23 @@ class Flight:
         self.inputs: list[Array] = []
         self.local: Callable[[], Answer] | None = None
         self.remote: dict[RemoteCall, None] = {}
-        self.raw_infos = False
         self.reusable = False
         self.repeatable = False  # it is of all envs, whose actions are one array
         self.reported = False  # some shard had more to say of its last step than a few bits
         self.kind: tuple[Any, ...] = ()  # what the engine tells it from other steps by
         self._buffers = buffers
-        self._results = buffers.results
+        self._results = results = buffers.results
+        self._outputs = (
+            results.rewards,
+            results.terminated,
+            results.truncated,
+            *results.observations,
+        )
+        self._take = operator.methodcaller("take", rows, 0)
 
-    def route(self, seating: Seating, inputs: list[Array], numeric: bool) -> None:
+    def route(self, seating: Seating, inputs: list[Array], raw_infos: bool, numeric: bool) -> None:
         """Decide how each shard gets its order. `numeric`: whether the action space is."""
-        buffers, raw_infos = self._buffers, self.raw_infos
+        buffers = self._buffers
         dtypes = tuple(ACTION_DTYPES.get(array.dtype, "") for array in inputs)
         regular = numeric and all(dtypes)
         forms = buffers.infos.agreed.number, buffers.reset_infos.agreed.number
@@ -83,9 +92,22 @@ class Flight:
                 else:
                     self.remote[member.request("step", args, plain=numeric)] = None
 
+    def land(self, supervisor: Supervisor) -> Step:
+        """Run the local part, and wait for the others."""
+        if self.local is None:
+            global_rng.drop_cached_gaussian()
+            answers = supervisor.gather(self.remote)
+        elif self.remote:
+            answers = [self.local(), *supervisor.gather(self.remote)]
+        else:
+            answers = [self.local()]
+        return self.read(answers)
+
     def read(self, answers: Sequence[Any]) -> Step:
         """Copy out what the shards have left. `answers` has one for each part."""
-        results, rows = self._results, self.rows
+        step = Step()
+        step.rows = rows = self.rows
+        results = self._results
         some_bits, common_bits, reported = 0, INFOS, False
         for answer in answers:
             if type(answer) is Report:
@@ -98,18 +120,10 @@ class Flight:
         if reported:
             self._accept(answers)
 
-        step = Step()
-        step.rows = rows
-        if self.whole:
-            step.observations = [*map(_copy, results.observations)]
-            step.rewards = results.rewards.copy()
-            step.terminated = results.terminated.copy()
-            step.truncated = results.truncated.copy()
-        else:
-            step.observations = [array.take(rows, 0) for array in results.observations]
-            step.rewards = results.rewards[rows]
-            step.terminated = results.terminated[rows]
-            step.truncated = results.truncated[rows]
+        outputs = map(_copy, self._outputs) if self.whole else map(self._take, self._outputs)
+        step.rewards, step.terminated, step.truncated, *step.observations = outputs
+        if not some_bits and not reported:
+            return step
 
         if some_bits & EVENTFUL:
             step.done = results.done.copy() if self.whole else results.done[rows]

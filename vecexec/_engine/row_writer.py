@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from vecexec._base import checks, trees
-from vecexec._data.layout import Layout, Leaf, Unusable
-from vecexec._engine.buffers import Results
+from vecexec._base.trees import Array
+from vecexec._base.unrolling import FunctionWriter
+from vecexec._data.layout import Layout, Unusable
 
 
 def as_reward(reward: Any) -> float:
@@ -18,47 +20,42 @@ def as_reward(reward: Any) -> float:
     return float(array.item())
 
 
-def quickest_writer(layout: Layout, results: Results, row: int) -> Any:
-    """Something that takes an observation as `writer[:] = observation`.
+def flat_view(layout: Layout, arrays: list[Array], row: int) -> memoryview | None:
+    """For a flat space, the quickest way: `view[:] = observation` checks shape and dtype in C.
 
-    For a flat space that is a memoryview of the row, which checks shape and dtype in C. It raises
-    for whatever needs converting, and a `RowWriter` must then take its place.
+    It raises for whatever needs converting, which is then for an `observation_writer`.
     """
-    if layout.simple and len(layout.leaves[0].row_shape) == 1:
-        return results.observations[0][row].data
-    return RowWriter(layout, results, row)
+    is_flat = layout.simple and len(layout.leaves[0].row_shape) == 1
+    return arrays[0][row].data if is_flat else None
 
 
-def _exact_types(leaf: Leaf) -> tuple[type, ...]:
-    """The types that may need no converting."""
-    if leaf.dtype.hasobject:
-        return ()
-    if leaf.shape:
-        return (np.ndarray,)
-    return (leaf.dtype.type, int) if leaf.dtype == np.int64 else (leaf.dtype.type,)
+def observation_writer(layout: Layout, arrays: list[Array]) -> Callable[[int, Any], None]:
+    """`write(row, observation)` for any space. For the leaf "at" of two floats it comes to this:
 
-
-class RowWriter:
-    """Takes an observation of any kind as `writer[:] = observation`."""
-
-    def __init__(self, layout: Layout, results: Results, row: int) -> None:
-        self._row = row
-        self._targets = [
-            (leaf, array, leaf.path, np.dtype(leaf.dtype.str), leaf.row_shape, _exact_types(leaf))
-            for leaf, array in zip(layout.leaves, results.observations)
-        ]
-
-    def __setitem__(self, _: slice, observation: Any) -> None:
-        row = self._row
-        for leaf, array, path, dtype, shape, exact_types in self._targets:
-            value = observation
-            try:
-                for name in path:
-                    value = value[name]
-            except (LookupError, TypeError):
-                leaf.find(observation, "the observation")  # raises, with the explanation
-            if type(value) not in exact_types or (
-                shape and (value.shape != shape or value.dtype is not dtype)
-            ):
-                value = leaf.observed(value)
-            array[row] = value
+    try: value = observation["at"]
+    except (LookupError, TypeError): leaf.find(observation, "the observation")  # which explains
+    if type(value) is not ndarray or value.shape != (2,) or value.dtype.kind not in "biuf":
+        value = leaf.observed(value)
+    array[row] = value
+    """
+    code = FunctionWriter("write", "row, observation")
+    for leaf, array in zip(layout.leaves, arrays):
+        name = code.value(leaf)
+        indices = "".join(f"[{code.value(part)}]" for part in leaf.path)
+        code.line(f"try: value = observation{indices}")
+        code.line(f"except (LookupError, TypeError): {name}.find(observation, 'the observation')")
+        if leaf.dtype.hasobject:
+            unfit = "True"
+        elif leaf.shape:
+            ndarray, shape = code.value(np.ndarray), code.value(leaf.shape)
+            unfit = f"type(value) is not {ndarray} or value.shape != {shape}"
+            if leaf.dtype.kind == "f":  # which takes any numbers
+                unfit += " or value.dtype.kind not in 'biuf'"
+            else:
+                unfit += f" or value.dtype != {code.value(leaf.dtype)}"
+        else:
+            exact = (leaf.dtype.type, int) if leaf.dtype == np.int64 else (leaf.dtype.type,)
+            unfit = f"type(value) not in {code.value(exact)}"
+        code.line(f"if {unfit}: value = {name}.observed(value)")
+        code.line(f"{code.value(array)}[row] = value")
+    return code.finish()

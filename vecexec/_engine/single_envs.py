@@ -11,14 +11,15 @@ import numpy as np
 from vecexec._base import checks, pickling, seeding, trees
 from vecexec._base.heartbeat import BEATS, HEARTBEAT
 from vecexec._base.trees import Array
-from vecexec._data.infos import DictPacker, InfoPacker, Infos
+from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
+from vecexec._data.packing import DictPacker, InfoPacker
 from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.envs import Envs, check_shapes, shapes
 from vecexec._engine.messages import Description, Edit
-from vecexec._engine.row_writer import RowWriter, as_reward, quickest_writer
+from vecexec._engine.row_writer import as_reward, flat_view, observation_writer
 from vecexec.errors import USER_ERRORS
 
 _ALL = slice(None)
@@ -33,12 +34,12 @@ def _spaces(env: Any) -> tuple[Any, Any]:
 class _Slot:
     """What the loops need of one env."""
 
-    __slots__ = ("env", "row", "writer")
+    __slots__ = ("env", "row", "view")
 
-    def __init__(self, row: int, env: Any, writer: Any) -> None:
+    def __init__(self, row: int, env: Any, view: Any) -> None:
         self.row = row
         self.env = env  # adapted, so that it has Gymnasium's `reset` and `step`
-        self.writer = writer
+        self.view = view  # of its observation, or None if that takes the general writer
 
 
 class SingleEnvs(Envs):
@@ -50,7 +51,7 @@ class SingleEnvs(Envs):
         slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
         each_action = actions[0] if self._simple_actions else self.actions.rows(actions)
         packer = self._dict_packer if raw_infos else self._step_packer
-        streams, rewards = self.streams, self._rewards
+        streams, rewards, pack = self.streams, self._rewards, packer.pack
         heartbeat, ticks = HEARTBEAT.cells, HEARTBEAT.ticks
         ended, infos = [], {}
         if streams.armed_for != "step":
@@ -63,7 +64,10 @@ class SingleEnvs(Envs):
                     streams.install(row)
                 observation, reward, terminated, truncated, info = slot.env.step(action)
                 try:
-                    slot.writer[_ALL] = observation
+                    if slot.view is None:
+                        self._write(row, observation)
+                    else:
+                        slot.view[_ALL] = observation
                     rewards[row] = reward
                 except Exception:
                     self._convert(slot, observation)
@@ -74,7 +78,7 @@ class SingleEnvs(Envs):
                     self._done[row] = True
                     ended.append(row)
                 if info:
-                    infos[row] = packer.pack(info)
+                    infos[row] = pack(info)
         except USER_ERRORS as error:
             raise self.blame(streams.row, "step", error) from error
         return packer.finish(infos, chosen) if infos else None, ended
@@ -96,7 +100,10 @@ class SingleEnvs(Envs):
                     raise Unusable(f"expected (observation, info), got {checks.shown(result)}")
                 observation, info = result
                 try:
-                    slot.writer[_ALL] = observation
+                    if slot.view is None:
+                        self._write(row, observation)
+                    else:
+                        slot.view[_ALL] = observation
                 except Exception:
                     self._convert(slot, observation)
                 if info:
@@ -106,10 +113,9 @@ class SingleEnvs(Envs):
         return self._reset_packer.finish(infos, rows) if infos else None
 
     def _convert(self, slot: _Slot, observation: Any) -> None:
-        """Store an observation the slow way, which explains what it cannot convert."""
-        if not isinstance(slot.writer, RowWriter):
-            slot.writer = RowWriter(self.observations, self.results, slot.row)
-        slot.writer[:] = observation
+        """From now on, this env's observations take the writer that converts and explains."""
+        slot.view = None
+        self._write(slot.row, observation)
 
     def build(self, key: int) -> Description:
         self._shapes: list[Any] = []
@@ -157,10 +163,11 @@ class SingleEnvs(Envs):
         self._terminated: Any = results.terminated.data
         self._truncated: Any = results.truncated.data
         self._done: Any = results.done.data
+        self._write = observation_writer(observations, results.observations)
         self._simple_actions = actions.simple
         self._all = list(range(len(self.envs)))
         self._slots = [
-            _Slot(row, self._hooks.adapt(env), quickest_writer(observations, results, row))
+            _Slot(row, self._hooks.adapt(env), flat_view(observations, results.observations, row))
             for row, env in enumerate(self.envs)
         ]
         self._step_packer = InfoPacker()

@@ -12,8 +12,9 @@ import numpy as np
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
-from vecexec._data.infos import as_table, of_dicts
+from vecexec._data.infos import as_table
 from vecexec._data.layout import Unusable
+from vecexec._data.packing import InfoPacker
 from vecexec._engine import face
 from vecexec._engine.messages import SAME_STEP
 from vecexec._sampling.context import Act, Context
@@ -149,6 +150,7 @@ class _EveryRow:
     def __init__(self, policy: Any, tasks: int, width: int) -> None:
         self._policy, self._tasks, self._width = policy, tasks, width
         self._seen: Array | None = None
+        self._packer = InfoPacker()
         self.seconds = 0.0
 
     def __call__(self, obs: Array, ctx: Context) -> Act:
@@ -172,7 +174,8 @@ class _EveryRow:
                     f"{name} must have {width} rows for each of {tasks} tasks, got {sizes}"
                 )
         flat = [info for each in infos or () for info in each]
-        extras = of_dicts([flat[row] for row in rows.tolist()]).build() if flat else None
+        packed = {row: self._packer.pack(flat[row]) for row in rows.tolist() if flat and flat[row]}
+        extras = self._packer.finish(packed, rows.tolist()).build() if packed else None
         return Act(np.concatenate([trees.to_numpy(each) for each in actions])[rows], extras)
 
 
