@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import select
 import struct
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 _HEADER = struct.Struct("=QQ")  # number, length
 _HEADER_SIZE, _pack_header, _unpack_header = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
 _READ_SIZE = 1 << 16
 _ATOMIC = select.PIPE_BUF  # a write of up to so many bytes happens whole or not at all
 
+T = TypeVar("T")
 Deliver = Callable[[int, bytearray], None]
 
 
@@ -64,20 +67,18 @@ class Channel:
             while self.outbox:
                 next(self._writes)
 
-    def receive(self, deliver: Deliver, read: bool = True) -> bool:
-        """Read once and hand on the whole messages. Return whether any bytes came.
-
-        If none did although a `Poller` said so, the other end has hung up.
-        After Ctrl-C, `deliver` may see a message a second time.
-        """
-        inbox = self.inbox
-        before = len(inbox)
+    def read(self) -> bool:
+        """Return whether any bytes came. If none did after `Poller.wait`, the pipe has ended."""
+        before = len(self.inbox)
         try:
-            if read:
-                next(self._reads)
+            next(self._reads)
         except BlockingIOError:
             return False
-        came = len(inbox) > before
+        return len(self.inbox) > before
+
+    def parse(self, deliver: Deliver) -> None:
+        """Hand on the whole messages. After Ctrl-C, `deliver` may see one a second time."""
+        inbox = self.inbox
         while len(inbox) >= _HEADER_SIZE:
             number, length = _unpack_header(inbox)
             end = _HEADER_SIZE + length
@@ -85,7 +86,6 @@ class Channel:
                 break
             deliver(number, inbox[_HEADER_SIZE:end])
             del inbox[:end]
-        return came
 
 
 class Poller:
@@ -105,6 +105,7 @@ class Poller:
     def __init__(self) -> None:
         self._poller = select.poll()
         self._expect_soon = True
+        self._spun_in_vain = False  # in the wait that is under way
         self._wins = 0  # spins that paid off since the last preemption
         self._rest = 1
         self._resting = 0  # waits that are still to sleep at once
@@ -119,28 +120,39 @@ class Poller:
         with contextlib.suppress(KeyError):
             self._poller.unregister(descriptor)
 
+    def spin(self, attempt: Callable[[], T]) -> T | None:
+        """Repeat `attempt` until it returns something, or for as long as spinning seems wise."""
+        if self._resting or not self._expect_soon:
+            return None
+        clock = time.perf_counter
+        start = now = clock()
+        while now - start < self._SPIN:
+            os.sched_yield()
+            found = attempt()
+            before, now = now, clock()
+            if now - before > self._PREEMPTED:
+                self._back_off()
+                return found
+            if found:
+                self._wins += 1
+                return found
+        self._expect_soon = False
+        self._spun_in_vain = True
+        return None
+
     def wait(self, seconds: float | None) -> list[tuple[int, int]]:
         """The descriptors that are ready, each with its flags. None of them after `seconds`."""
         poll = self._poller.poll
         events = poll(0)
         if events or seconds == 0:
             return events
-        clock = time.perf_counter
-        start = now = clock()
-        if self._resting:
-            self._resting -= 1
-        elif self._expect_soon:
-            while not events and now - start < self._SPIN:
-                os.sched_yield()
-                events = poll(0)
-                before, now = now, clock()
-                if now - before > self._PREEMPTED:
-                    self._back_off()
-                    break
-            self._wins += 1
-        if not events:
-            events = poll(None if seconds is None else seconds * 1000)
-            self._expect_soon = clock() - start < self._SPIN
+        if spun := self.spin(functools.partial(poll, 0)):
+            return spun
+        start = time.perf_counter()
+        events = poll(None if seconds is None else seconds * 1000)
+        self._expect_soon = not self._spun_in_vain and time.perf_counter() - start < self._SPIN
+        self._spun_in_vain = False
+        self._resting = max(self._resting - 1, 0)
         return events
 
     def _back_off(self) -> None:

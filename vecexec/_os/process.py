@@ -143,6 +143,7 @@ def start_as_worker(requests: int, replies: int, lifeline: int, arena: int) -> N
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     for descriptor in (requests, replies, lifeline, arena):
         os.set_inheritable(descriptor, False)
+    os.set_blocking(requests, False)
     _die_with_caller(lifeline)
     with contextlib.suppress(RuntimeError):  # no stderr
         faulthandler.enable()

@@ -24,8 +24,10 @@ def main(requests: int, replies: int, lifeline: int, arena: int, index: int) -> 
 
     with contextlib.closing(host), contextlib.suppress(BrokenPipeError):
         while True:
-            ((_, flags),) = poller.wait(None)
-            # A caller that died before the lifeline was armed shows as the end of the pipe too.
-            if flags & poller.HUNG_UP:
-                break
-            channel.receive(answer)
+            if not poller.spin(channel.read):
+                ((_, flags),) = poller.wait(None)
+                # A caller that died before the lifeline was armed shows as a hang-up too.
+                if flags & poller.HUNG_UP:
+                    break
+                channel.read()
+            channel.parse(answer)

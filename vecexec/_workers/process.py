@@ -87,7 +87,7 @@ class ProcessWorker(Worker):
         if code is not None:
             self.lose(_death(code))
         else:  # finish what Ctrl-C may have cut short
-            self.channel.receive(self.deliver, read=False)
+            self.channel.parse(self.deliver)
             self.flush()
         return self.cells[heartbeat.BEATS]
 
@@ -168,8 +168,10 @@ class ProcessTransport(Transport):
     def fetch(self, request: Request) -> None:
         worker: Any = request.worker
         with self.lock:
-            if worker.fault is None and not self.closed:
-                worker.channel.receive(worker.deliver)
+            if request.reply is None and worker.fault is None and not self.closed:
+                channel = worker.channel
+                if channel.read() or (not self.backlog and self._board.poller.spin(channel.read)):
+                    channel.parse(worker.deliver)
 
     def pump(self, seconds: float) -> bool:
         board = self._board
@@ -186,10 +188,11 @@ class ProcessTransport(Transport):
                     worker.kill()
                 elif descriptor == channel.writer:
                     worker.flush()
-                elif not channel.receive(worker.deliver):
+                elif channel.read():
+                    channel.parse(worker.deliver)
+                    midway = midway or bool(channel.inbox)
+                else:
                     worker.hung_up()
-                elif channel.inbox:
-                    midway = True
             if not midway:
                 break
             events = board.poller.wait(0.002)

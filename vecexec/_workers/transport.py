@@ -175,7 +175,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self, request: Request) -> None:
-        """Take the reply if it has come, where that is quicker than `wait`. It is only a try."""
+        """Try for the reply in a quicker way than `wait`, which looks at one worker alone."""
 
     def wait(
         self, requests: Sequence[Request], timeout: float | None, seconds: float = TICK
