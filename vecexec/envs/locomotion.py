@@ -15,7 +15,7 @@ from vecexec.envs.family import TaskFamily, fields, quiet_mujoco
 
 
 class _Walker(TaskFamily):
-    """Replaces the forward term of the stock reward by `_progress(info)`."""
+    """A stock env whose reward has another forward term."""
 
     _DEFAULT: dict[str, float]
 
@@ -28,38 +28,40 @@ class _Walker(TaskFamily):
     def set_task(self, task: Any) -> None:
         self._task = fields(task, self._DEFAULT)
 
-    def _progress(self, info: dict[str, Any]) -> Any:
-        raise NotImplementedError
 
-    def step(self, action: Any) -> Any:
-        observation, _, terminated, truncated, info = super().step(action)  # type: ignore[misc]
-        info["reward_forward"] = self._progress(info)
-        reward = sum(value for key, value in info.items() if key.startswith("reward_"))
-        return observation, reward, terminated, truncated, info
+class _Cheetah(_Walker, HalfCheetahEnv):
+    """The stock env's results, in fewer calls of NumPy."""
+
+    _GOAL: str
+
+    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
+        return batched_cheetah.draw(self._GOAL, rng)
+
+    def _get_rew(self, x_velocity: float, action: Any) -> tuple[Any, dict[str, Any]]:
+        forward = batched_cheetah.progress(self._GOAL, x_velocity, self._task[self._GOAL])
+        control = -self.control_cost(action)
+        return forward + control, {"reward_forward": forward, "reward_ctrl": control}
+
+    def control_cost(self, action: Any) -> Any:
+        return self._ctrl_cost_weight * np.add.reduce(np.square(action))
+
+    def _get_obs(self) -> Any:
+        skipped = 1 if self._exclude_current_positions_from_observation else 0
+        return np.concatenate((self.data.qpos[skipped:], self.data.qvel))
 
 
-class HalfCheetahVel(_Walker, HalfCheetahEnv):
+class HalfCheetahVel(_Cheetah):
     """Run at the task's `velocity`, drawn from [0, 3]."""
 
+    _GOAL = "velocity"
     _DEFAULT = {"velocity": 0.0}
 
-    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
-        return batched_cheetah.draw("velocity", rng)
 
-    def _progress(self, info: dict[str, Any]) -> Any:
-        return batched_cheetah.progress("velocity", info["x_velocity"], self._task["velocity"])
-
-
-class HalfCheetahDir(_Walker, HalfCheetahEnv):
+class HalfCheetahDir(_Cheetah):
     """Run in the task's `direction`, 1 or -1."""
 
+    _GOAL = "direction"
     _DEFAULT = {"direction": 1.0}
-
-    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
-        return batched_cheetah.draw("direction", rng)
-
-    def _progress(self, info: dict[str, Any]) -> Any:
-        return batched_cheetah.progress("direction", info["x_velocity"], self._task["direction"])
 
 
 class AntDir(_Walker, AntEnv):
@@ -70,6 +72,11 @@ class AntDir(_Walker, AntEnv):
     def _draw(self, rng: np.random.Generator) -> dict[str, float]:
         return {"direction": rng.uniform(0, 2 * math.pi)}
 
-    def _progress(self, info: dict[str, Any]) -> Any:
+    def step(self, action: Any) -> Any:
+        stock: Any = super().step
+        observation, _, terminated, truncated, info = stock(action)
         angle = self._task["direction"]
-        return info["x_velocity"] * math.cos(angle) + info["y_velocity"] * math.sin(angle)
+        forward = info["x_velocity"] * math.cos(angle) + info["y_velocity"] * math.sin(angle)
+        info["reward_forward"] = forward
+        reward = sum(value for key, value in info.items() if key.startswith("reward_"))
+        return observation, reward, terminated, truncated, info
