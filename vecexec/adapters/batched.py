@@ -46,7 +46,10 @@ class _WholeBatch:
         if any(repr(each) != repr(options[0]) for each in options):
             raise ValueError(f"{self.env} takes the same reset options for all of its rows.")
         self._ended = self._restarted
-        return self.env.reset(seed=seeds[0], options=options[0])
+        seed = seeds[0]
+        if seed is not None and type(self.env).__module__.startswith("ale_py"):
+            seed %= 2**31 - len(restarted) + 1  # it gives its rows consecutive seeds, as int32
+        return self.env.reset(seed=seed, options=options[0])
 
     def close(self) -> None:
         self.env.close()
