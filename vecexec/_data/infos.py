@@ -54,35 +54,3 @@ def arrange(pieces: Sequence[tuple[Any, Infos]], rows: Sequence[int] | Array) ->
         source[some] = np.arange(table.size, table.size + infos.size)
         table.extend(infos.table())
     return table.take(source[rows])
-
-
-class InfoLog:
-    """The infos of many steps. Records of one form become columns a good many at a time."""
-
-    _PENDING = 1 << 15  # bytes
-
-    def __init__(self) -> None:
-        self._table = Table()
-        self._pending: list[Records] = []
-        self._pending_size = 0
-
-    def append(self, infos: Infos | None, size: int) -> None:
-        if type(infos) is Records:
-            if self._pending and self._pending[0].form is not infos.form:
-                self.table()
-            self._pending.append(infos)
-            self._pending_size += len(infos.data) + 256  # with what the objects around it take
-            if self._pending_size > self._PENDING:
-                self.table()
-            return
-        table = self.table() if self._pending else self._table
-        if infos is None:
-            table.size += size
-        else:
-            table.extend(infos.table())
-
-    def table(self) -> Table:
-        if self._pending:
-            self._table.extend(concatenate(self._pending).table())
-            self._pending, self._pending_size = [], 0
-        return self._table

@@ -12,6 +12,7 @@ from gymnasium import Space
 from vecexec import _os
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
+from vecexec._data.layout import Layout
 from vecexec._engine.buffers import Buffers
 from vecexec._workers.host import RAW
 
@@ -41,6 +42,9 @@ class Description(NamedTuple):
     render_mode: str | None
     shapes: list[Any]  # of each env's observations and actions
     warnings: list[str]
+
+    def layouts(self) -> tuple[Layout, Layout]:
+        return Layout(self.observation_space), Layout(self.action_space)
 
 
 class Place(NamedTuple):

@@ -66,7 +66,7 @@ class Background(DistributedLoop):
         return len(self.supervisor.poll(self._calls, block=False)) == len(self._calls)
 
     def collect(self) -> Recording:
-        recording = Recording()
+        recording = Recording(*self.description.layouts())
         for part in self.supervisor.gather(self._calls):
             recording.extend(part)
         self._calls = []

@@ -72,9 +72,9 @@ class Loop:
         steps: int | None = None,
     ) -> Recording:
         """Run until all lanes are through, or for `steps`. `between` is called after each step."""
-        episodes = self._episodes
+        engine, episodes = self.engine, self._episodes
         self._queue.extend(lanes)
-        self._recording = recording = recording or Recording()
+        self._recording = recording = recording or Recording(engine.observations, engine.actions)
         self._changed = True  # episodes have ended or begun since the policies were told
         self._seeded = False
         try:

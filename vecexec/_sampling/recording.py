@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecexec._base import trees
 from vecexec._base.trees import Array
-from vecexec._data.infos import InfoLog, Infos
+from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
-from vecexec._data.table import Table
+from vecexec._data.logs import ArrayLog, InfoLog
 from vecexec._engine.hooks import STATE
 from vecexec.paths import Paths
 
@@ -27,25 +27,33 @@ class Index(NamedTuple):
     lengths: Array
 
 
-def _named(prefix: str, arrays: Iterable[Array]) -> list[tuple[Any, Array]]:
-    return [((prefix, i), leaf) for i, leaf in enumerate(arrays)]
+def _leaves(prefix: str, layout: Layout) -> list[tuple[str, int]]:
+    return [(prefix, i) for i in range(len(layout.leaves))]
 
 
 class Recording:
     """It grows with the data, and is sorted in place, so it never holds much more than that."""
 
-    def __init__(self) -> None:
+    def __init__(self, observations: Layout, actions: Layout) -> None:
+        self._observations = observations
+        self._actions = actions
         # Bytes of int64: for each path, by its id, these three.
         self._tasks, self._episodes, self._seeds = bytearray(), bytearray(), bytearray()
         # Bytes of int32: the path id of each ending, and of each step.
         self._ended, self._owners = bytearray(), bytearray()
-        self._steps, self._endings = Table(), Table()
-        self._infos = {name: InfoLog() for name in ("reset", "env", "agent")}
+        inputs = _leaves("observations", observations) + _leaves("actions", actions)
+        self._logs: dict[str, Any] = {
+            "steps": ArrayLog([*inputs, "rewards"]),
+            "endings": ArrayLog([*_leaves("finals", observations), "terminated", "truncated"]),
+            "reset": InfoLog(),
+            "env": InfoLog(),
+            "agent": InfoLog(),
+        }
 
     @property
     def counts(self) -> tuple[int, int]:
         """Finished episodes, and steps."""
-        return self._endings.size, self._steps.size
+        return len(self._ended) // 4, len(self._owners) // 4
 
     def _count_paths(self) -> int:
         return len(self._tasks) // 8
@@ -56,7 +64,7 @@ class Recording:
         self._tasks += tasks.tobytes()
         self._episodes += episodes.tobytes()
         self._seeds += seeds.tobytes()
-        self._infos["reset"].append(infos, len(tasks))
+        self._logs["reset"].append(infos, len(tasks))
         return np.arange(first, first + len(tasks))
 
     def step(
@@ -69,15 +77,13 @@ class Recording:
         agent_infos: Infos | None,
     ) -> None:
         self._owners += ids.tobytes()
-        columns = [*_named("observations", observations), *_named("actions", actions)]
-        self._steps.append(len(ids), [*columns, ("rewards", rewards)])
-        self._infos["env"].append(env_infos, len(ids))
-        self._infos["agent"].append(agent_infos, len(ids))
+        self._logs["steps"].append([*observations, *actions, rewards])
+        self._logs["env"].append(env_infos, len(ids))
+        self._logs["agent"].append(agent_infos, len(ids))
 
     def end(self, ids: Array, finals: Sequence[Array], terminated: Array, truncated: Array) -> None:
         self._ended += ids.tobytes()
-        flags = [("terminated", terminated), ("truncated", truncated)]
-        self._endings.append(len(ids), [*_named("finals", finals), *flags])
+        self._logs["endings"].append([*finals, terminated, truncated])
 
     def extend(self, other: Recording) -> None:
         offset = np.int32(self._count_paths())
@@ -86,16 +92,12 @@ class Recording:
         self._seeds += other._seeds
         self._ended += (np.frombuffer(other._ended, np.int32) + offset).data
         self._owners += (np.frombuffer(other._owners, np.int32) + offset).data
-        for table, more in zip(self._tables().values(), other._tables().values()):
-            table.extend(more)
-            more.columns.clear()
-
-    def _tables(self) -> dict[str, Table]:
-        infos = {name: log.table() for name, log in self._infos.items()}
-        return {"steps": self._steps, "endings": self._endings, **infos}
+        for name, log in self._logs.items():
+            log.extend(other._logs.pop(name))
 
     def __getstate__(self) -> dict[str, Any]:
-        self._tables()  # so that the workers, not the caller, turn records into columns
+        for log in self._logs.values():  # so that the workers do this, not the caller
+            log.table()
         return vars(self)
 
     def index(self) -> Index:
@@ -112,10 +114,9 @@ class Recording:
         lengths = np.bincount(np.frombuffer(self._owners, np.int32), minlength=self._count_paths())
         return Index(ids, endings, tasks[endings], episodes[endings], seeds, lengths[ids])
 
-    def paths(
-        self, index: Index, observations: Layout, actions: Layout, trial_length: int
-    ) -> Paths:
+    def paths(self, index: Index, trial_length: int) -> Paths:
         """The paths in `index`. This uses the recording up."""
+        observations, actions = self._observations, self._actions
         rank = np.full(self._count_paths(), len(index.ids), np.int32)
         rank[index.ids] = np.arange(len(index.ids))
         ranks, self._owners = rank[np.frombuffer(self._owners, np.int32)], bytearray()
@@ -123,8 +124,8 @@ class Recording:
         del ranks
         orders = {"reset": index.ids, "endings": index.endings}
         built = {
-            name: table.take(orders.get(name, order), consume=True).build()
-            for name, table in self._tables().items()
+            name: log.table().take(orders.get(name, order), consume=True).build()
+            for name, log in self._logs.items()
         }
         steps, endings = built["steps"], built["endings"]
         seen, finals = [], []

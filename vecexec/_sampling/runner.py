@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from vecexec._base import checks
-from vecexec._data.layout import Layout
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
-from vecexec._engine.messages import Description
 from vecexec._engine.source import Batched, Source
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.distributed import DistributedLoop
@@ -44,10 +42,6 @@ def make_source(env: Any, size: int, limit: int | None, hooks: Hooks, restarts: 
             "episode, so lost episodes cannot run again."
         )
     return source
-
-
-def layouts(description: Description) -> tuple[Layout, Layout]:
-    return Layout(description.observation_space), Layout(description.action_space)
 
 
 @contextlib.contextmanager
@@ -141,17 +135,17 @@ class Runner:
     ) -> Paths:
         """Run a plan, inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
         self._check(plan)
-        observations, actions = layouts(self._loop.describe())
+        observations, actions = self._loop.describe().layouts()
         demand.check_size(plan, observations.row_size + actions.row_size)
         plan = plan.but(key=self.seeds.key(seed))
-        recording = Recording()
+        recording = Recording(observations, actions)
         self._loop.start(plan)
         self.has_tasks |= plan.tasks is not None
         with _progress_bar(progress, plan, demand, recording) as update:
             for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
                 self._loop.run(lanes, recording, update)
         index = demand.select(plan, recording.index())
-        paths = recording.paths(index, observations, actions, plan.trial_length)
+        paths = recording.paths(index, plan.trial_length)
         self.seeds.calls += seed is None
         return paths
 

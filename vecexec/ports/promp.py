@@ -239,7 +239,7 @@ class MetaSampler(BaseSampler):
                 recording = self._loop.run(lanes)
             finally:
                 engine.expire()
-            paths = recording.paths(recording.index(), engine.observations, engine.actions, 1)
+            paths = recording.paths(recording.index(), 1)
             result: OrderedDict[int, list[Any]] = OrderedDict((task, []) for task in range(tasks))
             for path in paths:
                 result[path["task_id"]].append({key: path[key] for key in _PATH_KEYS})

@@ -14,7 +14,7 @@ from vecexec._sampling.background import Background
 from vecexec._sampling.context import Policy
 from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.plan import Plan, Tasks, actors, freeze_options
-from vecexec._sampling.runner import layouts, make_source
+from vecexec._sampling.runner import make_source
 from vecexec._workers.pool import Workers, count_processes
 from vecexec.errors import StateError
 from vecexec.paths import Paths
@@ -139,7 +139,7 @@ class Batcher(BaseSampler):
                 self._due = "get"
                 return None, None
             recording = self._loops.collect()
-            paths = recording.paths(recording.index(), *layouts(self._loops.description), 1)
+            paths = recording.paths(recording.index(), 1)
             self._loops.delivered(paths)
             self._due = "execute"
             return paths, self._loops.running
