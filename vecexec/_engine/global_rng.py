@@ -23,6 +23,7 @@ _random: Any = np.random
 _install: Callable[[Any], None] = _random.set_bit_generator
 _installed: Callable[[], Any] = _random.get_bit_generator
 _get = object.__getattribute__
+_set_class = vars(object)["__class__"].__set__
 
 _seeded_modules: set[str] = set()
 
@@ -134,7 +135,7 @@ class Streams:
     def be_lazy(self) -> None:
         """Let `expect` use a stand-in from now on, if this NumPy allows."""
         if stand_in_works():
-            self._stand_in = _make_stand_in(self)
+            self._stand_in = _Disarmed(self)
 
     def expect(self, loop: str) -> None:
         """Get ready for a loop of calls of the kind `loop`: "step" or "reset"."""
@@ -144,7 +145,10 @@ class Streams:
             return
         self.eager = False
         if not self.armed_for:
+            # NumPy reads two attributes to install it, which must not trip it.
+            _set_class(self._stand_in, _Disarmed)
             _install(self._stand_in)
+            _set_class(self._stand_in, _StandIn)
         self.armed_for = loop
 
     def trip(self) -> None:
@@ -169,29 +173,28 @@ class _Tripwire:
         pass
 
 
-class _StandIn(np.random.MT19937):
+class _Disarmed(np.random.MT19937):
+    """The stand-in while it is being installed."""
+
+    lock: Any = None  # hides NumPy's, so that the instance's is found
+
+    def __init__(self, streams: Streams) -> None:
+        super().__init__(0)
+        self.lock = _Tripwire(streams)
+
+
+class _StandIn(_Disarmed):
     """Whatever is asked of it goes to the stream that tripping it installs."""
 
     def __getattribute__(self, name: str) -> Any:
-        own = _get(self, "__dict__")
-        if name in own and _installed() is self and not own["lock"].streams.armed_for:
-            return own[name]  # it is being installed
-        if not own:  # it is being made
-            return _get(self, name)
-        with own["lock"]:
+        with _get(self, "lock"):
             real = _installed()
             return _get(self, name) if real is self else getattr(real, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        with _get(self, "__dict__")["lock"]:
+        with _get(self, "lock"):
             if name == "state" and _installed() is not self:
                 np.random.set_state(value)
-
-
-def _make_stand_in(streams: Streams) -> _StandIn:
-    stand_in = _StandIn(0)
-    _get(stand_in, "__dict__").update(lock=_Tripwire(streams), capsule=_get(stand_in, "capsule"))
-    return stand_in
 
 
 @functools.cache
@@ -218,7 +221,7 @@ def stand_in_works() -> bool:
         return (use(), np.random.random()) == expected
 
     try:
-        streams._stand_in = _make_stand_in(streams)
+        streams._stand_in = _Disarmed(streams)
         return all(streams.lend(agrees, number) for number in range(len(uses)))
     except Exception:
         return False

@@ -42,9 +42,13 @@ from vecexec._engine.messages import (
 from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.source import Source
 
-_FEW = 4  # up to so many rows are copied quicker one by one
+_FEW = 12  # up to so many rows are copied quicker one by one
 _NOBODY: list[int] = []  # never changed
 _copy = np.ndarray.copy
+
+
+def _bytes_of(array: Array) -> Any:
+    return array.reshape(-1).view(np.uint8).data
 
 
 class _Order:
@@ -240,13 +244,15 @@ class Shard:
         return self._done_among(rows)
 
     def _keep_finals(self, ended: list[int]) -> None:
-        for finals, observations in self._final_pairs:
-            if len(ended) <= _FEW:
+        if len(ended) <= _FEW and self._final_bytes:
+            for finals, observations, width in self._final_bytes:
                 for row in ended:
-                    finals[row] = observations[row]
-            else:
-                index = np.array(ended)
-                finals[index] = observations.take(index, 0)
+                    span = slice(row * width, (row + 1) * width)
+                    finals[span] = observations[span]
+        elif ended:
+            index = np.array(ended)
+            for array, source in zip(self._results.finals, self._results.observations):
+                array[index] = source.take(index, 0)
 
     def _planned_resets(
         self, ended: list[int], lost: list[int], rows: Array | None, next_episodes: Array
@@ -317,7 +323,11 @@ class Shard:
             results.done.data,
         ]
         self._no_flags = np.zeros(self._size, bool).data
-        self._final_pairs = list(zip(results.finals, results.observations))
+        self._final_bytes = [
+            (_bytes_of(finals), _bytes_of(seen), seen.nbytes // self._size)
+            for finals, seen in zip(results.finals, results.observations)
+            if observations.numeric
+        ]
         self.envs.attach(self._results, observations, actions)
         if key is not None:
             seeds = (seeding.env_seed(seeding.child(key, index)) for index in self.envs.share)

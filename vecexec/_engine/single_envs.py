@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import checks, pickling, seeding, trees
-from vecexec._base.heartbeat import BEATS, HEARTBEAT
+from vecexec._base.heartbeat import BEATS, HEARTBEAT, in_worker
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
@@ -52,13 +52,14 @@ class SingleEnvs(Envs):
         each_action = actions[0] if self._simple_actions else self.actions.rows(actions)
         packer = self._dict_packer if raw_infos else self._step_packer
         streams, rewards, pack = self.streams, self._rewards, packer.pack
-        heartbeat, ticks = HEARTBEAT.cells, HEARTBEAT.ticks
+        heartbeat, ticks, watched = HEARTBEAT.cells, HEARTBEAT.ticks, self._in_worker
         ended, infos = [], {}
         if streams.armed_for != "step":
             streams.expect("step")
         try:
             for slot, action in zip(slots, each_action):
-                heartbeat[BEATS] = next(ticks)
+                if watched:
+                    heartbeat[BEATS] = next(ticks)
                 row = streams.row = slot.row
                 if streams.eager:
                     streams.install(row)
@@ -88,7 +89,8 @@ class SingleEnvs(Envs):
         streams.expect("reset")
         try:
             for row, seed, given in zip(rows, seeds, options):
-                HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
+                if self._in_worker:
+                    HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
                 streams.row = row
                 if seed is not None:
                     streams.reseed(row, seed)
@@ -165,6 +167,7 @@ class SingleEnvs(Envs):
         self._done: Any = results.done.data
         self._write = observation_writer(observations, results.observations)
         self._simple_actions = actions.simple
+        self._in_worker = in_worker()
         self._all = list(range(len(self.envs)))
         self._slots = [
             _Slot(row, self._hooks.adapt(env), flat_view(observations, results.observations, row))
