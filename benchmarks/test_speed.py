@@ -1,4 +1,4 @@
-"""`pytest benchmarks/`: us beside the bare loop and the peers. No time is ever asserted."""
+"""`pytest benchmarks/`: us beside the bare loop and the peers. These report, and assert no time."""
 
 import contextlib
 
@@ -24,7 +24,6 @@ def report(benchmark, capsys, title, contenders, unit, rounds):
     benchmark.extra_info.update({name: ratio._asdict() for name, ratio in ratios.items()})
     with capsys.disabled():
         print(f"\n{timing.markdown({title: ratios})}")
-    assert all(ratio.low > 0 for ratio in ratios.values())
 
 
 @pytest.mark.parametrize("name", STEPPING)

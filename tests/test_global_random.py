@@ -1,5 +1,8 @@
 """An env's `np.random` stream is its own, however late and in whichever way it is first used."""
 
+import functools
+import threading
+
 import numpy as np
 import pytest
 from zoo import Script
@@ -53,3 +56,30 @@ def test_the_first_use_draws_from_the_envs_own_stream(name):
     for row in (1, 3):
         R.seed(seeding.env_seed(seeding.child(10 + row, 0)))
         np.testing.assert_equal(drawn[row], [use(name), R.normal()])
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_two_threads_leave_the_callers_generator_installed(first_to_end, keep):
+    inside = [threading.Event(), threading.Event()]
+    go_on = [threading.Event(), threading.Event()]
+
+    def pause(i, t, task):
+        R.random()
+        inside[i].set()
+        go_on[i].wait(10)
+        return {}
+
+    R.seed(5)
+    mine, threads = R.get_bit_generator(), []
+    for i in range(2):
+        ex = keep(Executor(functools.partial(Script, functools.partial(pause, i))))
+        ex.reset()
+        threads.append(threading.Thread(target=ex.step, args=([0],)))
+    for thread, event in zip(threads, inside):
+        thread.start()
+        assert event.wait(10)
+    for i in (first_to_end, 1 - first_to_end):
+        go_on[i].set()
+        threads[i].join()
+    assert R.get_bit_generator() is mine
+    assert R.random() == R.RandomState(5).random_sample()

@@ -8,7 +8,7 @@ import cloudpickle
 import numpy as np
 import pinned
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run
 from zoo import zeros
 
 import vecexec
@@ -53,6 +53,15 @@ def test_pickled_classes_and_functions_load():
     assert len(names) == 29
     for name, loaded in names.items():
         assert loaded is getattr(vecexec, name)
+
+
+def test_a_pickle_loads_in_a_process_that_has_imported_nothing():
+    code = """
+        import json, pickle, sys
+        data = json.load(open(sys.argv[1]))["act"].encode("latin-1")
+        print(pickle.loads(data).extras)
+    """
+    assert run(code, ROOT / "tests" / "data" / "pickles-v1.json")[0] == "{'a': 2}\n"
 
 
 @pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 2 wrote these arrays")

@@ -320,6 +320,19 @@ def test_an_env_error_says_how_to_run_the_episode_again(make):
     assert sampler.sample(1, tasks=[3, 2, 1]).lengths.tolist() == [3, 2, 1]
 
 
+def test_an_error_in_a_later_reset_names_the_episode_that_it_was_to_start(make):
+    seeds = make(num_envs=1).sample(3, seed=1).seeds
+
+    class Fussy(Count):
+        def reset(self, *, seed=None, options=None):
+            misbehave("raise" if seed == seeds[2] else None)
+            return super().reset(seed=seed)
+
+    with pytest.raises(EnvError, match="failed in reset") as caught:
+        make(Fussy, num_envs=1).sample(3, seed=1)
+    assert (caught.value.episode, caught.value.seed) == (2, seeds[2])
+
+
 def test_bad_requests_are_refused_before_any_episode(make):
     sampler = make()
     state = sampler.state_dict()

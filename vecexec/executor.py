@@ -115,7 +115,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             infos = face.reset(engine, rows, seeds, options, abandon)
             if infos is not None and masked:
                 infos = arrange([(rows, infos)], everyone)
-            observations = engine.observations.batch(engine.snapshot().observations)
+            observations = engine.observations.batch(engine.roster.snapshot().observations)
             return observations, {} if infos is None else infos.build(all_masks=True)
 
     def step(self, actions: Any) -> Batch:
@@ -168,7 +168,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         engine = self._engine
         with engine.lock:
             engine.supervisor.check_open()
-            count = len(engine.in_flight())
+            count = len(engine.roster.in_flight())
             if not count:
                 raise StateError("No env is in flight. Call send(actions, env_ids) first.")
             if min_envs is not None and min_envs > count:

@@ -16,17 +16,17 @@ from vecexec._data.records import Records
 from vecexec._engine import global_rng, gym_compat
 from vecexec._engine.advice import TIMED_STEPS, Stopwatch
 from vecexec._engine.envs import agree
-from vecexec._engine.flight import Flight
+from vecexec._engine.flight import Flight, Kind, land_some
 from vecexec._engine.journal import Journal
-from vecexec._engine.messages import DISABLED, Description, Rule, Snapshot
-from vecexec._engine.seating import Part, Seating, join_infos
+from vecexec._engine.messages import DISABLED, Description, Rule
+from vecexec._engine.roster import Roster
+from vecexec._engine.seating import Seating, join_infos
 from vecexec._engine.shard import Shard
 from vecexec._engine.source import Source
 from vecexec._engine.step import Step
-from vecexec._workers.member import Call, Member, RemoteCall
+from vecexec._workers.member import Call, Member
 from vecexec._workers.pool import Workers
 from vecexec._workers.supervisor import Supervisor
-from vecexec.errors import StateError
 
 _dtype_of = operator.attrgetter("dtype")
 
@@ -36,10 +36,6 @@ class Engine:
 
     With `seeded`, each env's first reset is seeded from `root`. A face holds `lock` around each of
     the user's calls, and starts each with `begin`.
-
-    An env is in one of three states: it *needs a reset*, it is *idle*, or it is *in flight* from
-    `send` to `receive`. While a method moves envs, the engine counts as *interrupted*. If an error
-    or Ctrl-C leaves it so, nobody knows which envs moved, and `begin` makes all need a reset.
     """
 
     description: Description
@@ -65,37 +61,32 @@ class Engine:
         self.supervisor = Supervisor(self.size, workers, timeout, restarts, self._set_up)
         self.lock = self.supervisor.lock
         self.journal = Journal()
+        self.roster = Roster(self.size)
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.members, generation)
         self._timed_steps = TIMED_STEPS * bool(
             self.supervisor.remote and not timeout and not restarts
         )
-
-        self._interrupted = False
-        self._needs_reset: Array | None = np.ones(self.size, bool)  # None when no env does
-        self._flights: list[Flight] = []  # those that have been sent and not received
         self._spare: Flight | None = None  # the last one received, if it can be used again
         self._steady: Flight | None = None  # the same, if `step_again` may use it
-        self._before: Snapshot | None = None  # the envs in flight as they were, if anyone may ask
 
         self.supervisor.start()
-        self._stopwatch = Stopwatch(self._results) if self._timed_steps else None
+        self._stopwatch = Stopwatch(self.roster.results) if self._timed_steps else None
         if restarts:
             self.remember_envs_in_flight()
 
     def begin(self) -> None:
         """Start one of the user's calls."""
         self._steady = None
-        if self._interrupted:
-            self._flights, self._spare = [], None
-            self._needs_reset = np.ones(self.size, bool)
-            self._interrupted = False
-        self.supervisor.begin(keep_calls=bool(self._flights))
+        if self.roster.interrupted:
+            self._spare = None
+            self.roster.recover()
+        self.supervisor.begin(keep_calls=bool(self.roster.flights))
 
     def expire(self) -> None:
         """Abandon the steps in flight. From the next `begin` on, every env needs a reset."""
         self._steady = None
-        self._interrupted = True
+        self.roster.interrupted = True
 
     def close(self) -> None:
         self._steady = None
@@ -115,23 +106,21 @@ class Engine:
             self._stopwatch.start()
         seating, flight = self._seating, self._spare
         rows = seating.all_rows if rows is None else rows
-        kind = (rule, raw_infos, *map(_dtype_of, inputs))
+        kind = Kind._make((rule, raw_infos, tuple(map(_dtype_of, inputs))))
         if flight is None or flight.rows is not rows or flight.kind != kind:
-            flight = Flight(seating.buffers, rule, rows, seating.split(rows))
-            flight.route(seating, inputs, raw_infos, self.actions.numeric)
-            flight.kind = kind
-            flight.repeatable = flight.whole and self.actions.simple and not raw_infos
+            flight = Flight(seating.buffers, kind, rows, seating.split(rows))
+            flight.route(inputs, self.actions, seating.shared)
         for array, values in zip(flight.inputs, inputs):
             array[flight.where] = values
-        if self._before is not None:
-            self._remember(self._before, flight.where)
+        if self.roster.before is not None:
+            self.roster.remember(flight.where)
         self._steady = None
-        self._interrupted = True
+        self.roster.interrupted = True
         if flight.remote:
             self.supervisor.send(flight.remote)
             self.supervisor.flush()
-        self._flights.append(flight)
-        self._interrupted = False
+        self.roster.flights.append(flight)
+        self.roster.interrupted = False
         if self._stopwatch is not None:
             self._stopwatch.pause()
 
@@ -142,18 +131,20 @@ class Engine:
         """
         if self._stopwatch is not None:
             self._stopwatch.start()
-        self._interrupted = True
-        if min_rows is None and len(self._flights) == 1:
-            flight = self._flights[0]
+        self.roster.interrupted = True
+        if min_rows is None and len(self.roster.flights) == 1:
+            flight = self.roster.flights[0]
             step = flight.land(self.supervisor)
-            self._flights.clear()
+            self.roster.flights.clear()
         else:
-            flight, answers = self._land_some(min_rows)
+            flight, answers, self.roster.flights = land_some(
+                self.roster.flights, self.supervisor, min_rows
+            )
             step = flight.read(answers)
         self._take_stock(flight, step)
         if self._stopwatch is not None:
             self._stopwatch = self._stopwatch.stop(flight.whole)
-        self._interrupted = False
+        self.roster.interrupted = False
         return step
 
     def step_again(self, actions: Any) -> Step | None:
@@ -169,7 +160,7 @@ class Engine:
         if actions.shape != array.shape or actions.dtype != array.dtype:
             return None
         self._steady = None
-        self._interrupted = True
+        self.roster.interrupted = True
         array[...] = actions
         if flight.remote:
             self.supervisor.send(flight.remote)
@@ -178,37 +169,8 @@ class Engine:
             self._take_stock(flight, step)
         else:
             self._steady = flight
-        self._interrupted = False
+        self.roster.interrupted = False
         return step
-
-    def _land_some(self, min_rows: int | None) -> tuple[Flight, list[Any]]:
-        """Take the parts that are done out of their flights, and make one flight of them."""
-        supervisor, flights = self.supervisor, self._flights
-        rule = flights[0].rule
-        global_rng.drop_cached_gaussian()
-        landed = [(flight.parts[0], flight.local()) for flight in flights if flight.local]
-        remote: dict[RemoteCall, Part] = {}
-        for flight in flights:
-            remote.update(zip(flight.remote, flight.parts[bool(flight.local) :]))
-        done: list[Any] = sorted(remote, key=lambda call: remote[call].rows[0])
-        if min_rows is not None:
-            missing = min_rows - sum(len(part.rows) for part, _ in landed)
-            sizes: dict[Any, int] = {call: len(part.rows) for call, part in remote.items()}
-            done = supervisor.poll(remote, block=False)
-            while sum(sizes[call] for call in done) < missing:
-                done = supervisor.poll(remote, block=True)
-        answers = supervisor.gather(done)
-        landed += [(remote.pop(call), answer) for call, answer in zip(done, answers)]
-        landed.sort(key=lambda pair: pair[0].rows[0])
-
-        self._flights = [self._merge(rule, list(remote.values()))] if remote else []
-        for flight in self._flights:
-            flight.remote = dict.fromkeys(remote)
-        return self._merge(rule, [part for part, _ in landed]), [answer for _, answer in landed]
-
-    def _merge(self, rule: Rule, parts: list[Part]) -> Flight:
-        rows = np.sort(np.concatenate([part.rows for part in parts]))
-        return Flight(self._seating.buffers, rule, rows, parts)
 
     def _take_stock(self, flight: Flight, step: Step) -> None:
         """Agree on the forms that a step has brought, and keep its flight if it can serve again."""
@@ -219,89 +181,23 @@ class Engine:
                 (buffers.infos, step.infos),
                 (buffers.reset_infos, step.reset_infos),
             ):
-                unused = table.agreed.form is None or not self._flights
+                unused = table.agreed.form is None or not self.roster.flights
                 if unused and type(infos) is Records and table.agree(infos.form):
                     self._spare = None
-        watched = self._stopwatch is not None or self._before is not None
+        watched = self._stopwatch is not None or self.roster.before is not None
         waits_for_reset = flight.rule is DISABLED and step.done is not None
         if flight.repeatable and not watched and not waits_for_reset:
             self._steady = self._spare
 
-    # The state of the envs
-
-    def in_flight(self) -> Array:
-        """The rows that have been sent a step and not received, ascending."""
-        flights = [] if self._interrupted else self._flights
-        if len(flights) == 1:
-            return flights[0].rows
-        return np.sort(np.concatenate([self._seating.all_rows[:0], *(f.rows for f in flights)]))
-
-    def check_idle(self, rows: Sequence[int] | Array | None = None) -> None:
-        """Raise if one of `rows`, or any env for None, is in flight."""
-        if self._flights and not self._interrupted:
-            busy = self.in_flight()
-            busy = busy if rows is None else np.intersect1d(busy, rows)
-            if len(busy):
-                raise StateError(
-                    f"A step is under way in {self._name(busy).lower()}. Call recv() or "
-                    "step_wait(), or reset() all envs to drop it."
-                )
-
-    def check_ready(self, rule: Rule, rows: Array | None = None) -> None:
-        """Raise unless `rows`, or all envs for None, can step."""
-        if self._flights:
-            self.check_idle(rows)
-        due = self._needs_reset
-        if rule is DISABLED:
-            due = self._results.done if due is None else due | self._results.done
-        if due is not None:
-            waiting = due.nonzero()[0] if rows is None else rows[due[rows]]
-            if len(waiting):
-                raise StateError(
-                    f"{self._name(waiting)} must be reset before the next step. Call reset()."
-                )
-
-    def _name(self, rows: Array) -> str:
-        return "The envs" if len(rows) == self.size else f"Envs {rows.tolist()}"
-
-    def _mark(self, rows: Sequence[int] | Array, needs_reset: bool) -> None:
-        marks = self._needs_reset
-        if marks is not None or needs_reset:
-            marks = np.zeros(self.size, bool) if marks is None else marks
-            marks[rows] = needs_reset
-            self._needs_reset = marks if marks.any() else None
-
     def observe(self, rows: Array) -> list[Array]:
         """A copy of the observations of the idle `rows`."""
-        return [array.take(rows, 0) for array in self._results.observations]
-
-    def step_counts(self) -> Array:
-        """What `snapshot().steps` gives."""
-        return self.snapshot().steps if self._flights else self._results.steps.copy()
-
-    def snapshot(self) -> Snapshot:
-        """A copy of what the caller has last been told of every env."""
-        results = self._results
-        now = Snapshot(
-            self.observe(self._seating.all_rows), results.done.copy(), results.steps.copy()
-        )
-        if self._before is not None:
-            for flight in self._flights:
-                for array, old in zip(_arrays(now), _arrays(self._before)):
-                    array[flight.rows] = old[flight.rows]
-        return now
+        return [array.take(rows, 0) for array in self.roster.results.observations]
 
     def remember_envs_in_flight(self) -> None:
-        """From now on, pay one more copy per step, so that `snapshot` is right for them too."""
-        if self._before is None:
+        """From now on, pay one more copy per step, so that `roster.snapshot` is right for them."""
+        if self.roster.before is None:
             self._steady = None
-            self._before = self.snapshot()
-
-    def _remember(self, before: Snapshot, rows: Any) -> None:
-        results = self._results
-        now = Snapshot(results.observations, results.done, results.steps)
-        for old, array in zip(_arrays(before), _arrays(now)):
-            old[rows] = array[rows]
+            self.roster.before = self.roster.snapshot()
 
     # Other calls on envs
 
@@ -309,7 +205,7 @@ class Engine:
         """Reset the ascending, idle `rows` and return their infos."""
         if self.journal.doubtful:
             self._undo_failed_tasks(rows.tolist())
-        self._interrupted = True
+        self.roster.interrupted = True
         parts = self._seating.split(rows)
         calls = []
         for part in parts:
@@ -320,15 +216,15 @@ class Engine:
             part.results.accept(part.own_rows, carried)
             if infos is not None:
                 pieces.append((part.rows, infos))
-        self._mark(rows, needs_reset=False)
-        self._interrupted = False
+        self.roster.mark(rows, needs_reset=False)
+        self.roster.interrupted = False
         return join_infos(pieces, rows) if pieces else None
 
     def edit(
         self, rows: list[int], name: str | None, values: list[bytes], reseed: bool = False
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
-        self._interrupted = name is None or bool(self._flights)
+        self.roster.interrupted = name is None or bool(self.roster.flights)
         if name is None:
             self.journal.doubtful.update(rows)
         parts = self._seating.split(rows)
@@ -342,8 +238,8 @@ class Engine:
             self.journal.doubtful.difference_update(rows)
         new_envs = [p.member.share[row] for p, found in zip(parts, swapped) for row in found]
         if new_envs:
-            self._mark(new_envs, needs_reset=True)
-        self._interrupted = False
+            self.roster.mark(new_envs, needs_reset=True)
+        self.roster.interrupted = False
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
         """One of the user's calls: `function(env, *args)` for the ascending `rows`.
@@ -353,14 +249,14 @@ class Engine:
         request = pickling.freeze((function, args), f"each argument for {doing}")
         with self.lock:
             self.begin()
-            self.check_idle(rows)
-            self._interrupted = bool(self._flights)
+            self.roster.check_idle(rows)
+            self.roster.interrupted = bool(self.roster.flights)
             calls = [
                 part.member.call("apply", (part.own_list(), doing, request), plain=True)
                 for part in self._seating.split(rows)
             ]
             found = [each for results in self._gather(calls) for each in results]
-            self._interrupted = False
+            self.roster.interrupted = False
             return found
 
     def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -393,7 +289,7 @@ class Engine:
         supervisor = self.supervisor
         self._spare = None
         if not supervisor.restarted:  # nobody will be told which episodes were lost
-            self._needs_reset = np.ones(self.size, bool)
+            self.roster.mark(slice(None), needs_reset=True)
         indices = {m: self.indices[m.share.start : m.share.stop] for m in members}
         supervisor.gather(
             [
@@ -410,8 +306,8 @@ class Engine:
 
         prepare("attach", map(self._attachment, members))
         prepare("edit", [(self.journal.replay(member.share),) for member in members])
-        if self._before is not None and supervisor.restarts:
-            last = self.snapshot()
+        if self.roster.before is not None and supervisor.restarts:
+            last = self.roster.snapshot()
             spans = [slice(member.share.start, member.share.stop) for member in members]
             prepare("take_over", [(trees.take(last, span),) for span in spans])
         for member in members:
@@ -423,14 +319,10 @@ class Engine:
         self.observations = Layout(description.observation_space, cast=not self.source.native)
         self.actions = Layout(description.action_space)
         self._seating = Seating(self.supervisor, self.observations, self.actions)
-        self._results = self._seating.buffers.results
+        self.roster.results = self._seating.buffers.results
 
     def _attachment(self, member: Member) -> tuple[Any, ...]:
         generation = self._generations[member]
         seeded = self._seeded or generation > 0
         key = seeding.branch(self.root, seeding.ENVS, generation) if seeded else None
         return self._seating.place(member, self._timed_steps), self.observations, self.actions, key
-
-
-def _arrays(snapshot: Snapshot) -> list[Array]:
-    return [*snapshot.observations, snapshot.done, snapshot.steps]

@@ -71,7 +71,7 @@ class BaseExecutor:
     def timesteps(self) -> Array:
         """A copy of the envs' step counters."""
         self._engine.supervisor.check_open()
-        return self._engine.step_counts()
+        return self._engine.roster.step_counts()
 
     @property
     def worker_pids(self) -> list[int]:
@@ -115,7 +115,7 @@ def fan_out(executor: BaseExecutor, tasks: dict[int, Any], width: int) -> None:
     rows = [row for k in frozen for row in range(k * width, (k + 1) * width)]
     with engine.lock:
         engine.begin()
-        engine.check_idle(rows)
+        engine.roster.check_idle(rows)
         engine.edit(rows, None, [frozen[row // width] for row in rows])
         firsts = range(0, engine.size, executor.envs_per_task)
         executor._tasks = [
@@ -129,7 +129,7 @@ def set_attribute(engine: Engine, rows: list[int], name: str, values: Sequence[A
     frozen = [pickling.freeze(value, "values") for value in values]
     with engine.lock:
         engine.begin()
-        engine.check_idle(rows)
+        engine.roster.check_idle(rows)
         engine.edit(rows, name, frozen)
 
 
@@ -139,10 +139,10 @@ def reset(
     """`seeds` and `options` have an entry for every env. `abandon` drops the steps in flight."""
     unique = {id(each): each for each in options}
     frozen = {i: None if o is None else pickling.freeze(o, "options") for i, o in unique.items()}
-    if abandon and len(engine.in_flight()):
+    if abandon and len(engine.roster.in_flight()):
         engine.expire()
     engine.begin()
-    engine.check_idle(rows)
+    engine.roster.check_idle(rows)
     chosen = rows.tolist()
     given = [frozen[id(options[row])] for row in chosen]
     return engine.reset(rows, [seeds[row] for row in chosen], given)
@@ -154,7 +154,7 @@ def send(
     """Check a user's actions for the envs `ids`, in any order, and start their step."""
     rows = None if ids is None else np.sort(ids)
     engine.begin()
-    engine.check_ready(rule, rows)
+    engine.roster.check_ready(rule, rows)
     count = engine.size if ids is None else len(ids)
     try:
         arrays = engine.actions.split_actions(actions, count)
@@ -178,7 +178,7 @@ def check_no_actions(engine: Engine, actions: Any) -> None:
 def finish_step(engine: Engine) -> Step:
     """The second half of a step of all envs."""
     engine.supervisor.check_open()
-    count = len(engine.in_flight())
+    count = len(engine.roster.in_flight())
     if not count:
         raise StateError("No step is under way. Call step_async(actions) first.")
     if count < engine.size:

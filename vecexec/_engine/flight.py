@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecexec._base import trees
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
+from vecexec._data.layout import Layout
 from vecexec._engine import global_rng
 from vecexec._engine.buffers import ACTION_DTYPES, Buffers, InfoTable
 from vecexec._engine.messages import (
@@ -25,12 +26,20 @@ from vecexec._engine.messages import (
     Rule,
     Signal,
 )
-from vecexec._engine.seating import Part, Seating, join_infos
+from vecexec._engine.seating import Part, join_infos
 from vecexec._engine.step import Step
 from vecexec._workers.member import LocalMember, RemoteCall
 from vecexec._workers.supervisor import Supervisor
 
 _copy = np.ndarray.copy
+
+
+class Kind(NamedTuple):
+    """What, besides its rows, decides how a step travels."""
+
+    rule: Rule
+    raw_infos: bool
+    dtypes: tuple[np.dtype[Any], ...]  # of the inputs
 
 
 class Flight:
@@ -46,8 +55,9 @@ class Flight:
         remote: a call for each of the other parts.
     """
 
-    def __init__(self, buffers: Buffers, rule: Rule, rows: Array, parts: list[Part]) -> None:
-        self.rule = rule
+    def __init__(self, buffers: Buffers, kind: Kind, rows: Array, parts: list[Part]) -> None:
+        self.kind = kind
+        self.rule = kind.rule
         self.rows = rows
         self.parts = parts
         self.whole = len(rows) == len(buffers.results.rewards)
@@ -58,7 +68,6 @@ class Flight:
         self.reusable = False
         self.repeatable = False  # it is of all envs, whose actions are one array
         self.reported = False  # some shard had more to say of its last step than a few bits
-        self.kind: tuple[Any, ...] = ()  # what the engine tells it from other steps by
         self._buffers = buffers
         self._results = results = buffers.results
         self._outputs = (
@@ -69,19 +78,20 @@ class Flight:
         )
         self._take = operator.methodcaller("take", rows, 0)
 
-    def route(self, seating: Seating, inputs: list[Array], raw_infos: bool, numeric: bool) -> None:
-        """Decide how each shard gets its order. `numeric`: whether the action space is."""
-        buffers = self._buffers
+    def route(self, inputs: list[Array], actions: Layout, shared: bool) -> None:
+        """Decide how each shard gets its order. `shared`: whether workers see the buffers."""
+        buffers, raw_infos, numeric = self._buffers, self.kind.raw_infos, actions.numeric
         dtypes = tuple(ACTION_DTYPES.get(array.dtype, "") for array in inputs)
         regular = numeric and all(dtypes)
         forms = buffers.infos.agreed.number, buffers.reset_infos.agreed.number
         self.inputs = buffers.inputs.arrays(dtypes) if regular else []
         self.reusable = regular
+        self.repeatable = self.whole and actions.simple and not raw_infos
         for part in self.parts:
             member, signal = part.member, Signal(self.rule, raw_infos, forms, dtypes, part.own_rows)
             if regular and isinstance(member, LocalMember):
                 self.local = member.hosted.prepare(signal)
-            elif regular and seating.shared and not isinstance(member, LocalMember):
+            elif regular and shared and not isinstance(member, LocalMember):
                 self.remote[member.signal(signal.encode())] = None
             else:  # it gets a copy of its inputs
                 self.reusable = False
@@ -102,6 +112,11 @@ class Flight:
         else:
             answers = [self.local()]
         return self.read(answers)
+
+    def of_parts(self, parts: list[Part]) -> Flight:
+        """One like this, for parts that are under way already."""
+        rows = np.sort(np.concatenate([part.rows for part in parts]))
+        return Flight(self._buffers, self.kind, rows, parts)
 
     def read(self, answers: Sequence[Any]) -> Step:
         """Copy out what the shards have left. `answers` has one for each part."""
@@ -188,3 +203,33 @@ class Flight:
                 some = part.rows if called is None else part.rows[called[part.rows]]
                 pieces.append((some, table.read(some) if infos is None else infos))
         return join_infos(pieces, rows) if pieces else None
+
+
+def land_some(
+    flights: list[Flight], supervisor: Supervisor, min_rows: int | None
+) -> tuple[Flight, list[Answer], list[Flight]]:
+    """Run the local parts, and wait until `min_rows` envs are done, or all for None.
+
+    Return the parts that are done as one flight, its answers, and what is still in flight.
+    """
+    global_rng.drop_cached_gaussian()
+    landed = [(flight.parts[0], flight.local()) for flight in flights if flight.local]
+    remote: dict[Any, Part] = {}
+    for flight in flights:
+        remote_parts = flight.parts[1:] if flight.local else flight.parts
+        remote.update(zip(flight.remote, remote_parts))
+    done = sorted(remote, key=lambda call: remote[call].rows[0])
+    if min_rows is not None:
+        missing = min_rows - sum(len(part.rows) for part, _ in landed)
+        done = supervisor.poll(remote, block=False)
+        while sum(len(remote[call].rows) for call in done) < missing:
+            done = supervisor.poll(remote, block=True)
+    answers = supervisor.gather(done)
+    landed += [(remote.pop(call), answer) for call, answer in zip(done, answers)]
+    landed.sort(key=lambda pair: pair[0].rows[0])
+
+    remaining = [flights[0].of_parts(list(remote.values()))] if remote else []
+    for flight in remaining:
+        flight.remote = dict.fromkeys(remote)
+    arrived = flights[0].of_parts([part for part, _ in landed])
+    return arrived, [answer for _, answer in landed], remaining

@@ -1,0 +1,81 @@
+"""The rules of docs/architecture.md on what a module may import and touch."""
+
+import ast
+
+import pytest
+from helpers import ROOT
+
+PACKAGE = ROOT / "vecexec"
+LEVELS = [
+    {"_os"},
+    {"_base"},
+    {"errors", "protocols", "_moved"},
+    {"_data", "paths", "_workers"},
+    {"_engine"},
+    {"_sampling"},
+    {"tasks", "states"},
+    {"executor", "sampler", "testing", "envs"},
+    {"ports", "adapters"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+TOGETHER = {"_data", "paths"}  # `Paths` keeps the module that users' pickles name
+SYSTEM_MODULES = {"ctypes", "faulthandler", "fcntl", "mmap", "select", "signal", "socket"}
+SYSTEM_MODULES |= {"subprocess", "multiprocessing"}
+PORTABLE = {"PathLike", "SEEK_CUR", "environ", "fspath", "fsync", "getpid", "path", "urandom"}
+PORTABLE |= {"getcwd"}
+# The private names of other libraries and of named tuples that we use.
+FOREIGN = {"_make", "_replace", "_asdict", "_rand", "_current_frames", "_get_obs"}
+FOREIGN |= {"_set_task_called"}
+
+MODULES = {
+    str(file.relative_to(PACKAGE).with_suffix("")): ast.parse(file.read_text())
+    for file in sorted(PACKAGE.rglob("*.py"))
+}
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def attributes(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+
+
+def on_self(node):
+    return ast.unparse(node.value) in ("self", "cls", "super()")
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_imports_point_downwards(name):
+    home = name.split("/")[0]
+    used = {path[1] for path in imports(MODULES[name]) if path[0] == "vecexec"} - {home}
+    upwards = {other for other in used if LEVEL[other] >= LEVEL[home]}
+    assert not upwards - (TOGETHER if home in TOGETHER else set())
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_no_module_touches_anothers_privates(name):
+    tree = MODULES[name]
+    ours = [path[2:] for path in imports(tree) if path[0] == "vecexec"]
+    assert not [part for path in ours for part in path if is_private(part)]
+    own = {node.attr for node in attributes(tree) if on_self(node) and type(node.ctx) is ast.Store}
+    own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    touched = {node.attr for node in attributes(tree) if not on_self(node)}
+    assert not set(filter(is_private, touched)) - own - FOREIGN
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if not name.startswith("_os/")])
+def test_system_calls_are_in_one_package(name):
+    tree = MODULES[name]
+    assert not SYSTEM_MODULES & {path[0] for path in imports(tree)}
+    assert {node.attr for node in attributes(tree) if ast.unparse(node.value) == "os"} <= PORTABLE
