@@ -38,11 +38,12 @@ def our_calls(work):
     return names
 
 
-def test_a_step_on_two_workers_makes_at_most_35_calls_in_the_caller(keep):
+@pytest.mark.parametrize("earlier_steps", [1, TIMED_STEPS + 1])
+def test_a_step_on_two_workers_makes_at_most_35_calls_in_the_caller(earlier_steps, keep):
     envs = keep(vecexec.Executor("Pendulum-v1", 4, workers=2))
     envs.reset(seed=0)
     actions = np.zeros((4, 1), np.float32)
-    for _ in range(TIMED_STEPS + 1):
+    for _ in range(earlier_steps):
         envs.step(actions)
     steps = [our_calls(lambda: envs.step(actions)) for _ in range(20)]
     # The least is of a step whose replies were there when asked for. Waiting adds calls.
