@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import threading
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -122,6 +123,59 @@ def test_the_checker_finds_each_fault_and_no_other(env, kinds):
     findings = check_env(env)
     assert [finding.kind for finding in findings] == kinds
     assert all("Fix: " in str(finding) for finding in findings)
+
+
+SHARED = np.random.default_rng(0)
+LAST = {}
+
+
+def walk_with(**methods):
+    """A `Walk` whose `offset`, set by `methods`, shows in its observations."""
+
+    def around(name):
+        def method(self, *args, **kwargs):
+            methods.get(name, lambda *_, **__: None)(self, **kwargs)
+            result = getattr(Walk, name)(self, *args, **kwargs)
+            return (result[0] + self.offset, *result[1:]) if name == "step" else result
+
+        return method
+
+    names = ("__init__", "set_task", "reset", "step")
+    return type("Odd", (Walk,), {"offset": 0, **{name: around(name) for name in names}})
+
+
+def offset(draw):
+    return lambda self, **_: setattr(self, "offset", draw(self))
+
+
+@pytest.mark.parametrize(
+    ("methods", "cause"),
+    [
+        ({"step": offset(lambda _: random.random())}, "Python's `random`"),
+        ({"reset": offset(lambda _: SHARED.random())}, "the generator in test_envs.SHARED"),
+        ({"__init__": offset(lambda _: np.random.random())}, "Its constructor draws"),
+        ({"set_task": offset(lambda env: env.np_random.random())}, "set_task draws from self.np_"),
+        ({"reset": offset(lambda _: time.time())}, "the clock"),
+        ({"reset": offset(lambda _: os.getpid())}, "It may depend on its process"),
+        (
+            {
+                "reset": lambda _, seed, **k: random.seed(seed),
+                "step": offset(lambda _: random.random()),
+            },
+            "while another env ran in its process. It draws from Python's `random`",
+        ),
+        (
+            {
+                "reset": lambda _, seed, **k: LAST.update(seed=seed),
+                "step": offset(lambda _: LAST["seed"]),
+            },
+            "It changes LAST",
+        ),
+    ],
+)
+def test_the_checker_names_the_cause(methods, cause):
+    (finding,) = check_env(walk_with(**methods), tasks=[0.0, 1.0])
+    assert cause in finding.problem
 
 
 def test_the_checker_takes_tasks_and_a_hook():

@@ -63,7 +63,7 @@ def traffic(keep):
         for name in ("transmit", "deliver"):
 
             def spy(number, message, original=getattr(worker, name)):  # noqa: B008
-                seen.append(bytes(message))
+                seen.append(b"".join(message) if type(message) is tuple else bytes(message))
                 original(number, message)
 
             setattr(worker, name, spy)
@@ -90,6 +90,7 @@ def test_regular_steps_pickle_nothing(traffic, mode, keep):
 def test_a_samplers_resets_ride_with_its_steps(traffic, keep):
     pool, seen = traffic
     sampler = keep(vecexec.Sampler(Count, zeros, max_path_length=2, num_envs=2, workers=pool))
+    sampler.sample(1)
     seen.clear()
     assert len(sampler.sample(40)) == 40
     assert len(pickles(seen)) == 4  # the first reset, to and from each worker

@@ -9,6 +9,7 @@ PACKAGE = ROOT / "vecexec"
 LEVELS = [
     {"_os"},
     {"_base"},
+    {"_mirror"},
     {"errors", "protocols", "_moved"},
     {"_data", "paths", "_workers"},
     {"_engine"},
@@ -27,7 +28,8 @@ PORTABLE = {"PathLike", "SEEK_CUR", "environ", "fspath", "fsync", "getpid", "pat
 PORTABLE |= {"getcwd"}
 # The private names of other libraries and of named tuples that we use.
 FOREIGN = {"_make", "_replace", "_asdict", "_rand", "_current_frames", "_get_obs"}
-FOREIGN |= {"_set_task_called"}
+FOREIGN |= {"_set_task_called", "_getframe", "_get_or_create_tracker_id"}
+FOREIGN |= {"_DYNAMIC_CLASS_TRACKER_BY_ID"}
 
 MODULES = {
     str(file.relative_to(PACKAGE).with_suffix("")): ast.parse(file.read_text())

@@ -366,11 +366,6 @@ def test_bad_requests_are_refused_before_any_episode(make):
         sampler.sample(1, tasks=[1])
 
 
-def test_a_list_of_factories_is_refused():
-    with pytest.raises(TypeError, match="interchangeable"):
-        Sampler([Count], zeros, max_path_length=1)
-
-
 def test_the_progress_bar_reaches_its_total(make, capsys):
     make().sample(7, progress=True)
     assert "7/7" in capsys.readouterr().err

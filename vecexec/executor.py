@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from vecexec._base import checks
+from vecexec._base import checks, trees
 from vecexec._base.trees import Array
 from vecexec._data.infos import arrange, as_table
 from vecexec._engine import face
@@ -80,7 +81,23 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = observations, actions
         self.observation_space = batch_space(observations, self.num_envs)
         self.action_space = batch_space(actions, self.num_envs)
+        self._changed_spaces = self._engine.spaces
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+
+    def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
+        """Give task `k` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
+        super().set_tasks(tasks, mask)
+        self._follow_spaces()
+
+    def _follow_spaces(self) -> None:
+        """The single spaces are the first env's. The batched ones hold each env's own."""
+        engine = self._engine
+        if engine.spaces != self._changed_spaces:
+            self._changed_spaces = engine.spaces
+            observations, actions = zip(*map(engine.spaces_of, range(self.num_envs)))
+            self.single_observation_space, self.single_action_space = observations[0], actions[0]
+            self.observation_space = _batch_each(observations)
+            self.action_space = _batch_each(actions)
 
     def reset(
         self,
@@ -113,9 +130,11 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         with engine.lock:
             abandon = not (masked and self._used_send)
             infos = face.reset(engine, rows, seeds, options, abandon)
+            self._follow_spaces()
             if infos is not None and masked:
                 infos = arrange([(rows, infos)], everyone)
-            observations = engine.observations.batch(engine.roster.snapshot().observations)
+            arrays = engine.roster.snapshot().observations
+            observations = engine.observations.batch(trees.unshared(arrays))
             return observations, {} if infos is None else infos.build(all_masks=True)
 
     def step(self, actions: Any) -> Batch:
@@ -213,7 +232,10 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
                 infos["restarted"] = np.isin(np.arange(len(step.rows)), step.lost)
                 infos["_restarted"] = infos["restarted"].copy()
         layout = self._engine.observations
-        observations = step.observations[0] if layout.plain else layout.batch(step.observations)
+        if layout.plain:
+            observations = step.observations[0]
+        else:
+            observations = layout.batch(trees.unshared(step.observations))
         return observations, step.rewards, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -251,6 +273,13 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Older Gymnasium closes here. Our finalizer does that, and knows about forks."""
+
+
+def _batch_each(spaces: Sequence[Any]) -> Any:
+    try:
+        return batch_differing_spaces(spaces)
+    except (AssertionError, TypeError, ValueError):  # they are of different kinds
+        return gymnasium.spaces.Tuple(spaces)
 
 
 def _final_infos(step: Step) -> dict[str, Any]:

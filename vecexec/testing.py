@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ from gymnasium import Space
 
 from vecexec._base import checks, pickling
 from vecexec._base.trees import Array
+from vecexec._engine import causes
 from vecexec._engine.engine import Engine
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import DISABLED
 from vecexec._engine.source import Source
+from vecexec._mirror.scan import task_checksum
 from vecexec.errors import EnvError, VecExecError
 from vecexec.protocols import TaskHook
 
@@ -26,11 +28,15 @@ _FIXES = {
     "error": "Mend the env, or pass tasks if it cannot run without one.",
     "seed": "In reset, call super().reset(seed=seed), and draw only from self.np_random "
     "or np.random.",
-    "state": "In reset, restore everything that step changes.",
+    "state": "In reset, restore everything that step changes, and keep it in self.",
     "task": "Make set_task replace all that reset and step read of a task, and do not draw a new "
     "task in reset.",
     "spaces": "Declare the shape, dtype and bounds that the env really returns.",
 }
+_PROCESS = (
+    "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
+    "a setting that the script has made in an installed package."
+)
 _SEEDS = (11, 12, 13)
 
 
@@ -64,16 +70,23 @@ class _Probe:
 
     def set_task(self, task: Any) -> _Probe:
         if task is not None:
-            self.engine.edit([0], None, [pickling.freeze(task, "each of tasks")], reseed=True)
+            data = pickling.freeze(task, "each of tasks")
+            self.engine.send_along(tasks=[task])
+            self.engine.edit([0], None, [data], [task_checksum(task, data)])
         return self
 
-    def episode(self, seed: int) -> list[Any]:
-        """Each observation, with the reward that came with it."""
+    @property
+    def env(self) -> Any:
+        return self.engine.local_shard.envs.envs[0]
+
+    def episode(self, seed: int, meanwhile: Callable[[], Any] = int) -> list[Any]:
+        """Each observation, with the reward that came with it. `meanwhile` follows the reset."""
         engine, space = self.engine, self.engine.description.action_space
         assert space is not None
         space.seed(seed)
         row = np.array([0])
         engine.reset(row, [seed], [None])
+        meanwhile()
         trace = [(self._observation(engine.observe(row)), 0.0)]
         for _ in range(self._steps):
             actions = engine.actions.split_actions(engine.actions.join([space.sample()]), 1)
@@ -87,14 +100,60 @@ class _Probe:
     def _observation(self, arrays: list[Array]) -> Any:
         return next(iter(self.engine.observations.rows(arrays)))
 
-    def episodes(self, count: int = len(_SEEDS)) -> list[Any]:
-        return [self.episode(seed) for seed in range(_SEEDS[0], _SEEDS[0] + count)]
+    def episodes(self, count: int = len(_SEEDS), meanwhile: Callable[[], Any] = int) -> list[Any]:
+        return [self.episode(seed, meanwhile) for seed in range(_SEEDS[0], _SEEDS[0] + count)]
 
 
 def _outside(space: Space[Any], observation: Any) -> bool:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return not space.contains(observation)
+
+
+def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Finding | None:
+    """What else than task and seed the episodes depend on. `first` has given the `reference`."""
+
+    def play() -> None:
+        first.set_task(task).episodes()
+
+    def build_and_play() -> None:
+        new().set_task(task).episodes()
+
+    # Another root gives the constructor other random numbers, as another slot does.
+    second = new(root=1).set_task(task)
+    if not _same(reference, second.episodes()):
+        problem = "Two new envs gave different episodes for one seed and the same actions."
+        if cause := causes.shared_draws(first.env, build_and_play):
+            return _finding("seed", f"{problem} {cause}")
+        if cause := causes.shared_changes(first.env, build_and_play):
+            return _finding("state", f"{problem} {cause}")
+        if names := causes.own_draws(first.env, lambda: first.set_task(task)):
+            problem += f" set_task draws from {names[0]}, which no task seeds. Use np.random there."
+        elif _same(reference, new().set_task(task).episodes()):
+            problem += " Its constructor draws something that episodes depend on."
+        else:
+            problem += " It uses a generator without a seed, the clock, or the like."
+        return _finding("seed", problem)
+
+    if not _same(reference, first.episodes()):
+        problem = (
+            "An env that had run before gave other episodes than a new one, for the same seeds."
+        )
+        if names := [
+            name for name in causes.own_draws(first.env, play) if name != "self.np_random"
+        ]:
+            return _finding(
+                "seed", f"{problem} It draws from {names[0]}, which reset does not seed."
+            )
+        return _finding("state", problem)
+
+    if not _same(reference, first.episodes(meanwhile=lambda: second.episode(0))):
+        problem = "An env gave other episodes while another env ran in its process."
+        if cause := causes.shared_draws(first.env, play):
+            return _finding("seed", f"{problem} {cause}")
+        cause = causes.shared_changes(first.env, lambda: second.episode(0))
+        return _finding("state", f"{problem} {cause}".strip())
+    return None
 
 
 def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
@@ -120,25 +179,10 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
             yield _finding("spaces", f"The observation {observation!r} is not in {space}.")
             break
 
-    # Another root gives the constructor other random numbers, as another slot does.
-    repeatable = _same(reference, new(root=1).set_task(task).episodes())
-    if not repeatable:
-        yield _finding(
-            "seed", "Two new envs gave different episodes for one seed and the same actions."
-        )
-    elif not _same(reference, first.episodes()):
-        problem = (
-            "An env that had run before gave other episodes than a new one, for the same seeds."
-        )
-        # A generator that was seeded once, in the constructor, looks like any other state.
-        streams = first.engine.local_shard.envs.envs[0]
-        streams = getattr(getattr(streams, "unwrapped", streams), "__dict__", {})
-        own = any(
-            isinstance(value, np.random.Generator | np.random.RandomState) and name != "_np_random"
-            for name, value in streams.items()
-        )
-        yield _finding("seed" if own else "state", problem)
-        repeatable = False
+    dependence = _dependence(new, first, task, reference)
+    repeatable = dependence is None
+    if dependence is not None:
+        yield dependence
 
     try:
         remote = new(workers=1).set_task(task).episodes()
@@ -146,7 +190,10 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
         yield _finding("rebuild", f"The env does not work in a worker: {_headline(error)}")
     else:
         if repeatable and not _same(reference, remote):
-            yield _finding("rebuild", "In a worker the env gives other episodes than here.")
+            cause = causes.uncopied(first.env) or _PROCESS
+            yield _finding(
+                "rebuild", f"In a worker the env gives other episodes than here. {cause}"
+            )
 
     others = [other for other in tasks or () if not _same(other, task)]
     if others and repeatable:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import collections
+import inspect
+import itertools
 import math
 import numbers
+import os
 import reprlib
+import traceback
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +19,15 @@ from numpy.typing import NDArray
 
 from vecexec import _os
 from vecexec._base import trees
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+
+def warn(text: str) -> None:
+    """A warning that points at the user's line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = itertools.takewhile(lambda file: file.startswith(_PACKAGE), files)
+    warnings.warn(text, stacklevel=len(list(ours)) + 1)
 
 
 def shown(value: object) -> str:

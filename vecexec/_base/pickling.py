@@ -1,48 +1,147 @@
-"""Turning users' objects into bytes and back."""
+"""Turning users' objects into bytes and back.
+
+Classes and functions that a worker cannot import travel *by value*, through cloudpickle, with the
+globals that they name. A process-wide random generator travels as its name, and never as a copy.
+"""
 
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
+import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
+from vecexec import _os
+from vecexec._base import generators, own_code
+
 T = TypeVar("T")
 
 
-def dumps(value: object) -> bytes:
-    """Pickle anything, lambdas and classes from `__main__` included."""
-    data: bytes = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return data
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # cloudpickle would drop the name of its file
+            return marshal.loads, (marshal.dumps(value, 2),)  # whose bytes never vary
+        if generators.is_generator(value) and (name := generators.process_wide_name(value)):
+            return generators.process_wide, (name,)
+        if str(type(value).__module__).startswith("multiprocessing."):
+            return _os.reduce_for_worker(value)
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        if isinstance(value, type):
+            return make, arguments, (fill, state), None, None, _fill_class
+        if home := own_code.home(value):
+            self.choose_globals(home, state[1]["__globals__"])
+            return _function, (home, make, *arguments), (fill, state), None, None, _fill_function
+        return reduced
+
+    def choose_globals(self, home: str, named: dict[str, Any]) -> None:
+        """A subclass may take some out of those that travel with a function."""
+
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        """Pickle anything, lambdas and classes from the script included."""
+        file = io.BytesIO()
+        cls(file).dump(value)
+        return file.getvalue()
 
 
-def loads(data: bytes | bytearray) -> Any:
-    """Unpickle, leaving alone the classes that this process already has."""
-    if b"_class_setstate" in data:
-        return _ClassKeeper(io.BytesIO(data)).load()
-    return pickle.loads(data)
+dumps = Pickler.dumps
 
 
-class _ClassKeeper(pickle.Unpickler):
-    """cloudpickle would refill a class from `__main__` with methods that see frozen globals."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if name != "_class_setstate":
-            return found
-        return lambda cls, state: cls if vars(cls).keys() >= state[0].keys() else found(cls, state)
+def pieces(value: object) -> tuple[bytes, ...]:
+    """`dumps` in several parts. Large `bytes` within `value` are parts, and are not copied."""
+    parts: list[bytes] = []
+    Pickler(types.SimpleNamespace(write=lambda part: parts.append(bytes(part)))).dump(value)
+    return tuple(parts)
 
 
-def freeze(value: object, name: str, dump: Callable[[Any], bytes] = dumps) -> bytes:
+def has_classes(data: bytes | bytearray) -> bool:
+    """Whether a pickle holds classes by value."""
+    return b"_fill_class" in data
+
+
+def has_functions(data: bytes) -> bool:
+    return b"marshal" in data
+
+
+class Arrival:
+    """What becomes of the classes and functions that arrive by value. Workers have other ways."""
+
+    def namespace(self, home: str) -> dict[str, Any] | None:
+        """The globals for a function from the module `home`. None: those that it came with."""
+        return None
+
+    def refills(self, cls: type, attributes: dict[str, Any]) -> bool:
+        """Whether `cls`, which this process may have already, takes the `attributes` that came.
+
+        Refilling the caller's own class would leave it with methods that see frozen globals.
+        """
+        return not vars(cls).keys() >= attributes.keys()
+
+
+_PLAINLY = Arrival()
+_arrival = ContextVar("arrival", default=_PLAINLY)
+
+
+def loads(data: bytes | bytearray, arrival: Arrival = _PLAINLY) -> Any:
+    outer = _arrival.set(arrival)
+    try:
+        return pickle.loads(data)
+    finally:
+        _arrival.reset(outer)
+
+
+def _function(home: str, make: Any, code: Any, own: dict[str, Any], *rest: Any) -> Any:
+    namespace = _arrival.get().namespace(home)
+    if namespace is None:
+        return make(code, own, *rest)
+    namespace.update(own | namespace)
+    return make(code, namespace, *rest)
+
+
+def _fill_function(function: Any, filling: tuple[Any, Any]) -> None:
+    """Globals that its namespace has already stay as they are."""
+    fill, state = filling
+    named = state[1]["__globals__"]
+    for name in named.keys() & function.__globals__.keys():
+        del named[name]
+    fill(function, state)
+
+
+def _fill_class(cls: type, filling: tuple[Any, Any]) -> None:
+    fill, state = filling
+    if _arrival.get().refills(cls, state[0]):
+        fill(cls, state)
+
+
+def freeze(value: object, name: str) -> bytes:
     """Pickle the argument `name`, or say that it cannot be."""
     try:
-        return dump(value)
+        return dumps(value)
     except Exception as error:
         raise TypeError(
             f"{name} must be picklable, but pickling it raised {type(error).__name__}: {error}"
         ) from error
+
+
+def freeze_each(values: Any, name: str) -> list[bytes]:
+    """An object that comes several times is pickled once. A `{}` in `name` takes the index."""
+    values = list(values)
+    pickles: dict[int, bytes] = {}
+    for index, value in enumerate(values):
+        if id(value) not in pickles:
+            pickles[id(value)] = freeze(value, name.format(index))
+    return [pickles[id(value)] for value in values]
 
 
 class Parcel(Generic[T]):
@@ -60,7 +159,13 @@ class Parcel(Generic[T]):
         self._data = self._data or freeze(self._value[0], self._name)
         return {**vars(self), "_value": []}
 
-    def open(self) -> T:
+    def sealed(self) -> Parcel[T]:
+        """One that gives a copy of the value as it is now, at home too."""
+        parcel: Parcel[T] = object.__new__(Parcel)
+        vars(parcel).update(self.__getstate__())
+        return parcel
+
+    def open(self, load: Callable[[bytes], Any] = loads) -> T:
         if not self._value:
-            self._value.append(pickle.loads(self._data))
+            self._value.append(load(self._data))
         return self._value[0]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from vecexec._base import checks
 
 # Branches of a root seed.
-ENVS, CALLS, FIXED_CALLS, PROCESSES, CONSTRUCTORS, DOMAINS = range(6)
+ENVS, CALLS, FIXED_CALLS, PROCESSES, CONSTRUCTORS, DOMAINS, POLICIES = range(7)
 
 _MASK = 2**64 - 1
 _GAMMA, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64

@@ -55,7 +55,27 @@ def stack(values: Sequence[Any] | Array) -> Any:
         array = np.array(list(values))
     except ValueError:
         return objects(values)
+    if array.dtype.kind in "fc" and any(map(_would_be_rounded, values)):
+        return objects(values)
     return array if array.dtype.kind in "biufc" else objects(values)
+
+
+def _would_be_rounded(value: Any) -> bool:
+    if isinstance(value, int | np.integer):
+        return int(float(value)) != int(value)
+    return type(value) is np.ndarray and exceeds_floats(value)
+
+
+def exceeds_floats(array: Array) -> bool:
+    """Whether it has an integer that a float cannot hold."""
+    if array.dtype.kind not in "iu" or array.dtype.itemsize < 8:
+        return False
+    return any(int(float(value)) != value for value in array[abs(array) > 2**53].tolist())
+
+
+def unshared(arrays: Iterable[Array]) -> list[Array]:
+    """Arrays of objects are replaced by arrays of copies of those."""
+    return [objects(map(snapshot, a), len(a)) if a.dtype.hasobject else a for a in arrays]
 
 
 def snapshot(value: Any) -> Any:

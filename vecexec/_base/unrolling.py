@@ -30,5 +30,5 @@ class FunctionWriter:
     def finish(self) -> Callable[..., Any]:
         namespace = dict(self._values)
         exec(compile("\n".join(self._lines), f"<vecexec: {self._name}>", "exec"), namespace)
-        function: Callable[..., Any] = namespace[self._name]
+        function: Callable[..., Any] = namespace.pop(self._name)  # no cycle keeps the values
         return function

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress
-from operator import countOf
+from operator import countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ from vecexec._base.trees import SCALARS, Array
 Path = tuple[Any, ...]
 Key = tuple[Path, str, tuple[int, ...]]  # where, dtype or one of the next two, shape of a row
 OBJECT, NODE = "object", "dict"
+# A column's mask takes a byte per row, so a column for each of thousands of shapes would take far
+# more than the data. Past the first few, a key's arrays share one column of objects of this shape.
+RAGGED = (-1,)
+_MAX_SHAPES = 4
 # A byte per row that says whether it has a value (absent past its end), and those values.
 Columns = dict[Key, tuple[bytearray, Any]]
 
@@ -55,6 +59,8 @@ def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> N
         path = (*prefix, name)
         values = [row.get(name, _ABSENT) for row in rows]
         kinds = _kinds(values)
+        if len(set(kinds)) > _MAX_SHAPES:
+            kinds = [(OBJECT, RAGGED) if kind and kind[1] else kind for kind in kinds]
         for kind in filter(None, dict.fromkeys(kinds)):
             mask = bytearray([other == kind for other in kinds]) * (len(rows) // len(kinds))
             chosen = list(compress(values, mask))
@@ -62,7 +68,7 @@ def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> N
                 columns[path, NODE, ()] = mask, bytearray()
                 _gather(columns, path, [v if m else {} for v, m in zip(values, mask)])
             elif kind[0] == OBJECT:
-                columns[path, OBJECT, ()] = mask, chosen
+                columns[path, OBJECT, kind[1]] = mask, chosen
             else:
                 columns[path, kind[0], kind[1]] = mask, bytearray(np.array(chosen, kind[0]))
 
@@ -151,6 +157,13 @@ class Table:
 
     def _grow(self, key: Key, mask: bytes | bytearray, data: Any) -> None:
         column = self.columns.get(key)
+        if column is None and key[1] != OBJECT and key[2] and self._has_many_shapes(key[0]):
+            arrays = [array.copy() for array in _values(key, mask.count(1), data)]
+            self._add_ragged(key[0], mask, arrays)
+            return
+        if key[2] == RAGGED:
+            self._add_ragged(key[0], mask, data)
+            return
         if column is None:
             column = self.columns[key] = bytearray(), [] if key[1] == OBJECT else bytearray()
         present, values = column
@@ -158,6 +171,22 @@ class Table:
             present += bytes(self.size - len(present))
         present += mask
         values += data
+
+    def _has_many_shapes(self, path: Path) -> bool:
+        is_ragged = (path, OBJECT, RAGGED) in self.columns
+        return is_ragged or countOf(map(itemgetter(0), self.columns), path) >= _MAX_SHAPES
+
+    def _add_ragged(self, path: Path, mask: bytes | bytearray, arrays: list[Array]) -> None:
+        """Several columns of the rows that are being added may come here, in any order."""
+        present, values = self.columns.setdefault((path, OBJECT, RAGGED), (bytearray(), []))
+        earlier = present[self.size :]
+        count = earlier.count(1)
+        by_row = dict(zip(compress(range(len(earlier)), earlier), values[len(values) - count :]))
+        by_row.update(zip(compress(range(len(mask)), mask), arrays))
+        present += bytes(max(self.size + len(mask) - len(present), 0))
+        for row in by_row:
+            present[self.size + row] = 1
+        values[len(values) - count :] = [by_row[row] for row in sorted(by_row)]
 
     def extend(self, other: Table) -> Table:
         for key, (mask, data) in other.columns.items():
@@ -221,13 +250,17 @@ class Table:
         everywhere = b"\1" * size
         nodes: dict[Path, dict[Any, Any]] = {(): {}}
         merged = set()
+        by_path: dict[Path, list[Key]] = {}
+        for key in self.columns:
+            by_path.setdefault(key[0], []).append(key)
         for key, (present, data) in self.columns.items():
             path, dtype, _ = key
             parent = nodes.get(path[:-1])  # None under what is a dict in some rows only
             name, whole = path[-1], present == everywhere
             if parent is None or path in merged:
                 continue
-            keys = [key] if whole else [other for other in self.columns if other[0] == path]
+            whole = whole and key[2] != RAGGED
+            keys = [key] if whole else by_path[path]
             mask = np.ndarray(size, bool, present) if whole else self._mask(present)
             if dtype == NODE and len(keys) == 1:
                 parent[name] = nodes[path] = {}
@@ -242,21 +275,40 @@ class Table:
         return nodes[()]
 
     def _widen(self, keys: list[Key]) -> tuple[Array, Array]:
+        """One array for all columns of a key, and its mask."""
         masks = [self._mask(self.columns[key][0]) for key in keys]
         anywhere = masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
-        dtypes, shapes = {key[1] for key in keys}, {key[2] for key in keys}
+        columns = [self._column(key, mask) for key, mask in zip(keys, masks)]
+        kinds = {key[1:] for key in keys if key[2] != RAGGED}
+        ragged = [array for key, each in zip(keys, columns) if key[2] == RAGGED for array in each]
+        kinds |= {(array.dtype.str, array.shape) for array in ragged}
+        dtypes, shapes = {dtype for dtype, _ in kinds}, {shape for _, shape in kinds}
         typed = len(shapes) == 1 and dtypes.isdisjoint((OBJECT, NODE))
         if typed:
-            result = np.zeros((self.size, *keys[0][2]), np.result_type(*sorted(dtypes)))
+            dtype = np.result_type(*sorted(dtypes))
+            typed = dtype.kind in "biu" or not any(map(trees.exceeds_floats, [*columns, *ragged]))
+        if typed:
+            result = np.zeros((self.size, *shapes.pop()), dtype)
         else:
             result = np.empty(self.size, object)
-        for key, mask in zip(keys, masks):
-            if key[1] == NODE:
-                values = trees.objects(dig(row, key[0]) for row in compress(self.rows(), mask))
+        for key, mask, values in zip(keys, masks, columns):
+            if not typed:
+                result[mask] = trees.objects(values)
             else:
-                values = _values(key, int(np.count_nonzero(mask)), self.columns[key][1])
-            result[mask] = values if typed else trees.objects(values)
+                result[mask] = list(values) if key[2] == RAGGED else values
         return result, anywhere
+
+    def _column(self, key: Key, mask: Array) -> Array:
+        """The values of the rows that have one."""
+        if key[1] != NODE:
+            return _values(key, int(np.count_nonzero(mask)), self.columns[key][1])
+        path, depth = key[0], len(key[0])
+        inner = {
+            (other[0][depth:], *other[1:]): column
+            for other, column in self.columns.items()
+            if len(other[0]) > depth and other[0][:depth] == path
+        }
+        return trees.objects(compress(Table(self.size, inner).rows(), mask))
 
 
 def dig(tree: Any, path: Path) -> Any:

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, pickling, seeding, trees
+from vecexec._base import checks, seeding, trees
 from vecexec._base.heartbeat import BEATS, HEARTBEAT
 from vecexec._base.trees import Array
 from vecexec._data import infos as info_tools
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
+from vecexec._engine import registry
 from vecexec._engine.buffers import Results
-from vecexec._engine.envs import Envs, shapes
-from vecexec._engine.messages import Description, Edit
+from vecexec._engine.envs import Envs
+from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.source import build_batched
+from vecexec._engine.spaces import Refusal, Spaces
+from vecexec._mirror import residence
 from vecexec.errors import USER_ERRORS
 
 
@@ -40,19 +43,30 @@ class BatchedRows(Envs):
         self._all.flags.writeable = False
         self.streams.add(seeding.child(key, self.share.start))
         with self.calling(0, "its factory"):
-            env = build_batched(self.source.maker(0), size, self.source.limit)
+            env = registry.call(build_batched, self.source.maker(0), size, self.source.limit)
             self.envs.append(env)
-            spaces = env.single_observation_space, env.single_action_space
+            spaces = Spaces(env.single_observation_space, env.single_action_space)
+            self._outlines = spaces.outlines()
             facts = trees.snapshot((*spaces, dict(getattr(env, "metadata", {})), None))
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
-        return Description._make((*facts, [shapes(*spaces)], warnings))
+        return Description._make((*facts, [spaces.shapes()], warnings))
 
-    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
-        rows, _, values = zip(*edits)
+    def code(self) -> list[Any]:
+        return [self.source.maker(0), type(self.envs[0])]
+
+    def edit(self, edits: Sequence[Edit]) -> Edited:
+        rows, _, values, _ = zip(*edits)
+        env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
-            tasks = {value: pickling.loads(value) for value in set(values)}
-            self.envs[0].set_tasks(np.array(rows), [tasks[value] for value in values])
-        return []
+            tasks = {value: residence.load(value) for value in set(values)}
+            env.set_tasks(np.array(rows), [tasks[value] for value in values])
+            found = Spaces(env.single_observation_space, env.single_action_space).outlines()
+            if found != self._outlines:
+                raise Refusal(
+                    f"has the spaces {found} under its new task, but was built with "
+                    f"{self._outlines}. The rows of a batched env share their spaces."
+                )
+        return Edited([], {}, {})
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         return super().apply([0], doing, request) * len(rows)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import random
 import zlib
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from vecexec._base import pickling
+from vecexec._base import generators, pickling
 from vecexec._base.trees import IMMUTABLE
 from vecexec._engine import gym_compat
+from vecexec._mirror import residence
 
 
 def _fresh(kind: Any, bit_generator: Any = None) -> Any:
@@ -22,21 +21,24 @@ def _fresh(kind: Any, bit_generator: Any = None) -> Any:
     return kind(bit_generator(seed) if bit_generator else seed)
 
 
-def _global_state() -> Any:
-    return np.random.mtrand._rand
+def _reseeded(data: bytes) -> Any:
+    """The same for kinds whose constructor takes no seed, or unknown arguments."""
+    generator = residence.load(data)
+    generators.seed(generator, int.from_bytes(np.random.bytes(8), "little"))
+    return generator
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if value is _global_state():
-            return _global_state, ()
+        if not generators.is_generator(value) or generators.process_wide_name(value):
+            return super().reducer_override(value)
         if isinstance(value, np.random.Generator):
             return _fresh, (type(value), type(value.bit_generator))
         if isinstance(value, np.random.RandomState):
             return _fresh, (type(value), np.random.MT19937)
         if type(value) is random.Random:
             return _fresh, (random.Random,)
-        return super().reducer_override(value)
+        return _reseeded, (pickling.dumps(value),)
 
 
 def _digest(value: Any, depth: int = 0) -> Any:
@@ -69,19 +71,17 @@ class Cloner:
     ADVICE = "Pass a factory instead, as in `lambda: MyEnv(...)`."
 
     def __init__(self, env: Any) -> None:
-        file = io.BytesIO()
         try:
-            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(env)
+            self._data = _Pickler.dumps(env)
         except Exception as error:
             raise TypeError(
                 f"env is an instance, which must be picklable to be cloned, but pickling it "
                 f"raised {type(error).__name__}: {error}. {self.ADVICE}"
             ) from error
-        self._data = file.getvalue()
         self._original = _fingerprint(env)
 
     def __call__(self) -> Any:
-        return pickling.loads(self._data)
+        return residence.load(self._data)
 
     def complaints(self, clone: Any) -> list[str]:
         found = _fingerprint(clone)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,15 @@ from vecexec._engine import global_rng, gym_compat
 from vecexec._engine.advice import TIMED_STEPS, Stopwatch
 from vecexec._engine.envs import agree
 from vecexec._engine.flight import Flight, Kind, land_some
-from vecexec._engine.journal import Journal
-from vecexec._engine.messages import DISABLED, Description, Rule
+from vecexec._engine.journal import Journal, Setting
+from vecexec._engine.messages import DISABLED, Description, Rule, Start
 from vecexec._engine.roster import Roster
 from vecexec._engine.seating import Seating, join_infos
 from vecexec._engine.shard import Shard
 from vecexec._engine.source import Source
+from vecexec._engine.spaces import Spaces
 from vecexec._engine.step import Step
+from vecexec._engine.upkeep import Upkeep
 from vecexec._workers.member import Call, Member
 from vecexec._workers.pool import Workers
 from vecexec._workers.supervisor import Supervisor
@@ -60,7 +63,9 @@ class Engine:
         self.size = len(self.indices)
         self.supervisor = Supervisor(self.size, workers, timeout, restarts, self._set_up)
         self.lock = self.supervisor.lock
+        self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
         self.journal = Journal()
+        self.upkeep = Upkeep(source, self.supervisor)
         self.roster = Roster(self.size)
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.members, generation)
@@ -212,7 +217,8 @@ class Engine:
             args = part.own_list(), seeds[part.span], options[part.span]
             calls.append(part.member.call("reset", args, plain=True))
         pieces = []
-        for part, (infos, carried) in zip(parts, self._gather(calls)):
+        for part, (infos, carried, spaces) in zip(parts, self._gather(calls)):
+            self._note_spaces(part.member, spaces)
             part.results.accept(part.own_rows, carried)
             if infos is not None:
                 pieces.append((part.rows, infos))
@@ -220,26 +226,52 @@ class Engine:
         self.roster.interrupted = False
         return join_infos(pieces, rows) if pieces else None
 
+    def send_along(self, *, tasks: Any = None, argument: Any = None) -> None:
+        """Bring the workers up to date for envs and `tasks`, or else for an `argument` alone."""
+        if not self.supervisor.remote:
+            return
+        if argument is None:
+            self.upkeep.look(tasks)
+        elif not self.upkeep.look_at_argument(argument):
+            return
+        self.roster.interrupted = bool(self.roster.flights)
+        self.upkeep.deliver(self.upkeep.latest)
+        self.roster.interrupted = False
+
     def edit(
-        self, rows: list[int], name: str | None, values: list[bytes], reseed: bool = False
+        self,
+        rows: list[int],
+        name: str | None,
+        values: list[bytes],
+        starts: Sequence[Start] | None = None,
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
-        self.roster.interrupted = name is None or bool(self.roster.flights)
+        roster, journal = self.roster, self.journal
+        starts = starts or [None] * len(rows)
+        roster.interrupted = name is None or bool(roster.flights)
         if name is None:
-            self.journal.doubtful.update(rows)
+            journal.doubtful.update(rows)
         parts = self._seating.split(rows)
         calls = []
         for part in parts:
-            edits = [(row, name, value) for row, value in zip(part.own_list(), values[part.span])]
-            calls.append(part.member.call("edit", (edits, reseed), plain=True))
-        swapped = self._gather(calls)
-        self.journal.record(rows, name, values)
+            edits = zip(part.own_list(), repeat(name), values[part.span], starts[part.span])
+            calls.append(part.member.call("edit", (list(edits),), plain=True))
+        swapped: list[int] = []
+        drawn_from: dict[int, Start] = {}
+        for part, edited in zip(parts, self._gather(calls)):
+            self._note_spaces(part.member, edited.spaces)
+            swapped += [part.member.share[row] for row in edited.swapped]
+            drawn_from |= {part.member.share[row]: start for row, start in edited.starts.items()}
+        for row, value, start in zip(rows, values, starts):
+            journal.record(
+                row, name, Setting(value, drawn_from.get(row, start), self.upkeep.latest)
+            )
         if name is None:
-            self.journal.doubtful.difference_update(rows)
-        new_envs = [p.member.share[row] for p, found in zip(parts, swapped) for row in found]
-        if new_envs:
-            self.roster.mark(new_envs, needs_reset=True)
-        self.roster.interrupted = False
+            journal.doubtful.difference_update(rows)
+            journal.outdated.difference_update(rows)
+        if swapped:
+            roster.mark(swapped, needs_reset=True)
+        roster.interrupted = False
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
         """One of the user's calls: `function(env, *args)` for the ascending `rows`.
@@ -250,6 +282,7 @@ class Engine:
         with self.lock:
             self.begin()
             self.roster.check_idle(rows)
+            self.send_along(argument=args)
             self.roster.interrupted = bool(self.roster.flights)
             calls = [
                 part.member.call("apply", (part.own_list(), doing, request), plain=True)
@@ -262,19 +295,26 @@ class Engine:
     def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.apply(rows, name, gym_compat.call, name, args, kwargs)
 
+    def _note_spaces(self, member: Member, spaces: dict[int, Spaces]) -> None:
+        if spaces:
+            self.spaces = self.spaces | {member.share[row]: each for row, each in spaces.items()}
+
+    def spaces_of(self, row: int) -> Spaces:
+        return self.spaces.get(row) or Spaces(*self.description[:2])
+
     def _gather(self, calls: list[Call]) -> list[Any]:
         global_rng.drop_cached_gaussian()
         return self.supervisor.gather(calls)
 
     def _undo_failed_tasks(self, rows: list[int]) -> None:
         doubtful = sorted(self.journal.doubtful.intersection(rows))
-        tasks = [self.journal.recorded_task(row) for row in doubtful]
-        if None in tasks:  # only new envs are without a task
+        tasks = list(filter(None, map(self.journal.recorded_task, doubtful)))
+        if len(tasks) < len(doubtful):  # only new envs are without a task
             self.expire()
             self.begin()
             self.supervisor.rebuild()
         elif doubtful:
-            self.edit(doubtful, None, list(filter(None, tasks)))
+            self.edit(doubtful, None, [t.value for t in tasks], [t.start for t in tasks])
 
     # Setting shards up, at first and after a loss
 
@@ -290,6 +330,7 @@ class Engine:
         self._spare = None
         if not supervisor.restarted:  # nobody will be told which episodes were lost
             self.roster.mark(slice(None), needs_reset=True)
+        self.upkeep.prepare(members)
         indices = {m: self.indices[m.share.start : m.share.stop] for m in members}
         supervisor.gather(
             [
@@ -305,7 +346,13 @@ class Engine:
             supervisor.call_each(method, dict(zip(members, args)), start_up=True)
 
         prepare("attach", map(self._attachment, members))
-        prepare("edit", [(self.journal.replay(member.share),) for member in members])
+        for member in members:
+            self.spaces = {row: s for row, s in self.spaces.items() if row not in member.share}
+            for briefing, edits in self.journal.replay(member.share):
+                self.upkeep.deliver(briefing, [member])
+                (edited,) = supervisor.call_each("edit", {member: (edits,)}, start_up=True)
+                self._note_spaces(member, edited.spaces)
+        self.upkeep.catch_up(members)
         if self.roster.before is not None and supervisor.restarts:
             last = self.roster.snapshot()
             spans = [slice(member.share.start, member.share.stop) for member in members]

@@ -5,46 +5,39 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from gymnasium import Space
-
-from vecexec._base import pickling, trees
+from vecexec._base import checks, trees
 from vecexec._base.heartbeat import HEARTBEAT
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
 from vecexec._engine.buffers import Results
 from vecexec._engine.global_rng import Streams
-from vecexec._engine.messages import Description, Edit
+from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.source import Source
+from vecexec._engine.spaces import Refusal, Spaces
+from vecexec._mirror import residence
 from vecexec.errors import USER_ERRORS, EnvError
 
 
-def shapes(observation_space: Space[Any] | None, action_space: Space[Any] | None) -> Any:
-    return {"observation": Layout(observation_space).shapes, "action": Layout(action_space).shapes}
-
-
-def check_shapes(found: Any, expected: Any, index: int, other: str) -> None:
-    if found != expected:
-        raise EnvError(f"has spaces of shapes {found}, but {other} has {expected}.", index)
-
-
 def agree(descriptions: Sequence[Description], starts: Iterable[int]) -> Description:
-    """Check that the shards' envs have the same shapes, and keep each warning once."""
+    """Check that the shards' envs have the same outlines, and keep each warning once."""
+    first = descriptions[0].outlines[0]
     for description, start in zip(descriptions, starts):
-        for index, found in enumerate(description.shapes, start):
-            check_shapes(found, descriptions[0].shapes[0], index, "the first env")
+        for index, found in enumerate(description.outlines, start):
+            if found != first:
+                raise EnvError(
+                    f"has spaces of shapes {found}, but the first env has {first}.", index
+                )
     notes = dict.fromkeys(note for each in descriptions for note in each.warnings)
     return descriptions[0]._replace(warnings=list(notes))
 
 
-def warn(description: Description, stacklevel: int) -> None:
-    """`stacklevel` is as it would be for `warnings.warn` in this function's place."""
+def warn(description: Description) -> None:
     for note in description.warnings:
-        warnings.warn(note, stacklevel=stacklevel + 1)
+        checks.warn(note)
 
 
 class Envs(abc.ABC):
@@ -64,17 +57,20 @@ class Envs(abc.ABC):
         self.envs: list[Any] = []
         # Rows whose next reset gets a seed of ours, unless it brings one.
         self.first_seeds: dict[int, int] = {}
+        # What tasks have made of rows' spaces, until the shard has reported it.
+        self.new_spaces: dict[int, Spaces] = {}
 
     @abc.abstractmethod
     def build(self, key: int) -> Description:
         """Make the envs, whose constructors draw from streams under `key`."""
 
     @abc.abstractmethod
-    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
-        """Set tasks and attributes. Return the rows that got another env.
+    def edit(self, edits: Sequence[Edit]) -> Edited:
+        """Set tasks and attributes."""
 
-        With `reseed`, whatever a hook draws from `np.random` depends on the task alone.
-        """
+    @abc.abstractmethod
+    def code(self) -> list[Any]:
+        """The factories, hooks and classes of the envs."""
 
     @abc.abstractmethod
     def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
@@ -99,7 +95,7 @@ class Envs(abc.ABC):
         results = []
         for row in rows:
             with self.calling(row, doing):
-                function, args = pickling.loads(request)
+                function, args = residence.load(request)
                 results.append(trees.snapshot(function(self.envs[row], *args)))
         return results
 
@@ -125,6 +121,8 @@ class Envs(abc.ABC):
 
     def blame(self, row: int, doing: str, error: BaseException) -> EnvError:
         index = self.share[row]
+        if type(error) is Refusal:
+            return EnvError(str(error), index)
         if isinstance(error, Unusable):
             blamed = EnvError(f"returned something unusable from {doing}: {error}.", index)
         else:

@@ -60,7 +60,7 @@ class BaseExecutor:
         self.envs_per_task = self.num_envs // self.num_tasks
         self.max_path_length = engine.source.limit
         self._tasks: list[Any] = [None] * self.num_tasks
-        warn(engine.description, stacklevel=3)
+        warn(engine.description)
 
     @property
     def tasks(self) -> list[Any]:
@@ -111,11 +111,13 @@ def engine_of(executor: BaseExecutor) -> Engine:
 def fan_out(executor: BaseExecutor, tasks: dict[int, Any], width: int) -> None:
     """Give `tasks[k]` to the `k`-th block of `width` envs."""
     engine = executor._engine
-    frozen = {k: pickling.freeze(task, f"tasks[{k}]") for k, task in tasks.items()}
-    rows = [row for k in frozen for row in range(k * width, (k + 1) * width)]
+    every_task = map(tasks.get, range(engine.size // width))
+    frozen = pickling.freeze_each(every_task, "tasks[{}]")
+    rows = [row for k in tasks for row in range(k * width, (k + 1) * width)]
     with engine.lock:
         engine.begin()
         engine.roster.check_idle(rows)
+        engine.send_along(tasks=list(tasks.values()))
         engine.edit(rows, None, [frozen[row // width] for row in rows])
         firsts = range(0, engine.size, executor.envs_per_task)
         executor._tasks = [
@@ -126,10 +128,11 @@ def fan_out(executor: BaseExecutor, tasks: dict[int, Any], width: int) -> None:
 def set_attribute(engine: Engine, rows: list[int], name: str, values: Sequence[Any]) -> None:
     if engine.source.batched:
         raise TypeError("set_attr is for single envs, but env is Batched. Use set_tasks.")
-    frozen = [pickling.freeze(value, "values") for value in values]
+    frozen = pickling.freeze_each(values, "values")
     with engine.lock:
         engine.begin()
         engine.roster.check_idle(rows)
+        engine.send_along(argument=values)
         engine.edit(rows, name, frozen)
 
 
@@ -143,6 +146,10 @@ def reset(
         engine.expire()
     engine.begin()
     engine.roster.check_idle(rows)
+    if len(rows) == engine.size:
+        engine.send_along(tasks=list(unique.values()))
+    elif any(unique.values()):
+        engine.send_along(argument=list(unique.values()))
     chosen = rows.tolist()
     given = [frozen[id(options[row])] for row in chosen]
     return engine.reset(rows, [seeds[row] for row in chosen], given)

@@ -120,9 +120,22 @@ class Streams:
                 _loans[_loans.index(loan) + 1].displaced = loan.displaced
                 _loans.remove(loan)
 
-    def reseed(self, row: int, seed: int) -> None:
-        """From its next `install` on, the row's stream follows from `seed`."""
-        self._due_seeds[row] = seed
+    def reseed(self, row: int, start: int | dict[str, Any]) -> None:
+        """From its next `install` on, the row's stream follows from a seed, or has a `state`."""
+        if isinstance(start, dict):
+            self._due_seeds.pop(row, None)
+            self._generators[row].state = start
+        else:
+            self._due_seeds[row] = start
+
+    def state(self, row: int) -> dict[str, Any]:
+        self.install(row)
+        state: dict[str, Any] = self._generators[row].state
+        return state
+
+    def has_moved(self, row: int, before: dict[str, Any]) -> bool:
+        now, then = self._generators[row].state["state"], before["state"]
+        return bool(now["pos"] != then["pos"] or now["key"].tobytes() != then["key"].tobytes())
 
     def install(self, row: int) -> None:
         self.armed_for = ""

@@ -14,6 +14,7 @@ from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._engine.buffers import Buffers
+from vecexec._engine.spaces import Spaces
 from vecexec._workers.host import RAW
 
 
@@ -40,7 +41,7 @@ class Description(NamedTuple):
     action_space: Space[Any] | None
     metadata: dict[str, Any]
     render_mode: str | None
-    shapes: list[Any]  # of each env's observations and actions
+    outlines: list[Any]  # of each env's spaces: what must agree between envs
     warnings: list[str]
 
     def layouts(self) -> tuple[Layout, Layout]:
@@ -56,9 +57,18 @@ class Place(NamedTuple):
     timed_steps: int  # how many of its first steps the shard is to time
 
 
-# A row, the name of an attribute or None for the task, and the pickled value. There can be
-# thousands in a message, and a plain tuple pickles four times quicker than a named one.
-Edit = tuple[int, str | None, bytes]
+# Where `np.random` starts for a `set_task`: a seed, a generator's state, or None for where it is.
+Start = int | dict[str, Any] | None
+
+# A row, the name of an attribute or None for the task, the pickled value, and its start. There can
+# be thousands in a message, and a plain tuple pickles four times quicker than a named one.
+Edit = tuple[int, str | None, bytes, Start]
+
+
+class Edited(NamedTuple):
+    swapped: list[int]  # rows that have another env now
+    starts: dict[int, Start]  # of the rows whose `set_task` had none, and drew from `np.random`
+    spaces: dict[int, Spaces]  # of the rows where they have changed
 
 
 class Snapshot(NamedTuple):

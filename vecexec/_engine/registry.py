@@ -1,18 +1,21 @@
-"""Gymnasium ids, also those that only the calling process has registered."""
+"""Gymnasium ids, and a worker's copy of the caller's registry."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import importlib
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs import registration
 
-from vecexec._base import pickling
+from vecexec._base import own_code, pickling
+from vecexec._mirror import residence
+from vecexec._mirror.scan import Scan
 
 # Packages that register their ids when they are imported.
 _REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -41,30 +44,118 @@ def find(env_id: str) -> registration.EnvSpec:
         raise ValueError(f"env must be a registered id, got {env_id!r}: {error}") from error
 
 
-class Registrations:
-    """When pickled, the caller's registry. A worker opens it only if a factory misses an id."""
+def own_entry_points(specs: Iterable[registration.EnvSpec]) -> list[Any]:
+    """The user's classes and functions that make these envs, as far as they are imported."""
+    found = []
+    for spec in specs:
+        for creator in (spec.entry_point, spec.vector_entry_point):
+            if isinstance(creator, str):
+                module, _, name = creator.partition(":")
+                if own_code.is_own_module(module):
+                    found.append(getattr(sys.modules[module], name, None))
+            elif creator and own_code.is_own_module(getattr(creator, "func", creator).__module__):
+                found.append(creator)
+    return found
 
-    def __init__(self) -> None:
-        self._specs: dict[str, bytes] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        for name, spec in gymnasium.registry.items():
-            if name not in self._specs:
-                with contextlib.suppress(Exception):
-                    self._specs[name] = pickling.dumps(_portable(spec))
-        return vars(self)
+# In the caller
 
-    def build(self, factory: Callable[[], Any]) -> Any:
+Snapshot = dict[str, tuple[str, bytes]]  # the digest and the pickle of each id's spec
+
+_pickled: dict[str, tuple[dict[str, Any], tuple[str, bytes] | None]] = {}
+
+
+def _is_as_before(spec: registration.EnvSpec, fields: dict[str, Any]) -> bool:
+    with contextlib.suppress(Exception):  # arrays in its kwargs, and not the same ones
+        return vars(spec) == fields
+    return False
+
+
+def snapshot() -> Snapshot:
+    """Without the specs that cannot be pickled."""
+    for name, spec in list(gymnasium.registry.items()):
+        if name not in _pickled or not _is_as_before(spec, _pickled[name][0]):
+            fields = {**vars(spec), "kwargs": dict(spec.kwargs or {})}
+            _pickled[name] = fields, None
+            with contextlib.suppress(Exception):
+                _pickled[name] = fields, (Scan(spec).digest, pickling.dumps(_portable(spec)))
+    return {name: found for name in list(gymnasium.registry) if (found := _pickled[name][1])}
+
+
+# In a worker. Unpickling a spec can import a large package, so it waits until there is a reason.
+
+_callers: Snapshot = {}
+_taken: dict[str, str] = {}  # the digest that the caller's spec had when we last followed it
+
+
+def follow(callers: Snapshot) -> None:
+    _callers.clear()
+    _callers.update(callers)
+    _take_changes()
+
+
+def forget_copies() -> None:
+    """For after `residence.move_out`, as specs hold classes that came by value."""
+    for name in [name for name in _taken if name in _callers]:
+        if pickling.has_functions(_callers[name][1]):
+            del _taken[name]
+            gymnasium.registry.pop(name, None)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition("-v")[0] or name
+
+
+def _take_changes() -> list[str]:
+    """Follow the caller in the ids of which we have some version. Return those that changed."""
+    stems = set(map(_stem, gymnasium.registry))
+    changed = []
+    for name, (digest, _) in _callers.items():
+        if _taken.get(name) != digest and _stem(name) in stems:
+            ours = gymnasium.registry.get(name)
+            if ours is None or Scan(ours).digest != digest:
+                _take(name)
+            if ours is not None and repr(ours) != repr(gymnasium.registry[name]):
+                changed.append(name)
+            _taken[name] = digest
+    return changed
+
+
+def _take(name: str) -> None:
+    digest, data = _callers[name]
+    with contextlib.suppress(Exception):
+        gymnasium.registry[name] = residence.load_factory(data)
+        _taken[name] = digest
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a factory or a hook, and again with all of the caller's ids if it misses one."""
+    try:
+        return function(*args)
+    except gymnasium.error.UnregisteredEnv:
+        missing = _callers.keys() - gymnasium.registry.keys()
+        if not missing:
+            raise
+    with warnings.catch_warnings():
+        # Importing an entry point may register its ids once more, and otherwise.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        for name in missing:
+            _take(name)
+        taken = {name: gymnasium.registry[name] for name in missing & gymnasium.registry.keys()}
         try:
-            return factory()
-        except gymnasium.error.UnregisteredEnv:
-            missing = self._specs.keys() - gymnasium.registry.keys()
-            if not missing:
-                raise
-        with warnings.catch_warnings():
-            # Importing an entry point may register its ids once more.
-            warnings.filterwarnings("ignore", ".*Overriding environment")
-            for name in missing:
-                with contextlib.suppress(Exception):
-                    gymnasium.registry[name] = pickling.loads(self._specs[name])
-            return factory()
+            return function(*args)
+        finally:
+            gymnasium.registry.update(taken)
+
+
+def build(factory: Callable[[], Any]) -> Any:
+    """A factory may import a package that registers an id, which the caller has since changed."""
+    before = len(gymnasium.registry), len(sys.modules)
+    env = call(factory)
+    has_imported_ids = len(gymnasium.registry) > before[0] and len(sys.modules) > before[1]
+    if _callers and has_imported_ids:
+        made = getattr(getattr(env, "unwrapped", None), "spec", None)
+        if getattr(made, "id", None) in _take_changes():
+            env.close()
+            return call(factory)
+    return env

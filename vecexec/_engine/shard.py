@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import machine, pickling, seeding
+from vecexec._base import generators, machine, seeding
 from vecexec._base.heartbeat import in_worker
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
@@ -33,6 +33,7 @@ from vecexec._engine.messages import (
     Answer,
     Description,
     Edit,
+    Edited,
     Place,
     Report,
     Rule,
@@ -41,6 +42,10 @@ from vecexec._engine.messages import (
 )
 from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.source import Source
+from vecexec._engine.spaces import Spaces
+from vecexec._mirror import residence
+from vecexec._mirror.survey import generators_of
+from vecexec.errors import EnvError
 
 _FEW = 12  # up to so many rows are copied quicker one by one
 _NOBODY: list[int] = []  # never changed
@@ -98,6 +103,10 @@ class Shard:
         finally:
             machine.CROWDED.reset(crowded)
         self.seed_process()
+        if in_worker() and (share.start or generation):
+            # With copies of a generator that all envs share, workers would repeat each other.
+            for generator in generators_of(self.envs.code()):
+                generators.branch_off(generator, self._process_key)
 
     # Stepping
 
@@ -176,6 +185,8 @@ class Shard:
             else:
                 due, seeds = _NOBODY, None
             reset_infos = self._reset(due, seeds) if due else None
+            if self.envs.new_spaces:
+                self._refuse_new_spaces()
             if type(reset_infos) is Records and reset_infos.form is order.reset_form:
                 self._buffers.reset_infos.write(np.add(due, self._share.start), reset_infos)
                 bits, reset_infos = bits | RESET_INFOS, None
@@ -193,6 +204,13 @@ class Shard:
             return ANSWERS[bits]
         carried = results.export(rows, bool(ended)) if self._carries else ()
         return Report(bits, infos, reset_infos, lost, carried)
+
+    def _refuse_new_spaces(self) -> None:
+        raise EnvError(
+            "has changed its spaces for a new task in an auto-reset, where the caller cannot "
+            "follow. Call reset() after set_tasks().",
+            self.envs.share[min(self.envs.new_spaces)],
+        )
 
     def _done_among(self, rows: Array | None) -> list[int]:
         """Those of `rows` whose flags say that their episode has ended."""
@@ -267,13 +285,14 @@ class Shard:
 
     def reset(
         self, rows: list[int], seeds: list[int | None], options: list[bytes | None]
-    ) -> tuple[Infos | None, list[Any]]:
-        """Return the infos, and what must be carried of the results."""
-        given = [data and pickling.loads(data) for data in options]
+    ) -> tuple[Infos | None, list[Any], dict[int, Spaces]]:
+        """Return the infos, what must be carried of the results, and spaces that have changed."""
+        given = [data and residence.load(data) for data in options]
         infos = self._streams.lend(self._reset, rows, seeds, given)
         index = np.array(rows)
         self._clear_flags(index)
-        return infos, self._results.export(index, False) if self._carries else []
+        carried = self._results.export(index, False) if self._carries else []
+        return infos, carried, self._new_spaces()
 
     def _reset(
         self,
@@ -344,8 +363,13 @@ class Shard:
         self._flags_set = True
         self._lost = set(range(self._size))
 
-    def edit(self, edits: Sequence[Edit], reseed: bool = False) -> list[int]:
-        return self._streams.lend(self.envs.edit, edits, reseed) if edits else []
+    def edit(self, edits: Sequence[Edit]) -> Edited:
+        edited = self._streams.lend(self.envs.edit, edits)
+        return edited._replace(spaces=self._new_spaces())
+
+    def _new_spaces(self) -> dict[int, Spaces]:
+        found, self.envs.new_spaces = self.envs.new_spaces, {}
+        return found
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         return self._streams.lend(self.envs.apply, rows, doing, request)

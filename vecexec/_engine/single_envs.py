@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, pickling, seeding, trees
+from vecexec._base import checks, seeding, trees
 from vecexec._base.heartbeat import BEATS, HEARTBEAT, in_worker
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
 from vecexec._data.packing import DictPacker, InfoPacker
-from vecexec._engine import gym_compat
+from vecexec._engine import gym_compat, registry
 from vecexec._engine.buffers import Results
 from vecexec._engine.cloning import Cloner
-from vecexec._engine.envs import Envs, check_shapes, shapes
-from vecexec._engine.messages import Description, Edit
+from vecexec._engine.envs import Envs
+from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.row_writer import as_reward, flat_view, observation_writer
+from vecexec._engine.spaces import Spaces
+from vecexec._mirror import residence
 from vecexec.errors import USER_ERRORS
 
 _ALL = slice(None)
-
-
-def _spaces(env: Any) -> tuple[Any, Any]:
-    names = ("observation_space", "action_space")
-    observations, actions = (gym_compat.space(getattr(env, name, None)) for name in names)
-    return observations, actions
 
 
 class _Slot:
@@ -112,6 +107,10 @@ class SingleEnvs(Envs):
                     infos[row] = self._reset_packer.pack(info)
         except USER_ERRORS as error:
             raise self.blame(streams.row, "reset", error) from error
+        if self._new_tasks:  # some envs take a task on only in their next reset
+            for row in sorted(self._new_tasks.intersection(rows)):
+                self._note_spaces(row)
+                self._new_tasks.remove(row)
         return self._reset_packer.finish(infos, rows) if infos else None
 
     def _convert(self, slot: _Slot, observation: Any) -> None:
@@ -120,29 +119,34 @@ class SingleEnvs(Envs):
         self._write(slot.row, observation)
 
     def build(self, key: int) -> Description:
-        self._shapes: list[Any] = []
+        self._outlines: list[Any] = []
+        self._new_tasks: set[int] = set()  # rows that have not been reset under their task yet
         self._owners: dict[int, int] = {}  # rows, by the id of their innermost env
-        warnings = []
+        warnings, comparable = [], []
         for row, index in enumerate(self.share):
             self.streams.add(seeding.child(key, index))
             with self.calling(row, "its factory"):
-                self._hooks = self.source.hooks.open()
+                self._hooks = self.source.hooks()
                 maker, env = self.source.maker(index), self._make(row)
                 self.envs.append(env)
-                self._shapes.append(shapes(*_spaces(env)))
+                spaces = Spaces.of(env)
+                self._outlines.append(spaces.outlines())
+                comparable.append(spaces.outlines() if self.source.alike else spaces.shapes())
                 warnings += self.limit_warnings(gym_compat.time_limit(env))
                 if isinstance(maker, Cloner) and (row == 0 or maker is not self.source.maker(0)):
                     warnings += maker.complaints(env)
             if row == 0:  # before the others are built
-                Results.check_size(Layout(_spaces(env)[0]), self.source.size)
+                Results.check_size(Layout(spaces.observation), self.source.size)
         first = self.envs[0]
         with self.calling(0, "describing itself"):
             metadata = dict(getattr(first, "metadata", None) or {})
-            facts = trees.snapshot((*_spaces(first), metadata, getattr(first, "render_mode", None)))
-        return Description._make((*facts, self._shapes, warnings))
+            facts = trees.snapshot(
+                (*Spaces.of(first), metadata, getattr(first, "render_mode", None))
+            )
+        return Description._make((*facts, comparable, warnings))
 
     def _make(self, row: int) -> Any:
-        env = self.source.registrations.build(self.source.maker(self.share[row]))
+        env = registry.build(self.source.maker(self.share[row]))
         self._claim(row, env)
         return env
 
@@ -178,40 +182,62 @@ class SingleEnvs(Envs):
         self._dict_packer = DictPacker()
         self.streams.be_lazy()
 
-    def edit(self, edits: Sequence[Edit], reseed: bool) -> list[int]:
-        swapped = []
-        for row, name, data in edits:
-            if reseed:
-                self.streams.reseed(row, zlib.crc32(data))
+    def code(self) -> list[Any]:
+        layers = (layer for env in self.envs for layer in gym_compat.layers(env))
+        classes = dict.fromkeys(map(type, layers))
+        return [self.source.maker(self.share.start), self._hooks, *classes]
+
+    def edit(self, edits: Sequence[Edit]) -> Edited:
+        edited = Edited([], {}, {})
+        for row, name, data, start in edits:
             if name is not None:
                 self._set_attribute(row, name, data)
-            elif self._set_task(row, data):
-                swapped.append(row)
-        return swapped
+                continue
+            if start is not None:
+                self.streams.reseed(row, start)
+            before = self.streams.state(row) if start is None and self._in_worker else None
+            if self._set_task(row, data):
+                edited.swapped.append(row)
+            if before is not None and self.streams.has_moved(row, before):
+                edited.starts[row] = before
+        return edited
 
     def _set_attribute(self, row: int, name: str, data: bytes) -> None:
         with self.calling(row, f"setting {name}"):
-            gym_compat.set_attribute(self.envs[row], name, pickling.loads(data))
+            gym_compat.set_attribute(self.envs[row], name, residence.load(data))
             self._use(row, self.envs[row])
 
     def _set_task(self, row: int, data: bytes) -> bool:
         """Return whether the row has another env now."""
+        old = self.envs[row]
         with self.calling(row, "set_task"):
-            env = self._hooks.give_task(self.envs[row], pickling.loads(data))
-            if env is self.envs[row]:
-                if self._hooks.set_task is not None:
-                    self._use(row, env)
-                return False
-            usable = False
-            try:
-                self._claim(row, env)
-                found = shapes(*_spaces(env))
-                usable = found == self._shapes[row]
-            finally:  # the hook may have closed the old env, so we cannot fall back on that
-                self._use(row, env if usable else self._make(row))
-                self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
-        check_shapes(found, self._shapes[row], self.share[row], "the env that it replaces")
-        return True
+            env = registry.call(self._hooks.give_task, old, residence.load(data))
+            if env is not old:
+                self._swap(row, env)
+            elif self._hooks.set_task is not None:
+                self._use(row, env)
+        self._note_spaces(row)
+        self._new_tasks.add(row)
+        return env is not old
+
+    def _swap(self, row: int, env: Any) -> None:
+        usable = False
+        try:
+            self._claim(row, env)
+            Spaces.of(env).check_fit(self.observations, self.actions)
+            usable = True
+        finally:  # the hook may have closed the old env, so we cannot fall back on that
+            self._use(row, env if usable else self._make(row))
+            self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
+
+    def _note_spaces(self, row: int) -> None:
+        with self.calling(row, "describing itself"):
+            found = Spaces.of(self.envs[row])
+            outlines = found.outlines()
+            if outlines != self._outlines[row]:
+                found.check_fit(self.observations, self.actions)
+                self.new_spaces[row] = trees.snapshot(found)
+                self._outlines[row] = outlines
 
     def _use(self, row: int, env: Any) -> None:
         """Also for the same env again, whose `reset` may take other arguments now."""

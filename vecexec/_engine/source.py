@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from vecexec._base import checks
 from vecexec._base.pickling import Parcel
 from vecexec._engine import registry
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
+from vecexec._mirror import residence
 from vecexec.protocols import BatchedEnv
 
 
@@ -46,10 +48,12 @@ def build_batched(env: Batched, size: int, limit: int | None) -> BatchedEnv:
     return env.build(size, limit) if isinstance(env, ForeignBatched) else env._make(size)
 
 
-def _factory(env: Any, name: str) -> Callable[[], Any]:
+def _factory(env: Any, name: str, specs: list[EnvSpec]) -> Callable[[], Any]:
+    """An id's spec is added to `specs`."""
     if isinstance(env, str):
         env = registry.find(env)
-    if isinstance(env, gymnasium.envs.registration.EnvSpec):
+    if isinstance(env, EnvSpec):
+        specs.append(env)
         return functools.partial(gymnasium.make, env)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError(f"{name} must make single envs, got {env}. See vecexec.Batched.")
@@ -66,7 +70,12 @@ def _factory(env: Any, name: str) -> Callable[[], Any]:
 class Source:
     """`size` is the number of envs in all shards together.
 
-    With `native`, observations keep the dtype that the env gives them.
+    With `native`, observations keep the dtype that the env gives them. With `alike`, all envs must
+    have the same spaces but for bounds, and not just the same shapes.
+
+    Attributes, in the caller only:
+        given: all that the user has handed in.
+        specs: those of the ids among it.
     """
 
     def __init__(
@@ -77,6 +86,7 @@ class Source:
         hooks: Hooks,
         *,
         native: bool = False,
+        alike: bool = False,
     ) -> None:
         self.batched = isinstance(env, Batched)
         # Each single env has a random stream of 2.5 kB, and some objects of ours.
@@ -86,17 +96,25 @@ class Source:
         self.limit = checks.optional_integer("max_path_length", max_path_length)
         self.native = native and not self.batched
         self.abilities = env.abilities if isinstance(env, ForeignBatched) else Abilities()
-        self.hooks = Parcel(hooks, "each hook")
-        self.registrations = registry.Registrations()
+        self.alike = alike
+        self._hooks = Parcel(hooks, "each hook")
+        self.specs: list[EnvSpec] = []
         makers: Sequence[Any]
         if isinstance(env, list | tuple):
             entries = checks.sequence("env", env, size)
-            makers = [_factory(entry, f"env[{i}]") for i, entry in enumerate(entries)]
+            makers = [_factory(entry, f"env[{i}]", self.specs) for i, entry in enumerate(entries)]
         else:
-            makers = [env if self.batched else _factory(env, "env")]
+            makers = [env if self.batched else _factory(env, "env", self.specs)]
         self._makers = Parcel(makers, "env")
+        self.given = env, hooks, self.specs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("given", "specs")}
+
+    def hooks(self) -> Hooks:
+        return self._hooks.open(residence.load_factory)
 
     def maker(self, index: int) -> Any:
         """The factory of env `index`, or the `Batched`."""
-        makers = self._makers.open()
+        makers = self._makers.open(residence.load_factory)
         return makers[index % len(makers)]

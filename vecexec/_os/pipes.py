@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -15,7 +16,7 @@ from typing import TypeVar
 _HEADER = struct.Struct("=QQ")  # number, length
 _HEADER_SIZE, _pack_header, _unpack_header = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
 _READ_SIZE = 1 << 16
-_ATOMIC = select.PIPE_BUF  # a write of up to so many bytes happens whole or not at all
+_ATOMIC = select.PIPE_BUF - _HEADER_SIZE  # a message up to this is written whole or not at all
 
 T = TypeVar("T")
 Deliver = Callable[[int, bytearray], None]
@@ -31,10 +32,9 @@ def _reads(descriptor: int, inbox: bytearray) -> Iterator[None]:
     return map(inbox.extend, chunks)
 
 
-def _writes(descriptor: int, outbox: bytearray) -> Iterator[None]:
-    """Each `next` is `del outbox[: os.write(descriptor, outbox)]`, with no gap either."""
-    counts = map(os.write, itertools.repeat(descriptor), itertools.repeat(outbox))
-    return map(outbox.__delitem__, map(slice, counts))
+def _write(descriptor: int, data: memoryview, counts: list[int]) -> None:
+    """`counts.append(os.write(descriptor, data))`, with no gap either."""
+    next(map(counts.append, map(os.write, [descriptor], [data])))
 
 
 class Channel:
@@ -45,27 +45,34 @@ class Channel:
         self.reader = reader
         self.writer = writer
         self.inbox = bytearray()  # what has come of the next messages
-        self.outbox = bytearray()  # what the pipe has not taken yet
+        # Pieces that the pipe has not taken whole, each with the counts of bytes that it has.
+        self.outbox: collections.deque[tuple[bytes, list[int]]] = collections.deque()
         self._stuck = stuck or self.flush
         self._reads = _reads(reader, self.inbox)
-        self._writes = _writes(writer, self.outbox)
 
-    def send(self, number: int, message: bytes) -> None:
-        frame = _pack_header(number, len(message)) + message
-        if len(frame) <= _ATOMIC and not self.outbox:
+    def send(self, number: int, message: bytes | tuple[bytes, ...]) -> None:
+        """A long message is not copied, so it may wait in any number of outboxes."""
+        if type(message) is bytes and len(message) <= _ATOMIC and not self.outbox:
             try:
-                os.write(self.writer, frame)
+                os.write(self.writer, _pack_header(number, len(message)) + message)
                 return
             except (BlockingIOError, BrokenPipeError):
                 pass
-        self.outbox += frame
+        pieces = message if isinstance(message, tuple) else (message,)
+        header = _pack_header(number, sum(map(len, pieces)))
+        self.outbox.extend([(piece, []) for piece in (header, *pieces)])
         self._stuck()
 
     def flush(self) -> None:
         """Write as much as the pipe takes."""
         with contextlib.suppress(BlockingIOError):
             while self.outbox:
-                next(self._writes)
+                piece, counts = self.outbox[0]
+                counts[:] = [sum(counts)]
+                if counts[0] < len(piece):
+                    _write(self.writer, memoryview(piece)[counts[0] :], counts)
+                else:
+                    self.outbox.popleft()
 
     def read(self) -> bool:
         """Return whether any bytes came. If none did after `Poller.wait`, the pipe has ended."""

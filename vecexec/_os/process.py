@@ -5,25 +5,40 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import fcntl
-import json
 import os
 import select
 import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Mapping
+from multiprocessing import spawn
 
+from vecexec._os import kinship
+
+# Its arguments are five numbers and the search path. It imports nothing before it has that, as
+# `-c` would look in the working folder first.
 _BOOT = (
-    "import os; os.setpgid(0, 0); import json, sys; "
-    "sys.path[:], args = json.loads(sys.argv.pop()); "
-    "from vecexec._workers.child import main; main(*args)"
+    "import sys; numbers, sys.path[:] = sys.argv[1:6], sys.argv[6:]; import os; os.setpgid(0, 0); "
+    "from vecexec._workers.child import main; main(*map(int, numbers))"
 )
 
 
 def search_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path]
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def launch_command() -> tuple[list[str], list[str]]:
+    """The interpreter with our own flags, such as `-O`, and the search path to start with.
+
+    The standard library comes first in that, since the caller may have imported its parts before
+    it moved to a folder with a `types.py`.
+    """
+    flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
+    executable = os.fsdecode(spawn.get_executable())
+    return [executable, *flags], [sysconfig.get_path("stdlib"), *search_path()]
 
 
 def signal_name(number: int) -> str:
@@ -43,7 +58,14 @@ class Process:
     It has a pipe each way, and a lifeline: a socket whose closing kills it.
     """
 
-    def __init__(self, arena: int, index: int, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        arena: int,
+        index: int,
+        environment: Mapping[str, str],
+        command: tuple[list[str], list[str]],
+    ) -> None:
+        interpreter, path = command
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             requests, self.writer = os.pipe()
             theirs.callback(os.close, requests)
@@ -64,7 +86,7 @@ class Process:
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             self._popen = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, json.dumps([search_path(), [*inherited, index]])],
+                [*interpreter, "-c", _BOOT, *map(str, [*inherited, index]), *path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=inherited,
                 env=environment,
@@ -123,12 +145,13 @@ class Process:
             os.kill(self.pid, number)
 
     def hang_up(self) -> None:
-        """Close the pipes, which asks the worker to close its objects and exit."""
-        while self._pipes:
+        """Close the pipe to the worker, which asks it to close its objects and exit."""
+        if self.writer in self._pipes:
             os.close(self._pipes.pop())
 
     def release(self) -> None:
-        self.hang_up()
+        while self._pipes:
+            os.close(self._pipes.pop())
         self._lifeline.close()
 
     def disown(self) -> None:
@@ -137,7 +160,7 @@ class Process:
         self.release()
 
 
-def start_as_worker(requests: int, replies: int, lifeline: int, arena: int) -> None:
+def start_as_worker(requests: int, replies: int, lifeline: int, arena: int, index: int) -> None:
     """The other half of `Process`: deal with signals, and with the descriptors that it passed."""
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to an env's children
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
@@ -145,6 +168,7 @@ def start_as_worker(requests: int, replies: int, lifeline: int, arena: int) -> N
         os.set_inheritable(descriptor, False)
     os.set_blocking(requests, False)
     _die_with_caller(lifeline)
+    kinship.pose_as_child(index, lifeline)
     with contextlib.suppress(RuntimeError):  # no stderr
         faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, lifeline)

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecexec._engine.upkeep import Briefing
 from vecexec._sampling.distributed import DistributedLoop
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.recording import Recording
 from vecexec._workers.member import Call, Member
 from vecexec.paths import Paths
+
+
+class Changes(NamedTuple):
+    """What is special about one slice."""
+
+    plan: dict[str, Any]
+    briefing: Briefing | None
 
 
 class Background(DistributedLoop):
@@ -22,10 +30,13 @@ class Background(DistributedLoop):
         """Start `episodes` episodes in each env, to be collected in slices of `steps`."""
         self.plan = None
         self.supervisor.begin()
+        self.upkeep.deliver(self.upkeep.latest)
         self._options, self._slice_steps, self._last = options, steps, episodes
         self._episodes = np.zeros(self.source.size, np.int64)
         self._steps = np.zeros(self.source.size, np.int64)  # delivered, of the current episode
-        self._history: collections.deque[dict[str, Any]] = collections.deque()
+        self._history: collections.deque[Changes] = collections.deque()
+        self._slices = 0
+        self._changes = Changes({}, None)
         self._calls: list[Call] = []
         members = self.supervisor.members
         self.supervisor.call_each("start", {m: (plan, self._lanes(m, 0)) for m in members})
@@ -51,15 +62,20 @@ class Background(DistributedLoop):
             # Steps before now at which an episode began, or a slice with other params.
             marks = sorted({*steps.tolist(), *range(0, steps.max(), self._slice_steps)})[::-1]
             for back, then in zip(marks, [*marks[1:], 0]):
-                changes = self._history[-math.ceil(back / self._slice_steps)] if back else {}
-                args = changes, self._lanes(member, back), back - then
+                changes = self._history[-math.ceil(back / self._slice_steps)] if back else None
+                self.upkeep.deliver(changes and changes.briefing, [member])
+                args = changes.plan if changes else {}, self._lanes(member, back), back - then
                 self.supervisor.gather([member.call("resume", args)])
+            self.upkeep.deliver(self._changes.briefing, [member])
 
-    def execute(self, changes: dict[str, Any]) -> None:
+    def execute(self, fields: dict[str, Any], briefing: Briefing) -> None:
+        """Start a slice, with these fields of the plan changed."""
         self.supervisor.begin()
-        self._changes = changes
-        members = self.supervisor.members
-        self._calls = [m.call("resume", (changes, [], self._slice_steps)) for m in members]
+        self._slices += 1
+        self._changes = Changes({**fields, "slice": self._slices}, briefing)
+        self.upkeep.deliver(briefing)
+        arguments: tuple[Any, ...] = self._changes.plan, [], self._slice_steps
+        self._calls = [member.call("resume", arguments) for member in self.supervisor.members]
         self.supervisor.flush()
 
     def ready(self) -> bool:

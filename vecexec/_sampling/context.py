@@ -109,13 +109,15 @@ class Context:
 
     @property
     def action_space(self) -> Any:
-        return self._episodes.engine.description.action_space
+        """Rows whose tasks have given them different ones come in calls of their own."""
+        return self._episodes.engine.spaces_of(int(self._rows.slots[0])).action
 
     @property
     def info(self) -> dict[str, Any]:
         """Of the last reset or step."""
         pieces = [(slots, as_table(infos, len(slots))) for slots, infos in self._episodes.infos]
         info = arrange(pieces, self._rows.slots).build()
+        info = trees.apply(lambda column: trees.unshared([column])[0], info)
         return {key: value for key, value in info.items() if key not in (STATE, f"_{STATE}")}
 
     def _fill(self, zeros: Array, values: Array) -> Array:
@@ -133,7 +135,7 @@ class Context:
         if not layout.declared:
             raise AttributeError("ctx.prev_action needs an env that declares its action_space.")
         zeros = layout.zeros(len(self._rows.slots))
-        return layout.batch(list(map(self._fill, zeros, last[1])) if last else zeros)
+        return layout.batch(trees.unshared(map(self._fill, zeros, last[1])) if last else zeros)
 
     @property
     def prev_reward(self) -> Array:
@@ -158,7 +160,7 @@ class Context:
                 array[...] = trees.objects(trees.apply(np.zeros_like, value) for value in seen)
             if later.any():
                 array[later] = self._episodes.finals[i][slots[later]]
-        return engine.observations.batch(arrays)
+        return engine.observations.batch(trees.unshared(arrays))
 
     def _noise(self, draw: Any, shape: tuple[Any, ...]) -> Array:
         self._draws += 1

@@ -11,6 +11,7 @@ from vecexec._engine.engine import Engine
 from vecexec._engine.envs import agree
 from vecexec._engine.messages import Description
 from vecexec._engine.source import Source
+from vecexec._engine.upkeep import Upkeep
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.recording import Recording
@@ -81,10 +82,12 @@ class DistributedLoop:
         self._root = root
         self._generation = 0
         self.supervisor = Supervisor(source.size, workers, timeout, restarts, self.set_up)
+        self.upkeep = Upkeep(source, self.supervisor)
         self.supervisor.start()
 
     def set_up(self, members: list[Member]) -> None:
         supervisor, common = self.supervisor, (self.source, self._root)
+        self.upkeep.prepare(members)
         supervisor.gather(
             [m.create(_make_loop, (*common, m.share, self._generation)) for m in members]
         )
@@ -92,6 +95,7 @@ class DistributedLoop:
         if not hasattr(self, "description"):
             found = supervisor.call_each("describe", dict.fromkeys(members, ()), start_up=True)
             self.description = agree(found, (member.share.start for member in members))
+        self.upkeep.catch_up(members)
         if self.plan is not None:
             supervisor.broadcast(members, "start", self.plan)
 
@@ -102,6 +106,7 @@ class DistributedLoop:
         self.plan = None
         self.supervisor.begin()
         global_rng.drop_cached_gaussian()
+        self.upkeep.deliver(self.upkeep.latest)
         self.supervisor.broadcast(self.supervisor.members, "start", plan)
         self.plan = plan
 

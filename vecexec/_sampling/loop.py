@@ -16,9 +16,11 @@ from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import DISABLED, PLANNED, Description
 from vecexec._engine.step import Step
+from vecexec._mirror.survey import generators_of
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.policies import Policies
+from vecexec._sampling.policy_rng import PolicyStreams
 from vecexec._sampling.recording import Recording
 from vecexec.errors import EnvError
 
@@ -38,6 +40,8 @@ class Loop:
         shares = [member.share for member in engine.supervisor.members]
         turns = itertools.chain.from_iterable(itertools.zip_longest(*shares))
         self._slot_order = [slot for slot in turns if slot is not None]
+        self._edition = 0
+        self._streams: PolicyStreams | None = None
 
     def describe(self) -> Description:
         return self.engine.description
@@ -49,8 +53,13 @@ class Loop:
         """Forget all episodes, and take `plan` for the next ones."""
         self.engine.expire()
         self.engine.begin()
+        self.engine.upkeep.deliver(self.engine.upkeep.latest)
+        if plan.edition != self._edition:
+            self.engine.journal.outdated.update(range(self.engine.size))
+            self._edition = plan.edition
         self._episodes = Episodes(self.engine, plan)
         self._policies = Policies(self._episodes)
+        self._find_generators()
         if in_worker():
             self.engine.local_shard.seed_process()
         self._queue: collections.deque[Lane] = collections.deque(lanes)
@@ -62,7 +71,14 @@ class Loop:
         """Change fields of the plan, then `run`."""
         self._episodes.plan = self._episodes.plan.but(**changes)
         self._policies.load()
+        self._find_generators()
         return self.run(lanes, steps=steps)
+
+    def _find_generators(self) -> None:
+        if self._episodes.plan.in_workers:
+            self._streams = self._streams or PolicyStreams()
+            space = self.engine.description.action_space
+            self._streams.own = generators_of([self._policies.actors, space])
 
     def run(
         self,
@@ -72,9 +88,21 @@ class Loop:
         steps: int | None = None,
     ) -> Recording:
         """Run until all lanes are through, or for `steps`. `between` is called after each step."""
-        engine, episodes = self.engine, self._episodes
+        engine, plan = self.engine, self._episodes.plan
         self._queue.extend(lanes)
-        self._recording = recording = recording or Recording(engine.observations, engine.actions)
+        recording = recording or Recording(engine.observations, engine.actions)
+        if self._streams is None or not plan.in_workers:
+            return self._run(recording, between, steps)
+        # No two chunks begin with the same trial. A paused loop always has the same envs.
+        first = self._queue[0] if steps is None else Lane(engine.indices.start, range(0))
+        key = seeding.branch(plan.key, seeding.POLICIES, plan.slice, first.task, first.trials.start)
+        return self._streams.run(key, self._run, recording, between, steps)
+
+    def _run(
+        self, recording: Recording, between: Callable[[], None] | None, steps: int | None
+    ) -> Recording:
+        episodes = self._episodes
+        self._recording = recording
         self._changed = True  # episodes have ended or begun since the policies were told
         self._seeded = False
         try:
@@ -229,7 +257,8 @@ class Loop:
             wanted = {slot: tasks.pickles[lane.task] for slot, lane in zip(slots, lanes)}
             rows = sorted(slot for slot in slots if journal.task(slot) != wanted[slot])
             if rows:
-                self.engine.edit(rows, None, [wanted[row] for row in rows], reseed=True)
+                values = [wanted[row] for row in rows]
+                self.engine.edit(rows, None, values, [tasks.seeds[value] for value in values])
 
     def _choose_slots(self, lanes: list[Lane]) -> list[int]:
         """Where possible, those that hold the lanes' tasks already."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from vecexec._base import checks, pickling
 from vecexec._base.pickling import Parcel
 from vecexec._base.trees import Array
+from vecexec._mirror import residence
+from vecexec._mirror.scan import task_checksum
 
 Actors = Parcel[list[tuple[Any, Any]]]  # an actor is a policy and its params
 
@@ -28,17 +30,18 @@ class Tasks:
     """The user's tasks, each pickled once. Only the pickles travel to a worker."""
 
     def __init__(self, tasks: Sequence[Any], name: str = "tasks") -> None:
-        unique = {id(task): task for task in tasks}
-        pickles = {i: pickling.freeze(task, f"each of {name}") for i, task in unique.items()}
-        self.pickles = [pickles[id(task)] for task in tasks]
+        self.pickles = pickling.freeze_each(tasks, f"each of {name}")
+        unique = dict(zip(self.pickles, tasks))
+        # What `set_task` draws from `np.random` follows from these.
+        self.seeds = {data: task_checksum(task, data) for data, task in unique.items()}
         self.objects = tasks
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"pickles": self.pickles}
+        return {"pickles": self.pickles, "seeds": self.seeds}
 
     @functools.cached_property
     def objects(self) -> Sequence[Any]:
-        return [pickling.loads(data) for data in self.pickles]
+        return [residence.load(data) for data in self.pickles]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,9 @@ class Plan:
     ignore_done: bool = False  # only `lengths` ends an episode
     eval: bool = False
     agent_info: Any = None
+    in_workers: bool = False  # the policy runs as it would in a worker, wherever that is
+    slice: int = 0  # the number of a `Batcher`'s slice
+    edition: int = 0  # of the user's globals. When it changes, tasks are set anew.
 
     def but(self, **changes: Any) -> Plan:
         return dataclasses.replace(self, **changes)

@@ -14,6 +14,8 @@ from vecexec._base.heartbeat import HEARTBEAT
 from vecexec._base.trees import Array
 from vecexec._data.layout import Unusable
 from vecexec._data.table import Table
+from vecexec._engine.spaces import outline
+from vecexec._mirror import residence
 from vecexec._sampling.context import Act, Context, Rows
 from vecexec._sampling.episodes import Episodes
 from vecexec.errors import USER_ERRORS, PolicyError
@@ -53,7 +55,7 @@ class Policies:
 
     def load(self) -> None:
         try:
-            self._actors = self._episodes.plan.actors.open()
+            self.actors = self._episodes.plan.actors.open(residence.load_policy)
         except USER_ERRORS as error:
             raise blame("being unpickled", error) from error
 
@@ -67,6 +69,8 @@ class Policies:
             ids = [actor_ids[task] for task in episodes.task[slots].tolist()]
             cuts = [0, *(np.flatnonzero(np.diff(ids)) + 1).tolist(), len(ids)]
             spans = [(ids[start], slots[start:stop]) for start, stop in itertools.pairwise(cuts)]
+        if episodes.engine.spaces:
+            spans = [(actor, some) for actor, mine in spans for some in self._by_action_space(mine)]
         earlier: dict[int, list[Rows]] = {}
         for rows in self._batches:
             earlier.setdefault(rows.actor, []).append(rows)
@@ -74,7 +78,7 @@ class Policies:
             self._batches = [
                 Rows(episodes, some, actor, state)
                 for actor, mine in spans
-                for some, state in self._carry(self._actors[actor][0], mine, earlier.get(actor, []))
+                for some, state in self._carry(self.actors[actor][0], mine, earlier.get(actor, []))
             ]
         except USER_ERRORS as error:
             raise blame("initial_state", error) from error
@@ -82,6 +86,13 @@ class Policies:
         if self._mixed_states:
             slots = np.concatenate([rows.slots for rows in self._batches])
         self._to_slot_order = slots.argsort()
+
+    def _by_action_space(self, slots: Array) -> Iterator[Array]:
+        spaces_of = self._episodes.engine.spaces_of
+        for _, run in itertools.groupby(
+            slots.tolist(), lambda slot: outline(spaces_of(slot).action)
+        ):
+            yield np.array(list(run))
 
     def _carry(self, policy: Any, slots: Array, earlier: list[Rows]) -> Iterator[tuple[Array, Any]]:
         """The state of `slots`. States of another form, such as None, get their own call."""
@@ -127,8 +138,10 @@ class Policies:
 
     def _call(self, rows: Rows) -> tuple[list[Array], Table]:
         engine, size = self._episodes.engine, len(rows.slots)
-        policy, params = self._actors[rows.actor]
+        policy, params = self.actors[rows.actor]
         arrays = [array.take(rows.positions, 0) for array in self._episodes.observations]
+        if not engine.observations.numeric:
+            arrays = trees.unshared(arrays)
         extras = Table(size)
         try:
             result = policy(

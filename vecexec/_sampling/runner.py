@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from vecexec._base import checks
+from vecexec._base import checks, pickling
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
@@ -26,16 +26,13 @@ from vecexec.protocols import GetState, InitState, TaskHook
 
 def default_num_envs(env: Any, workers: Workers) -> int:
     """The same up to 8 workers, so that a policy in the caller sees the same batches."""
+    if isinstance(env, list | tuple):
+        return len(checks.sequence("env", env))
     return max(32, 4 * count_processes(workers)) * (16 if isinstance(env, Batched) else 1)
 
 
 def make_source(env: Any, size: int, limit: int | None, hooks: Hooks, restarts: int) -> Source:
-    if isinstance(env, list | tuple):
-        raise TypeError(
-            f"env must be one id, factory or instance, got a {type(env).__name__}: a sampler's "
-            "envs are interchangeable. Let a set_task hook return the env that a task needs."
-        )
-    source = Source(env, checks.integer("num_envs", size), limit, hooks)
+    source = Source(env, checks.integer("num_envs", size), limit, hooks, alike=True)
     if restarts and not source.abilities.seeds_rows:
         raise ValueError(
             f"restarts must be 0 with this batched env, got {restarts}: it takes no seed per "
@@ -84,13 +81,15 @@ class Runner:
         self.seeds = Seeds(seed)
         if policy_in not in ("caller", "workers"):
             raise ValueError(f'policy_in must be "caller" or "workers", got {policy_in!r}.')
-        self._distributed = policy_in == "workers" and count_processes(workers) > 0
+        self._in_workers = policy_in == "workers"
+        self._distributed = self._in_workers and count_processes(workers) > 0
+        self._warned = False
         self.hooks = Hooks(set_task, init_state, get_state)
         self._settings = workers, timeout, restarts
         self.num_envs = default_num_envs(env, workers) if num_envs is None else num_envs
         self.max_path_length = max_path_length
         self._build(env)
-        warn(self._loop.describe(), stacklevel=3)
+        warn(self._loop.describe())
 
     def _build(self, env: Any) -> None:
         restarts = self._settings[2]
@@ -99,10 +98,10 @@ class Runner:
         self.supervisor: Supervisor
         if self._distributed:
             self._loop = DistributedLoop(source, self.seeds.root, *self._settings)
-            self.supervisor = self._loop.supervisor
+            self.supervisor, self._upkeep = self._loop.supervisor, self._loop.upkeep
         else:
             self._loop = Loop(Engine(source, self.seeds.root, *self._settings))
-            self.supervisor = self._loop.engine.supervisor
+            self.supervisor, self._upkeep = self._loop.engine.supervisor, self._loop.engine.upkeep
         self._env = env
         self._source = source
         self.has_tasks = False
@@ -130,6 +129,27 @@ class Runner:
                 "step past the end of an episode."
             )
 
+    def _brought_up_to_date(self, plan: Plan, demand: Demand) -> Plan:
+        """Note what the call's objects name now, and put a copy of the policy into the plan."""
+        if plan.tasks is not None or self.supervisor.remote:
+            tasks = [] if plan.tasks is None else plan.tasks.objects
+            if isinstance(demand.options, bytes):
+                tasks = [*tasks, pickling.loads(demand.options)]
+            self._upkeep.look(tasks, plan.actors.open() if self._in_workers else None)
+        plan = plan.but(edition=self._upkeep.edition, in_workers=self._in_workers)
+        try:
+            return plan.but(actors=plan.actors.sealed()) if self._in_workers else plan
+        except TypeError as error:
+            if self._distributed and self.supervisor.remote:
+                raise
+            if not self._warned:
+                self._warned = True
+                checks.warn(
+                    f"{error}. Without subprocesses, the policy itself runs in place of a copy. "
+                    'Pass policy_in="caller" instead.'
+                )
+            return plan
+
     def collect(
         self, plan: Plan, demand: Demand, seed: int | None = None, progress: bool = False
     ) -> Paths:
@@ -137,13 +157,15 @@ class Runner:
         self._check(plan)
         observations, actions = self._loop.describe().layouts()
         demand.check_size(plan, observations.row_size + actions.row_size)
-        plan = plan.but(key=self.seeds.key(seed))
+        plan = self._brought_up_to_date(plan.but(key=self.seeds.key(seed)), demand)
         recording = Recording(observations, actions)
         self._loop.start(plan)
         self.has_tasks |= plan.tasks is not None
         with _progress_bar(progress, plan, demand, recording) as update:
             for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
                 self._loop.run(lanes, recording, update)
+        if plan.tasks is not None:
+            self._upkeep.overlook()
         index = demand.select(plan, recording.index())
         paths = recording.paths(index, plan.trial_length)
         self.seeds.calls += seed is None

@@ -13,12 +13,14 @@ from __future__ import annotations
 
 import pickle
 import struct
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from vecexec import _os
 from vecexec._base import pickling
 from vecexec._base.heartbeat import HEARTBEAT
+from vecexec._workers.records import Forwarder
+from vecexec._workers.surroundings import Follower, Surroundings
 
 HOST = 0  # the key under which a Host holds itself
 RAW = b"\0"  # no pickle starts like this
@@ -31,7 +33,9 @@ def address(key: int) -> bytes:
 
 
 class Host:
-    def __init__(self) -> None:
+    def __init__(self, send_record: Callable[[bytes], None]) -> None:
+        _os.spare_others_shared_memory()
+        self._follower = Follower(Forwarder(send_record))
         self._objects: dict[int, Any] = {HOST: self}
         # The last request, if it was a signal, and its receiver and handler.
         self._signal: bytes | bytearray | None = None
@@ -74,10 +78,16 @@ class Host:
             self._signal = self._receiver = None
             self._handler = self.ping
 
-    def create(self, key: int, path: list[str], make: Callable[..., Any], *args: Any) -> None:
-        sys.path += [entry for entry in path if entry not in sys.path]
+    def create(self, key: int, make: Callable[..., Any], *args: Any) -> None:
         self.drop(key)
         self._objects[key] = make(*args)
+
+    def run(
+        self, surroundings: Surroundings, if_vacant: bool, function: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Call a function in the caller's surroundings. `if_vacant`: only if we hold nothing."""
+        self._follower.follow(surroundings)
+        return None if if_vacant and len(self._objects) > 1 else function(*args)
 
     def drop(self, key: int) -> None:
         if key in self._objects:

@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from vecexec import _os
 from vecexec._base import pickling
 from vecexec._workers import host
 from vecexec._workers.transport import Request, Transport, Worker
@@ -88,7 +87,7 @@ class LocalMember:
 class RemoteMember:
     """Serves the items `share` in the worker at `place`, which holds its object under `key`."""
 
-    worker: Worker  # from `create` on
+    worker: Worker  # from `connect` on
 
     def __init__(
         self,
@@ -107,11 +106,14 @@ class RemoteMember:
         self._place = place
         self._key = key
 
-    def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> RemoteCall:
-        """Replace the hosted object by `make(*args)`, in a new worker if the old one is lost."""
+    def connect(self) -> None:
+        """Take the worker at our place, which is a new one if the old one is lost."""
         self.worker = self._transport.worker(self._place)
-        request = host.HOST, "create", (self._key, _os.search_path(), make, *args)
-        return self.send(pickling.dumps(request), start_up=True)
+
+    def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> RemoteCall:
+        """Replace the hosted object by `make(*args)`."""
+        request = host.HOST, "create", (self._key, make, *args)
+        return self.send(self._transport.publish(request), start_up=True)
 
     def call(
         self, method: str, args: tuple[Any, ...], plain: bool = False, start_up: bool = False
@@ -130,9 +132,9 @@ class RemoteMember:
         self._transport.send((call,))
         return call
 
-    def _pickle(self, method: str, args: tuple[Any, ...], plain: bool) -> bytes:
+    def _pickle(self, method: str, args: tuple[Any, ...], plain: bool) -> Any:
         request = self._key, method, args
-        return pickle.dumps(request, 5) if plain else pickling.dumps(request)
+        return pickle.dumps(request, 5) if plain else self._transport.publish(request)
 
     def request(self, method: str, args: tuple[Any, ...], plain: bool) -> RemoteCall:
         """A call as `call` makes it, but left for `Supervisor.send`."""

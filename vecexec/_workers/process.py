@@ -12,6 +12,7 @@ from typing import Any
 
 from vecexec import _os
 from vecexec._base import checks, heartbeat, machine
+from vecexec._workers import records
 from vecexec._workers.pool import Pool
 from vecexec._workers.transport import Request, Transport, Worker
 from vecexec.errors import WorkerDied
@@ -73,6 +74,16 @@ class ProcessWorker(Worker):
             board.unplug(channel.writer, self)
             board.backlog.discard(self)
 
+    def drain(self) -> None:
+        """While it closes: take its log records, and drop replies, which may be cut short."""
+
+        def deliver(number: int, message: bytearray) -> None:
+            if number == records.NUMBER:
+                self.deliver(number, message)
+
+        if self.channel.read():
+            self.channel.parse(deliver)
+
     def hung_up(self) -> None:
         code = self.process.exit_code(0.5)
         self.lose(WorkerDied("closed its pipe and was killed.") if code is None else _death(code))
@@ -110,7 +121,13 @@ class ProcessWorker(Worker):
 def _wait_for_exits(workers: list[ProcessWorker], seconds: float) -> list[ProcessWorker]:
     """Return those that still run after `seconds`."""
     deadline = time.monotonic() + seconds
-    return [w for w in workers if w.process.exit_code(deadline - time.monotonic()) is None]
+    while True:
+        running = [worker for worker in workers if worker.process.exit_code() is None]
+        for worker in workers:
+            worker.drain()
+        if not running or time.monotonic() > deadline:
+            return running
+        running[0].process.exit_code(0.002)
 
 
 def _end(workers: dict[int, Any], arena: _os.Arena) -> None:
@@ -142,6 +159,7 @@ class ProcessTransport(Transport):
         self._env = dict(env or {})
         if not all(isinstance(text, str) for item in self._env.items() for text in item):
             raise TypeError(f"env must map strings to strings, got {env}.")
+        self._origin = self.environment(), _os.launch_command()  # for replacements too
         self._arena = _os.Arena()
         self._heartbeats = memoryview(self._arena.allocate(n * heartbeat.SIZE).buffer)
         self._board = _Switchboard(self.backlog)
@@ -160,10 +178,12 @@ class ProcessTransport(Transport):
         start = index * heartbeat.SIZE
         cells = self._heartbeats[start : start + heartbeat.SIZE].cast("q")
         cells[heartbeat.CANCELLED] = 0
-        environment = {**os.environ, **self._env}
-        environment |= machine.thread_limits(environment)
-        process = _os.Process(self._arena.descriptor, index, environment)
+        process = _os.Process(self._arena.descriptor, index, *self._origin)
         return ProcessWorker(process, cells, self._board)
+
+    def environment(self) -> dict[str, str]:
+        variables = {**os.environ, **self._env}
+        return variables | machine.thread_limits(variables)
 
     def fetch(self, request: Request) -> None:
         worker: Any = request.worker

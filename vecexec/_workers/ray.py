@@ -13,9 +13,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from vecexec._base import checks
+from vecexec._base import checks, pickling
 from vecexec._base.heartbeat import BEATS, CANCELLED, HEARTBEAT
 from vecexec._base.machine import thread_limits
+from vecexec._workers import records
 from vecexec._workers.host import Host
 from vecexec._workers.local_ray import confined
 from vecexec._workers.pool import Pool
@@ -27,12 +28,15 @@ class _Actor:
     """`probe` runs in a concurrency group of its own, so it answers while `serve` is busy."""
 
     def __init__(self) -> None:
-        self._host = Host()
+        self._records: list[bytes] = []
+        self._host = Host(self._records.append)
         self._thread = 0
 
-    def serve(self, number: int, message: bytes) -> bytes:
+    def serve(self, number: int, message: bytes) -> tuple[bytes, list[bytes]]:
+        """The reply, and the log records since the last one."""
         self._thread = threading.get_ident()
-        return self._host.serve(number, message)
+        reply = self._host.serve(number, message)
+        return reply, [self._records.pop(0) for _ in range(len(self._records))]
 
     def probe(self, cancel: int = 0, stack: bool = False) -> tuple[int, int, str]:
         HEARTBEAT.cells[CANCELLED] = cancel or HEARTBEAT.cells[CANCELLED]
@@ -168,9 +172,9 @@ class RayTransport(Transport):
     def launch(self, index: int) -> Worker:
         return RayWorker(self._ray, self._options, self._start_timeout)
 
-    def publish(self, message: bytes) -> Any:
+    def publish(self, request: tuple[Any, ...]) -> Any:
         self.check_open()
-        return self._ray.put(message)
+        return self._ray.put(pickling.dumps(request))
 
     def pump(self, seconds: float) -> bool:
         self.check_open()
@@ -182,8 +186,9 @@ class RayTransport(Transport):
             # An actor answers in order, but Ray may hand us a small reply before a large one.
             while ref in worker.replies:
                 first, number = next(iter(worker.replies.items()))
-                if (data := worker.fetch(first)) is not None:
-                    worker.deliver(number, data)
+                if (answer := worker.fetch(first)) is not None:
+                    records.ARRIVED.extend(answer[1])
+                    worker.deliver(number, answer[0])
                     worker.pid = worker.pid or (worker.fetch(worker.probe) or [None])[0]
                 worker.replies.pop(first, None)
         return bool(ready)

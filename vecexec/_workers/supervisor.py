@@ -14,11 +14,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks, pickling
+from vecexec._base import checks
+from vecexec._workers import records
 from vecexec._workers.host import HOST
 from vecexec._workers.member import Call, LocalCall, LocalMember, Member, RemoteCall, RemoteMember
 from vecexec._workers.pool import Pool, Workers, count_processes, transport_of
 from vecexec._workers.process import ProcessTransport
+from vecexec._workers.surroundings import Surroundings
 from vecexec._workers.transport import TICK, Request, Transport, Worker
 from vecexec.errors import StateError, WorkerLost
 
@@ -66,6 +68,7 @@ class _Holdings:
         while requests and time.monotonic() < deadline and not transport.closed:
             transport.wait(requests, None)
             requests = [request for request in requests if not request.over]
+        records.hand_on()
 
 
 class Supervisor:
@@ -168,9 +171,25 @@ class Supervisor:
                 calls.append(member.call(method, args))
                 continue
             if message is None:
-                message = self._transport.publish(pickling.dumps((self._held.key, method, args)))
+                message = self._transport.publish((self._held.key, method, args))
             calls.append(member.send(message, start_up=True))
         return self.gather(calls)
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings.here(self._transport.environment())
+
+    def run(
+        self,
+        members: list[RemoteMember],
+        surroundings: Surroundings,
+        function: Callable[..., Any],
+        *args: Any,
+        if_vacant: bool = False,
+    ) -> list[Any]:
+        """`Host.run` in these members' workers. It may import, so no timeout applies."""
+        request = HOST, "run", (surroundings, if_vacant, function, *args)
+        message = self._transport.publish(request) if members else None
+        return self.gather([member.send(message, start_up=True) for member in members])
 
     def send(self, calls: dict[RemoteCall, None]) -> None:
         """Send signals and requests that the members have made ready."""
@@ -194,6 +213,8 @@ class Supervisor:
                     return self.gather(calls)  # a new member answers all of its calls anew
             elif type(call) is LocalCall:
                 self.flush()
+            if records.ARRIVED:
+                records.hand_on()
             results.append(call.result())
         for call in calls:
             self._open_calls.pop(call, None)  # type: ignore[arg-type]
@@ -204,6 +225,7 @@ class Supervisor:
         replaced = False
         while call.reply is None:
             news = self._transport.wait((call,), self.timeout)
+            records.hand_on()
             if call.reply is None and (not news or call.worker.fault is not None):
                 replaced |= self._look_after(others, TICK)
         return replaced
@@ -262,6 +284,7 @@ class Supervisor:
         waiting = [call for call in calls if isinstance(call, RemoteCall) and call.reply is None]
         if waiting:
             self._transport.wait(waiting, self.timeout, seconds)
+            records.hand_on()
         replaced = False
         for call in waiting:
             if call.reply is None and call.worker.fault is not None:

@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks
+from vecexec._base import checks, pickling
+from vecexec._workers import records
 from vecexec._workers.host import HOST
 from vecexec.errors import StateError, WorkerLost, WorkerTimeout
 
@@ -85,6 +86,8 @@ class Worker(abc.ABC):
             while len(pending) > 1 and (first := next(iter(pending))) != number:
                 del pending[first]
             del pending[number]
+        elif number == records.NUMBER:
+            records.ARRIVED.append(reply)
 
     def lose(self, fault: WorkerLost) -> None:
         self.fault = self.fault or fault
@@ -141,9 +144,13 @@ class Transport(abc.ABC):
         """Memory that all workers can map, if there is such a thing."""
         return None
 
-    def publish(self, message: bytes) -> Any:
-        """Prepare a message that goes to every worker."""
-        return message
+    def publish(self, request: tuple[Any, ...]) -> Any:
+        """The message for a request that may be large, and may go to every worker."""
+        return pickling.pieces(request)
+
+    def environment(self) -> dict[str, str] | None:
+        """The variables that workers should have now, if they are on this machine."""
+        return None
 
     def check_open(self) -> None:
         if self.closed:
@@ -223,3 +230,4 @@ class Transport(abc.ABC):
         self.closed = self.closed or "is closed"
         with self.lock:
             self.shut_down()
+        records.hand_on()

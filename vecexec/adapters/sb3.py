@@ -31,6 +31,8 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
 
     def set_tasks(self, tasks: Sequence[Any], mask: Any = None) -> None:
         self.executor.set_tasks(tasks, mask)
+        self.observation_space = self.executor.single_observation_space
+        self.action_space = self.executor.single_action_space
 
     def reset(self) -> Any:
         engine, everyone = self._engine, np.arange(self.num_envs)

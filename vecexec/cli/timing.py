@@ -114,6 +114,8 @@ class Limit:
         self._supervisor.start()
 
     def _set_up(self, members: list[Member]) -> None:
+        for member in self._supervisor.remote:
+            member.connect()
         self._supervisor.gather(
             [m.create(BareLoop, (self._factory, len(m.share))) for m in members]
         )

@@ -234,6 +234,8 @@ class MetaSampler(BaseSampler):
         engine = self._loop.engine
         with self._seeds.attempt(), engine.lock:
             plan = Plan(actors=actors((policy, None)), num_tasks=tasks, key=self._seeds.key())
+            if engine.supervisor.remote:
+                engine.upkeep.look()
             self._loop.start(plan)
             try:
                 recording = self._loop.run(lanes)

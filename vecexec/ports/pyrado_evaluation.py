@@ -33,7 +33,8 @@ def _run(
     if states is not None:
         check_states(states, settings.get("init_state"))
         demand.options = lambda task, _: {INIT_STATE: states[task]}
-    settings.setdefault("num_envs", min(plan.num_tasks, default_num_envs(env, pool)))
+    if not isinstance(env, list | tuple):
+        settings.setdefault("num_envs", min(plan.num_tasks, default_num_envs(env, pool)))
     runner = Runner(env, workers=pool, **settings)
     with contextlib.closing(runner.supervisor):
         return runner.collect(plan.but(eval=True), demand)

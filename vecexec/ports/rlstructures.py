@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks, pickling, trees
+from vecexec._base import checks, trees
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
 from vecexec._sampling.background import Background
@@ -60,13 +60,14 @@ class Batcher(BaseSampler):
         if autoreset and not source.abilities.resets_rows:
             raise ValueError("autoreset must be False, as this batched env resets only as a whole.")
         self.policy = policy
-        self.update(params)
+        sealed = actors((policy, params)).sealed()  # which fails before any worker is started
         self._autoreset = autoreset
         self._due = "reset"  # the method to call next
         self._tasks: Tasks | None = None
         self._loops = Background(source, self._seeds.root, workers, timeout, restarts)
         super().__init__(self._seeds, self._loops)
-        warn(self._loops.description, stacklevel=2)
+        self._actors, self._briefing = sealed, self._loops.upkeep.freeze((policy, params))
+        warn(self._loops.description)
 
     def n_elems(self) -> int:
         """The number of envs."""
@@ -74,7 +75,9 @@ class Batcher(BaseSampler):
 
     def update(self, params: Any) -> None:
         """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
-        self._actors = pickling.loads(pickling.dumps(actors((self.policy, params))))
+        sealed = actors((self.policy, params)).sealed()
+        with self._seeds.lock:
+            self._actors, self._briefing = sealed, self._loops.upkeep.freeze((self.policy, params))
 
     def _batch(self, name: str, entries: Any) -> Any:
         """One row per env, from a list of entries or a dict of such lists."""
@@ -106,12 +109,16 @@ class Batcher(BaseSampler):
         with self._seeds.attempt():
             self._due = "reset"
             self._tasks = given or self._tasks
+            upkeep = self._loops.upkeep
+            upkeep.look([self._tasks and self._tasks.objects, entries])
             plan = Plan(
                 actors=self._actors,
                 num_tasks=size,
                 key=self._seeds.key(),
                 tasks=self._tasks,
                 agent_info=batch,
+                in_workers=True,
+                edition=upkeep.edition,
             )
             self._loops.open(plan, options, self.n_timesteps, sys.maxsize if self._autoreset else 1)
             self._agent_info = batch
@@ -127,7 +134,8 @@ class Batcher(BaseSampler):
                 raise StateError("All episodes have ended. Call reset() before execute().")
             self._due = "reset"
             self._agent_info = self._agent_info if batch is None else batch
-            self._loops.execute({"actors": self._actors, "agent_info": self._agent_info})
+            fields = {"actors": self._actors, "agent_info": self._agent_info}
+            self._loops.execute(fields, self._briefing)
             self._due = "get"
 
     def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:

@@ -1,0 +1,293 @@
+"""What runs in a worker is what the caller has now, and what envs have changed there is kept."""
+
+import importlib
+import itertools
+import os
+import signal
+import sys
+import textwrap
+import threading
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import run
+from zoo import Count, zeros
+
+import vecexec
+from vecexec import Executor, Sampler
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes and imports a module of the user's."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(code):
+        name = f"users_{os.getpid()}_{next(_numbers)}"
+        header = "import threading, numpy as np, vecexec, zoo\n"
+        (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(code))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    return write
+
+
+def seen(sampler):
+    """The one value that the policy has put into its extras."""
+    (value,) = set(sampler.sample(8).agent_infos["value"].tolist())
+    return value
+
+
+POLICY = """
+    def policy(obs, ctx):
+        return vecexec.Act(np.zeros(len(obs), int), {"value": [float(value())] * len(obs)})
+"""
+
+
+def in_workers(policy, workers, **settings):
+    return Sampler(
+        Count, policy, max_path_length=1, workers=workers, policy_in="workers", **settings
+    )
+
+
+def test_a_modules_values_follow_the_caller(workers, module, keep):
+    other = module("x = 1\nclass Box:\n    y = 10")
+    mine = module(f"""
+    import {other.__name__} as other
+    weights = np.random.normal(size=3)
+    def value():
+        from {other.__name__} import Box
+        return weights.sum() + other.x + Box.y + getattr(other, "z", 0)
+    {POLICY}""")
+    sampler = keep(in_workers(mine.policy, workers))
+    for change in (
+        lambda: None,
+        lambda: mine.weights.fill(2),
+        lambda: setattr(mine, "weights", np.ones(9)),
+        lambda: setattr(other, "x", 5),
+        lambda: setattr(other.Box, "y", 7),
+        lambda: setattr(other, "z", 100),
+        lambda: setattr(mine, "value", lambda: -1),
+    ):
+        change()
+        assert seen(sampler) == mine.value()
+
+
+def test_torch_weights_in_a_module_follow_the_caller(module, keep):
+    pytest.importorskip("torch")
+    mine = module(f"""
+    import torch
+    net = torch.nn.Linear(1, 1)
+    @torch.no_grad()
+    def value():
+        return net(torch.ones(1))
+    {POLICY}""")
+    sampler = keep(in_workers(mine.policy, 1))
+    for _ in range(3):
+        assert seen(sampler) == float(mine.value())
+        mine.net.weight.data += 1
+
+
+def test_workers_run_the_callers_code_whatever_the_file_now_says(module, keep):
+    mine = module(f"    def value():\n        return 1\n{POLICY}")
+    with open(mine.__file__, "a") as file:
+        file.write("def value():\n    return 2\n")
+    sampler = keep(in_workers(mine.policy, 2))
+    assert seen(sampler) == 1
+    with open(mine.__file__, "a") as file:
+        file.write("def value():\n    return 3\n")
+    sampler.policy = importlib.reload(mine).policy
+    assert seen(sampler) == 3
+
+
+STATEFUL = """
+    STATS = {"scale": 1, "steps": 0}
+    LOG = []
+    class Env(zoo.Count):
+        made = 0
+        def __init__(self):
+            super().__init__()
+            Env.made += 1
+            self.stats = STATS
+        def set_task(self, task):
+            task.note()
+        def step(self, action):
+            STATS["steps"] += 1
+            LOG.append(id(self))
+            return super().step(action)
+        def report(self):
+            return self.stats["scale"], STATS["steps"], LOG.count(id(self)), Env.made, Task.notes
+    class Task:
+        notes = 0
+        def note(self):
+            Task.notes += 1
+            return STATS, LOG, Env
+"""
+TRAINER = """
+    with vecexec.Executor(at.Env, 2, workers=workers) as envs:
+        for scale in (1, 2, 3):
+            at.STATS["scale"] = scale
+            envs.set_tasks([at.Task()] * 2)
+            envs.reset()
+            envs.step([0, 0])
+        print(*envs.call("report")[1])
+"""
+
+
+@pytest.mark.parametrize("workers", [2, '"auto"'])
+@pytest.mark.parametrize("place", ["script", "module"])
+def test_what_envs_have_changed_is_kept(place, workers, module, tmp_path):
+    if workers != 2 and vecexec._os.cores() < 2:
+        pytest.skip("it needs two cores")
+    own = STATEFUL if place == "script" else ""
+    name = "__main__" if place == "script" else module(STATEFUL).__name__
+    start = f"\n    import vecexec, zoo, {name} as at\n    workers = {workers}"
+    assert run(start + own + TRAINER, cwd=tmp_path)[0] == "3 3 3 1 3\n"
+
+
+def test_a_flag_that_guards_a_set_up_stays_with_its_process(module, keep):
+    mine = module("""
+        import os
+        ready = False
+        class Env(zoo.Count):
+            loaded = False
+            def __init__(self):
+                global ready
+                super().__init__()
+                if not ready:
+                    os.first = ready = True
+                if not Env.loaded:
+                    os.second = Env.loaded = True
+            def works(self):
+                return os.first and os.second
+    """)
+    mine.Env()
+    assert keep(Executor(mine.Env, 2, workers=2)).call("works") == (True, True)
+
+
+def test_what_cannot_be_copied_gets_one_warning_and_the_rest_goes_on(module, tmp_path, keep):
+    mine = module(f"""
+    lock = threading.Lock()
+    state = {{"file": open(__file__), "x": 1}}
+    def value():
+        with lock:
+            return state["x"]
+    {POLICY}""")
+    keep(mine.state["file"])
+    sampler = keep(in_workers(mine.policy, 2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for mine.state["x"] in (1, 2, 3):
+            assert seen(sampler) == mine.state["x"]
+    (warning,) = caught
+    assert warning.filename == __file__
+    for words in ("lock (lock)", "state (open file)", "in params or in a task instead"):
+        assert words in str(warning.message)
+
+
+def test_a_policy_in_workers_is_a_copy_on_every_layout(workers, keep):
+    calls = []
+
+    def policy(obs, ctx):
+        calls.append(1)
+        ctx.params.append(1)
+        return zeros(obs, ctx)
+
+    params = []
+    keep(in_workers(policy, workers)).sample(8, params=params)
+    assert calls == params == []
+
+
+def test_without_subprocesses_a_policy_that_cannot_be_copied_runs_itself(keep):
+    lock = threading.Lock()
+    sampler = keep(in_workers(lambda obs, ctx: lock and zeros(obs, ctx), 0))
+    with pytest.warns(UserWarning, match='Pass policy_in="caller" instead') as caught:
+        assert len(sampler.sample(2)) == len(sampler.sample(2)) == 2
+    assert len(caught) == 1
+
+
+def test_a_batcher_keeps_a_modules_weights_as_they_were_at_update(module, keep):
+    mine = module(f"    w = np.ones(1)\n    def value():\n        return w[0]\n{POLICY}")
+    batcher = keep(vecexec.Batcher(Count, mine.policy, 1, num_envs=2, workers=2, restarts=1))
+    batcher.reset()
+    for weight in (2, 3):
+        mine.w[0] = weight
+        batcher.update(None)
+        mine.w[0] = -1
+        os.kill(batcher.worker_pids[0], signal.SIGKILL)
+        batcher.execute()
+        assert batcher.get()[0].agent_infos["value"].tolist() == [weight] * 2
+        batcher.execute()
+        batcher.get()
+
+
+def test_a_replacement_is_built_and_given_its_task_as_the_lost_worker_was(module, keep):
+    mine = module("""
+        level = 1
+        class Env(zoo.Count):
+            def __init__(self):
+                super().__init__()
+                self.built = level
+            def set_task(self, task):
+                self.tasked = level
+            def report(self):
+                return self.built, self.tasked, level
+    """)
+    mine.level = 2
+    envs = keep(Executor(mine.Env, 2, workers=2, restarts=1))
+    mine.level = 3
+    envs.set_tasks([0, 0])
+    mine.level = 4
+    envs.reset()
+    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    assert envs.call("report") == ((2, 3, 4),) * 2
+
+
+def test_users_of_one_pool_each_get_the_latest(pool, module, keep):
+    mine = module(f"    x = 0\n    def value():\n        return x\n{POLICY}")
+    samplers = [keep(in_workers(mine.policy, pool)) for _ in range(2)]
+    for which, mine.x in ((0, 1), (1, 2), (0, 1), (1, 1)):
+        assert seen(samplers[which]) == mine.x
+
+
+def test_the_registry_follows_the_caller(workers, monkeypatch, keep):
+    def limit(env_id):
+        with Executor(lambda: gym.make(env_id), 3, workers=workers) as envs:
+            return {spec.max_episode_steps for spec in envs.get_attr("spec")}
+
+    def register(env_id, steps):
+        spec = gym.envs.registration.EnvSpec(env_id, "zoo:Count", max_episode_steps=steps)
+        monkeypatch.setitem(gym.registry, env_id, spec)
+
+    for steps in (3, 4):
+        register("Again-v0", steps)
+        assert limit("Again-v0") == {steps}
+    register("Again-v1", 5)
+    assert limit("Again-v1") == {5}
+    monkeypatch.setattr(gym.spec("CartPole-v1"), "max_episode_steps", 6)
+    assert limit("CartPole-v1") == {6}
+
+    envs = keep(Executor(Count, 2, workers=workers, set_task=lambda env, name: gym.make(name)))
+    register("Later-v0", 7)
+    envs.set_tasks(["Later-v0"] * 2)
+    assert envs.get_attr("_max_episode_steps") == (7, 7)
+    monkeypatch.undo()
+    assert limit("CartPole-v1") == {500}
+
+
+def test_an_id_that_a_package_registers_on_import_follows_the_caller(tmp_path, monkeypatch, keep):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "theirs.py").write_text(
+        "import gymnasium\ngymnasium.register('Theirs-v0', 'zoo:Count', max_episode_steps=9)"
+    )
+    monkeypatch.syspath_prepend(folder)
+    importlib.import_module("theirs")
+    gym.spec("Theirs-v0").max_episode_steps = 2
+    envs = keep(Executor(lambda: gym.make("theirs:Theirs-v0"), 2, workers=2))
+    del gym.registry["Theirs-v0"], sys.modules["theirs"]
+    assert envs.get_attr("_max_episode_steps") == (2, 2)

@@ -1,0 +1,69 @@
+"""The spaces of envs: what must agree between envs, and what a task may change."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from vecexec._data.layout import Layout
+from vecexec._engine import gym_compat
+
+
+class Refusal(Exception):
+    """A task has changed a space in a way that we cannot follow. The catcher knows whose."""
+
+
+def outline(space: Any) -> Any:
+    """A space in plain data, without the bounds of a `Box`."""
+    if isinstance(space, spaces.Box):
+        return "Box", space.shape, space.dtype.str
+    if isinstance(space, spaces.Discrete):
+        return "Discrete", int(space.n), int(space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return "MultiDiscrete", space.nvec.tolist(), space.start.tolist()
+    if isinstance(space, spaces.Dict):
+        return {key: outline(each) for key, each in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(outline, space))
+    if isinstance(space, spaces.Sequence):
+        return "Sequence", outline(space.feature_space)
+    if isinstance(space, spaces.MultiBinary | spaces.Text):
+        return repr(space)
+    return None if space is None else type(space).__name__
+
+
+class Spaces(NamedTuple):
+    """None where an env declares none."""
+
+    observation: Space[Any] | None
+    action: Space[Any] | None
+
+    @staticmethod
+    def of(env: Any) -> Spaces:
+        observation = gym_compat.space(getattr(env, "observation_space", None))
+        return Spaces(observation, gym_compat.space(getattr(env, "action_space", None)))
+
+    def shapes(self) -> dict[str, Any]:
+        return {name: Layout(space).shapes for name, space in self._asdict().items()}
+
+    def outlines(self) -> dict[str, Any]:
+        return {"observation": outline(self.observation), "action": outline(self.action)}
+
+    def check_fit(self, observations: Layout, actions: Layout) -> None:
+        """Raise unless buffers of these layouts can hold the values of our spaces."""
+        found = self.shapes()
+        built = {"observation": observations, "action": actions}
+        if any(old.declared and found[name] != old.shapes for name, old in built.items()):
+            before = {name: layout.shapes for name, layout in built.items()}
+            raise Refusal(
+                f"has spaces of shapes {found} under its new task, but was built with {before}. "
+                "Pad to shapes that fit every task."
+            )
+        for new, old in zip(Layout(self.observation).leaves, observations.leaves):
+            if not np.can_cast(new.dtype, old.dtype):
+                raise Refusal(
+                    f"declares {new.name('the observation')} as {new.dtype} under its new task, "
+                    f"but was built with {old.dtype}. Declare a dtype that fits every task."
+                )
