@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import importlib
 import sys
@@ -62,24 +63,37 @@ def own_entry_points(specs: Iterable[registration.EnvSpec]) -> list[Any]:
 
 Snapshot = dict[str, tuple[str, bytes]]  # the digest and the pickle of each id's spec
 
-_pickled: dict[str, tuple[dict[str, Any], tuple[str, bytes] | None]] = {}
+
+class _Snapshots:
+    """Specs can be changed in place, so each look compares their fields with copies."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, dict[str, Any]] = {}
+        self._last: Snapshot = {}
+
+    def take(self) -> Snapshot:
+        """Without the specs that cannot be pickled. The same object, if nothing has changed."""
+        specs = dict(gymnasium.registry)
+        fields = dict(zip(specs, map(vars, specs.values())))
+        if not _equal(fields, self._fields):
+            new = {name: self._last[name] for name in specs if name in self._last}
+            for name, spec in specs.items():
+                if not _equal(fields[name], self._fields.get(name)):
+                    new.pop(name, None)
+                    with contextlib.suppress(Exception):
+                        new[name] = Scan(spec).digest, pickling.dumps(_portable(spec))
+                fields[name] = {**vars(spec), "kwargs": copy.copy(spec.kwargs)}
+            self._fields, self._last = fields, new
+        return self._last
 
 
-def _is_as_before(spec: registration.EnvSpec, fields: dict[str, Any]) -> bool:
-    with contextlib.suppress(Exception):  # arrays in its kwargs, and not the same ones
-        return vars(spec) == fields
+def _equal(first: Any, second: Any) -> bool:
+    with contextlib.suppress(Exception):  # arrays in kwargs, and not the same ones
+        return bool(first == second)
     return False
 
 
-def snapshot() -> Snapshot:
-    """Without the specs that cannot be pickled."""
-    for name, spec in list(gymnasium.registry.items()):
-        if name not in _pickled or not _is_as_before(spec, _pickled[name][0]):
-            fields = {**vars(spec), "kwargs": dict(spec.kwargs or {})}
-            _pickled[name] = fields, None
-            with contextlib.suppress(Exception):
-                _pickled[name] = fields, (Scan(spec).digest, pickling.dumps(_portable(spec)))
-    return {name: found for name in list(gymnasium.registry) if (found := _pickled[name][1])}
+snapshot = _Snapshots().take
 
 
 # In a worker. Unpickling a spec can import a large package, so it waits until there is a reason.

@@ -89,6 +89,18 @@ def reduce_for_worker(value: Any) -> Any:
         spawning.set_spawning_popen(None)
 
 
+_environment: list[Any] = [None, {}]  # as the system has it, and decoded
+
+
+def environment() -> dict[str, str]:
+    """A copy of `os.environ`, not to be changed. Decoding it anew would take 0.1 ms."""
+    raw = dict(vars(os.environ)["_data"])
+    if raw != _environment[0]:
+        _environment[:] = raw, dict(os.environ)
+    found: dict[str, str] = _environment[1]
+    return found
+
+
 def change_environment(old: Mapping[str, str], new: Mapping[str, str]) -> None:
     """Variables that are the same in both keep the value that this process has given them."""
     for name in old.keys() - new.keys():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
 import weakref
@@ -182,7 +181,7 @@ class ProcessTransport(Transport):
         return ProcessWorker(process, cells, self._board)
 
     def environment(self) -> dict[str, str]:
-        variables = {**os.environ, **self._env}
+        variables = _os.environment() | self._env
         return variables | machine.thread_limits(variables)
 
     def fetch(self, request: Request) -> None:

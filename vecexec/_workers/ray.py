@@ -32,11 +32,12 @@ class _Actor:
         self._host = Host(self._records.append)
         self._thread = 0
 
-    def serve(self, number: int, message: bytes) -> tuple[bytes, list[bytes]]:
-        """The reply, and the log records since the last one."""
+    def serve(self, number: int, message: bytes) -> bytes | list[bytes]:
+        """The reply, after any log records. Ray has a quicker way for plain bytes."""
         self._thread = threading.get_ident()
         reply = self._host.serve(number, message)
-        return reply, [self._records.pop(0) for _ in range(len(self._records))]
+        logged = [self._records.pop(0) for _ in range(len(self._records))]
+        return [*logged, reply] if logged else reply
 
     def probe(self, cancel: int = 0, stack: bool = False) -> tuple[int, int, str]:
         HEARTBEAT.cells[CANCELLED] = cancel or HEARTBEAT.cells[CANCELLED]
@@ -187,8 +188,9 @@ class RayTransport(Transport):
             while ref in worker.replies:
                 first, number = next(iter(worker.replies.items()))
                 if (answer := worker.fetch(first)) is not None:
-                    records.ARRIVED.extend(answer[1])
-                    worker.deliver(number, answer[0])
+                    *logged, reply = answer if type(answer) is list else [answer]
+                    records.ARRIVED.extend(logged)
+                    worker.deliver(number, reply)
                     worker.pid = worker.pid or (worker.fetch(worker.probe) or [None])[0]
                 worker.replies.pop(first, None)
         return bool(ready)
