@@ -25,6 +25,7 @@ _installed: Callable[[], Any] = _random.get_bit_generator
 _get = object.__getattribute__
 _set_class = vars(object)["__class__"].__set__
 
+_WATCH = "watch"
 _seeded_modules: set[str] = set()
 
 
@@ -83,6 +84,7 @@ class Streams:
         self.row = 0
         self.eager = True
         self.armed_for = ""  # the kind of loop, while the stand-in is installed
+        self.watched: dict[str, Any] | None = None
         self._generators: list[Any] = []
         self._due_seeds: dict[int, int] = {}
         self._drawing_loops: set[str] = set()
@@ -128,14 +130,16 @@ class Streams:
         else:
             self._due_seeds[row] = start
 
-    def state(self, row: int) -> dict[str, Any]:
-        self.install(row)
-        state: dict[str, Any] = self._generators[row].state
-        return state
+    def watch(self, row: int) -> None:
+        """Have `watched` be the row's state before its next use, if there is one.
 
-    def has_moved(self, row: int, before: dict[str, Any]) -> bool:
-        now, then = self._generators[row].state["state"], before["state"]
-        return bool(now["pos"] != then["pos"] or now["key"].tobytes() != then["key"].tobytes())
+        Reading a state takes 35 µs, so the stand-in waits for the use.
+        """
+        self.row, self.watched = row, None
+        self.expect(_WATCH)
+        if self.eager:
+            self.install(row)
+            self.watched = self._generators[row].state
 
     def install(self, row: int) -> None:
         self.armed_for = ""
@@ -167,9 +171,12 @@ class Streams:
     def trip(self) -> None:
         with _lock:
             if self.armed_for:
-                self._drawing_loops.add(self.armed_for)
+                loop = self.armed_for
+                self._drawing_loops.add(loop)
                 self.eager = True
                 self.install(self.row)
+                if loop == _WATCH:
+                    self.watched = self._generators[self.row].state
 
 
 class _Tripwire:

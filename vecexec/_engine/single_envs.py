@@ -195,11 +195,11 @@ class SingleEnvs(Envs):
                 continue
             if start is not None:
                 self.streams.reseed(row, start)
-            before = self.streams.state(row) if start is None and self._in_worker else None
-            if self._set_task(row, data):
+            watch = start is None and self._in_worker  # for the day that the worker is lost
+            if self._set_task(row, data, watch):
                 edited.swapped.append(row)
-            if before is not None and self.streams.has_moved(row, before):
-                edited.starts[row] = before
+            if watch and self.streams.watched is not None:
+                edited.starts[row] = self.streams.watched
         return edited
 
     def _set_attribute(self, row: int, name: str, data: bytes) -> None:
@@ -207,10 +207,12 @@ class SingleEnvs(Envs):
             gym_compat.set_attribute(self.envs[row], name, residence.load(data))
             self._use(row, self.envs[row])
 
-    def _set_task(self, row: int, data: bytes) -> bool:
+    def _set_task(self, row: int, data: bytes, watch: bool) -> bool:
         """Return whether the row has another env now."""
         old = self.envs[row]
         with self.calling(row, "set_task"):
+            if watch:
+                self.streams.watch(row)
             env = registry.call(self._hooks.give_task, old, residence.load(data))
             if env is not old:
                 self._swap(row, env)
