@@ -1,5 +1,6 @@
 """No generator's stream is played twice because it was copied."""
 
+import functools
 import random
 import sys
 
@@ -83,6 +84,19 @@ def test_a_policy_in_workers_never_repeats_its_noise(name, layout, pool):
         assert_same(sampler.sample(6).agent_infos["noise"], noise[1])
     assert len(np.unique(noise)) == 36
     assert generators.checksum(mine) == before
+
+
+def test_a_generator_that_a_policy_makes_on_its_way_gets_a_warning(caplog, keep):
+    class Lazy:
+        @functools.cached_property
+        def rng(self):
+            return np.random.default_rng(0)
+
+        def __call__(self, obs, ctx):
+            return self.rng.integers(3, size=len(obs))
+
+    keep(Sampler(Count, Lazy(), max_path_length=1, workers=1, policy_in="workers")).sample(2)
+    assert ["has made a random generator" in text for text in caplog.messages] == [True]
 
 
 def test_a_batchers_policy_has_new_noise_in_each_slice_and_worker(keep):

@@ -9,6 +9,7 @@ import textwrap
 import threading
 import warnings
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -147,6 +148,94 @@ def test_what_envs_have_changed_is_kept(place, workers, module, tmp_path):
     name = "__main__" if place == "script" else module(STATEFUL).__name__
     start = f"\n    import vecexec, zoo, {name} as at\n    workers = {workers}"
     assert run(start + own + TRAINER, cwd=tmp_path)[0] == "3 3 3 1 3\n"
+
+
+TILES = """
+class Tile:
+    def __init__(self, *tags):
+        self.tags = set(tags)
+WALL, FLOOR = Tile(*"abcdefgh"), Tile("x")
+"""
+# Definitions, what an env keeps in `self.held` and then reports, and what the trainer does in turn.
+STORIES = {
+    "shared objects": (
+        f"{TILES}LEVEL = [WALL, FLOOR, WALL]\nLONG = LEVEL * 100",
+        "None",
+        "LEVEL.count(WALL), LONG.count(WALL), WALL.tags >= {'z'}",
+        ["LEVEL.append(WALL)", "LONG.append(WALL)", "WALL.tags.add('z')", "LEVEL.reverse()"],
+    ),
+    "aliases": (
+        "EASY, HARD = {'g': 1}, {'g': 2}\nMODE = EASY\nA, B = object(), object()\nKIND = A",
+        "None",
+        "MODE is HARD, MODE['g'], EASY['g'], KIND is B, KIND is A",
+        ["MODE = HARD; KIND = B", "MODE = EASY", "MODE['g'] = 5", "MODE = {'g': 9}; KIND = A"],
+    ),
+    "held parts": (
+        "class Attrs(dict): pass\n@dataclasses.dataclass(slots=True)\nclass C: g: int\n"
+        "CFG = Attrs(env=C(1), goals=[[1], [2]])",
+        "CFG['env'], CFG['goals'][0]",
+        "self.held[0].g, self.held[1], CFG['env'].g",
+        ["pass", "CFG['env'].g = 2", "CFG['goals'][0].append(7)", "CFG['env'] = C(3)"],
+    ),
+    "defaults": (
+        "CFG = {'g': 1}\ndef config(cfg=CFG): return cfg",
+        "config()",
+        "self.held['g']",
+        ["pass", "CFG['g'] = 2"],
+    ),
+    "functions": (
+        "def f(): return f.scale\nf.scale = 1",
+        "f",
+        "self.held.__name__, self.held.__code__.co_consts, f()",
+        ["pass", "f.scale = 2", "def f(): return 7"],
+    ),
+    "removals": (
+        "class Base: g = 1\nclass Child(Base): pass\nORDER = {'a': 1, 'b': 2}",
+        "None",
+        "Child.g, list(ORDER)",
+        ["Child.g = 5", "ORDER['a'] = ORDER.pop('a')", "del Child.g", "del ORDER['b']"],
+    ),
+    "cached functions": (
+        "SIZE = 1\n@functools.cache\ndef maze(): return SIZE",
+        "None",
+        "maze()",
+        ["pass", "SIZE = 5; maze.cache_clear()"],
+    ),
+    "what each process sets up": (
+        "WORLDS, DONE, PIDS, PID = [], set(), {}, os.getpid()\n"
+        "FOLDER = tempfile.TemporaryDirectory()\nFILE = os.path.join(FOLDER.name, 'x')\n"
+        "def set_up(env):\n"
+        "    WORLDS.append(env)\n"
+        "    if 'a' not in PIDS: PIDS['a'] = os.getpid()\n"
+        "    if 'a' not in DONE: DONE.add('a'); open(FILE, 'w').close()\n"
+        "    return len(WORLDS) - 1",
+        "set_up(self)",
+        "WORLDS[self.held] is self, PIDS['a'] == PID == os.getpid(), os.path.exists(FILE)",
+        ["Env()", "Env()"],
+    ),
+}
+IN_SCRIPTS_TOO = ["shared objects", "aliases", "held parts", "defaults", "functions", "removals"]
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_envs_in_workers_see_what_envs_in_the_caller_see(name, pool, module, keep):
+    definitions, held, report, changes = STORIES[name]
+    code = (
+        f"import dataclasses, functools, os, tempfile\n{definitions}\nclass Env(zoo.Count):\n"
+        f"    def __init__(self): super().__init__(); self.held = {held}\n"
+        f"    def report(self): return {report}"
+    )
+    for by_value in [False, True][: 1 + (name in IN_SCRIPTS_TOO)]:
+        mine = module(code)
+        if by_value:  # as the script's code goes
+            cloudpickle.register_pickle_by_value(mine)
+        exec(changes[0], vars(mine))
+        executors = [keep(Executor(mine.Env, 2, workers=workers)) for workers in (0, pool)]
+        for change in [*changes[1:], "pass"]:
+            for envs in executors:
+                envs.reset()
+            assert executors[1].call("report") == executors[0].call("report"), (change, by_value)
+            exec(change, vars(mine))
 
 
 def test_a_flag_that_guards_a_set_up_stays_with_its_process(module, keep):

@@ -67,6 +67,16 @@ def is_importable(thing: Any) -> bool:
     return found is thing and not is_never_imported(module)
 
 
+def globals_in_defaults(function: types.FunctionType) -> dict[str, Any]:
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    constants = (str, bytes, int, float, tuple, type(None))
+    wanted = {
+        id(each) for each in defaults if not isinstance(each, constants) and not callable(each)
+    }
+    found = list(function.__globals__.items()) if wanted else []
+    return {name: value for name, value in found if id(value) in wanted}
+
+
 class Names(NamedTuple):
     """What a function and those inside it mention."""
 
@@ -75,6 +85,7 @@ class Names(NamedTuple):
     imports: tuple[str, ...]
     # What it both tests and assigns, as in `if not ready: set_up(); ready = True`.
     guards: frozenset[str]
+    grown: frozenset[str]  # what it adds to, as in `WORLDS.append(self)` or `CACHE[name] = ...`
 
 
 @functools.lru_cache(4096)
@@ -84,6 +95,7 @@ def names_in(code: types.CodeType) -> Names:
     words = {*code.co_names, *(text for text in code.co_consts if type(text) is str)}
     imports = _imports(steps)
     guards = _tested(steps) & _assigned(steps)
+    grown = _grown(steps)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = names_in(constant)
@@ -91,7 +103,9 @@ def names_in(code: types.CodeType) -> Names:
             words |= inner.words
             imports += inner.imports
             guards |= inner.guards
-    return Names(tuple(dict.fromkeys(loaded)), frozenset(words), tuple(imports), frozenset(guards))
+            grown |= inner.grown
+    ordered = tuple(dict.fromkeys(loaded))
+    return Names(ordered, frozenset(words), tuple(imports), frozenset(guards), frozenset(grown))
 
 
 def _imports(steps: list[dis.Instruction]) -> list[str]:
@@ -108,17 +122,38 @@ def _tested(steps: list[dis.Instruction]) -> set[str]:
     tested = set()
     for step, following in itertools.pairwise(steps):
         is_none = following.opname == "LOAD_CONST" and following.argval is None
-        is_test = is_none or following.opname == "TO_BOOL" or "JUMP" in following.opname
+        is_test = is_none or following.opname == "TO_BOOL" or "_IF_" in following.opname
         if is_test and step.opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
             tested.add(step.argval)
     return tested
 
 
+def _is_shared(step: dis.Instruction) -> bool:
+    """Whether it gives a class or a module, as far as one instruction can tell."""
+    is_name = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and step.argval != "self"
+    return is_name or step.argval in ("cls", "__class__") or step.opname.startswith("CALL")
+
+
 def _assigned(steps: list[dis.Instruction]) -> set[str]:
-    """The globals that are assigned, and the attributes of anything but a local variable."""
-    assigned = set()
-    for before, step in itertools.pairwise(steps):
-        of_local = "LOAD_FAST" in before.opname and before.argval != "cls"
-        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_ATTR" and not of_local):
-            assigned.add(step.argval)
-    return assigned
+    """The globals that are assigned, and the attributes of classes and modules."""
+    return {
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_ATTR" and _is_shared(before))
+    }
+
+
+def _grown(steps: list[dis.Instruction]) -> set[str]:
+    stores_items = any(step.opname == "STORE_SUBSCR" for step in steps)
+    grown = set()
+    for before, step, following, last in zip([steps[0], *steps], steps, steps[1:], steps[2:]):
+        if step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_ATTR" and _is_shared(before)):
+            is_method = following.opname in ("LOAD_METHOD", "LOAD_ATTR")
+            is_cache = following.opname == "CONTAINS_OP" or (
+                is_method and following.argval == "get"
+            )
+            takes_any_key = last.opname == "STORE_SUBSCR" and "LOAD_FAST" in following.opname
+            adds = is_method and following.argval in ("append", "add", "setdefault")
+            if adds or takes_any_key or (is_cache and stores_items):
+                grown.add(step.argval)
+    return grown

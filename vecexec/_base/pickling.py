@@ -6,6 +6,7 @@ globals that they name. A process-wide random generator travels as its name, and
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
 import pickle
@@ -31,6 +32,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value, 2),)  # whose bytes never vary
         if generators.is_generator(value) and (name := generators.process_wide_name(value)):
             return generators.process_wide, (name,)
+        if type(value) is functools.cached_property:  # before Python 3.12, it holds a lock
+            return type(value), (value.func,), {"attrname": value.attrname}
         if str(type(value).__module__).startswith("multiprocessing."):
             return _os.reduce_for_worker(value)
         reduced = super().reducer_override(value)
@@ -40,12 +43,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             return make, arguments, (fill, state), None, None, _fill_class
         if home := own_code.home(value):
-            self.choose_globals(home, state[1]["__globals__"])
+            self.choose_globals(value, home, state[1]["__globals__"])
             return _function, (home, make, *arguments), (fill, state), None, None, _fill_function
         return reduced
 
-    def choose_globals(self, home: str, named: dict[str, Any]) -> None:
-        """A subclass may take some out of those that travel with a function."""
+    def choose_globals(self, function: Any, home: str, named: dict[str, Any]) -> None:
+        """Add those that its defaults are, as in `def __init__(self, config=CONFIG)`."""
+        named.update(own_code.globals_in_defaults(function))
 
     @classmethod
     def dumps(cls, value: object) -> bytes:
@@ -93,10 +97,24 @@ _PLAINLY = Arrival()
 _arrival = ContextVar("arrival", default=_PLAINLY)
 
 
-def loads(data: bytes | bytearray, arrival: Arrival = _PLAINLY) -> Any:
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes | bytearray, resolve: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._resolve = resolve
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._resolve(reference)
+
+
+def loads(
+    data: bytes | bytearray,
+    arrival: Arrival = _PLAINLY,
+    resolve: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`resolve` turns the pickler's persistent ids into objects."""
     outer = _arrival.set(arrival)
     try:
-        return pickle.loads(data)
+        return pickle.loads(data) if resolve is None else _Unpickler(data, resolve).load()
     finally:
         _arrival.reset(outer)
 

@@ -55,15 +55,15 @@ def own_draws(env: Any, work: Callable[[], Any]) -> list[str]:
 def shared_changes(env: Any, work: Callable[[], Any]) -> str:
     """A sentence, or "" if `work` changes no global or class attribute that the env names."""
 
-    def digests() -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def digests() -> dict[Any, Any]:
+        found: dict[Any, Any] = {}
         for (_, path), entry in _survey(env).entries.items():
-            found.setdefault(path[0], []).append(entry.offer.digest)
+            found.setdefault(path[:1], []).append(entry.offer.digest)
         return found
 
     before = digests()
     work()
-    names = [name for name, digest in digests().items() if before.get(name) != digest]
+    names = [path[0] for path, digest in digests().items() if before.get(path) != digest]
     return f"It changes {' and '.join(names)}, which all envs of a process share." if names else ""
 
 

@@ -15,6 +15,7 @@ from vecexec._engine.source import Source
 from vecexec._mirror import residence
 from vecexec._mirror.entries import Entry, Key, Offer
 from vecexec._mirror.survey import Large, Survey, code_in
+from vecexec._mirror.update import update
 from vecexec._workers.member import Member, RemoteMember
 from vecexec._workers.supervisor import Supervisor
 from vecexec._workers.surroundings import Surroundings
@@ -100,6 +101,7 @@ class Upkeep:
         if not survey.words.isdisjoint(("make", "make_vec")) or gymnasium.make in self._env_code:
             survey.add(_made_by(list(gymnasium.registry.values())), earlier=earlier)
         self._large = dict(survey.large)
+        self._env_entries = dict(survey.entries)  # which keeps the identities of their values
         survey.add(self._task_code)
         return survey
 
@@ -177,7 +179,7 @@ def _catch_up(
     callers_registry: registry.Snapshot,
 ) -> list[Key]:
     """In a worker. The registry comes last, as importing the user's modules may add to it."""
-    wanted = residence.update(offers, values, modest)
+    wanted = update(offers, values, modest)
     registry.follow(callers_registry)
     return wanted
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import argparse
-import collections
 import contextlib
 import functools
+import io
+import itertools
 import types
+import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from vecexec._base import own_code, pickling
-
-_MAX_ITEMS = 256
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
+from vecexec._base.trees import IMMUTABLE
 
 
 class Owner(NamedTuple):
@@ -30,75 +29,84 @@ Key = tuple[Owner, tuple[Any, ...]]  # the name in the owner, and then the keys 
 class Offer(NamedTuple):
     """What a worker is told of an entry, from which it sees whether it wants the value."""
 
-    digest: str
-    identity: int  # tells a change in place from a new object
+    digest: str  # of a container with `items`, only its type
+    identity: int  # the number of the object, or 0 where `is` means nothing
     items: tuple[Any, ...] | None  # its keys, if each item has an entry of its own
-    firm: bool  # a policy names it, so it replaces whatever the worker has made of it
+    firm: bool = False  # a policy names it, so it replaces whatever the worker has made of it
+    grows: bool = False  # envs add items to it, which are each process's own
 
 
-def items_of(value: Any) -> dict[Any, Any] | None:
-    """The items of a small dict, or the attributes of a plain object such as a configuration."""
-    kind = type(value)
-    if kind in _DICTS:
-        items: dict[Any, Any] = value
-    elif kind in (types.SimpleNamespace, argparse.Namespace) or _is_plain(kind):
-        items = vars(value)
-    else:
-        return None
-    fits = len(items) <= _MAX_ITEMS and {str, int}.issuperset(map(type, items))
-    return items if fits else None
+class Identity:
+    """A number for an object. Unlike its `id`, that never passes on to another."""
+
+    _numbers = itertools.count(1)
+    _living: weakref.WeakValueDictionary[int, Identity] = weakref.WeakValueDictionary()
+    # Workers remember their modules' values from one user to the next, and so must we.
+    _of_modules: dict[Key, Identity] = {}
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.number = next(self._numbers)
+
+    @staticmethod
+    def applies(value: Any) -> bool:
+        return type(value) not in IMMUTABLE and not isinstance(value, type | types.ModuleType)
+
+    @classmethod
+    def of(cls, key: Key, value: Any) -> Identity | None:
+        if not cls.applies(value):
+            return None
+        identity = cls._living.get(id(value)) or cls._living.setdefault(id(value), cls(value))
+        if not key[0].copied:
+            cls._of_modules[key] = identity
+        return identity
 
 
-def is_tree(value: Any) -> bool:
-    """Whether its items can be replaced one by one. Those of a graph refer to each other."""
-    seen: set[int] = set()
-    waiting, count = [value], 0
-    while waiting and count <= _MAX_ITEMS:
-        node = waiting.pop()
-        if (items := items_of(node)) is not None:
-            if id(node) in seen:
-                return False
-            seen.add(id(node))
-            waiting += items.values()
-            count += len(items)
-        elif type(node) in (list, tuple, set) and any(map(_is_plain, set(map(type, node)))):
-            return False
-    return count <= _MAX_ITEMS
+class _EntryPickler(pickling.Pickler):
+    """Other globals within the value go as their keys, so that `is` holds in the worker too."""
 
+    def __init__(self, file: Any, entry: Entry, keys: Mapping[int, Key]) -> None:
+        super().__init__(file)
+        self._entry = entry
+        self._keys = keys
 
-def _is_plain(cls: type) -> bool:
-    return cls is not object and all(
-        own_code.is_own_module(base.__module__) and vars(base).keys().isdisjoint(_PICKLING)
-        for base in cls.__mro__[:-1]
-    )
+    def persistent_id(self, value: Any) -> Any:
+        is_other = value is not self._entry.value and type(value) is not types.FunctionType
+        return self._keys.get(id(value)) if is_other else None
 
-
-class _ForModules(pickling.Pickler):
-    """Functions leave out their module's globals, which have entries of their own."""
-
-    def choose_globals(self, home: str, named: dict[str, Any]) -> None:
-        if not own_code.is_never_imported(home):
+    def choose_globals(self, function: Any, home: str, named: dict[str, Any]) -> None:
+        """Those of an imported module have entries of their own."""
+        if self._entry.key[0].copied or own_code.is_never_imported(home):
+            super().choose_globals(function, home, named)
+        else:
             named.clear()
 
 
 class Entry:
-    def __init__(self, owner: Owner, value: Any, offer: Offer) -> None:
-        self.owner = owner
-        self.value = value  # which also keeps another object from getting its identity
+    """`keys` are those of the survey's globals, by the `id` of their values."""
+
+    def __init__(
+        self, key: Key, value: Any, identity: Identity | None, offer: Offer, keys: Mapping[int, Key]
+    ) -> None:
+        self.key = key
+        self.value = value
+        self.identity = identity
         self.offer = offer
+        self._keys = keys
 
     def freeze(self) -> None:
         """Have `data` be the value as it is now. Copied code brings its globals along anyway."""
-        if not self.owner.copied:
+        if not self.key[0].copied and self.key[1]:
             _ = self.data
 
     @functools.cached_property
     def data(self) -> bytes | None:
         """The value as it is when this is first read. None if it cannot be pickled."""
+        value = self.value if self.key[0].copied else _by_value(self.value)
+        file = io.BytesIO()
         with contextlib.suppress(Exception):
-            if self.owner.copied:
-                return pickling.dumps(self.value)
-            return _ForModules.dumps(_by_value(self.value))
+            _EntryPickler(file, self, self._keys).dump(value)
+            return file.getvalue()
         return None
 
 

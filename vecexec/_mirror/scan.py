@@ -17,6 +17,7 @@ from cloudpickle import cloudpickle as cloudpickle_internals
 from vecexec._base import generators, own_code, pickling
 from vecexec._base.trees import IMMUTABLE
 
+_SETS = (b"\x8f\x94", b"\x91\x94")  # how a pickle starts a set and ends a frozen one
 _SHORT = 200  # characters of a value's text that serve as its digest
 
 
@@ -35,6 +36,11 @@ def class_label(cls: type) -> str:
     """A notebook may define a class of one name many times."""
     token = class_token(cls) if cls.__module__ == own_code.SCRIPT else ""
     return f"{cls.__module__}.{cls.__qualname__}{token}"
+
+
+def container_label(value: Any) -> str:
+    """The digest of a container whose items have their own."""
+    return f"list of {len(value)}" if type(value) is list else class_label(type(value))
 
 
 @functools.lru_cache(4096)
@@ -60,8 +66,10 @@ class _Sink:
     def __init__(self) -> None:
         self.hash = hashlib.sha1()
         self.size = 0
+        self.has_sets = False
 
     def write(self, data: Any) -> None:
+        self.has_sets |= type(data) is bytes and any(sign in data for sign in _SETS)
         self.hash.update(data)
         self.size += len(data)
 
@@ -91,6 +99,8 @@ class Scan(pickling.Pickler):
         self.clear_memo()
         self.digest = self._sink.hash.hexdigest()
         self.size = self._sink.size
+        if self._sink.has_sets and contents and type(self) is Scan:
+            self.digest = _Sorting(value).digest
 
     def reducer_override(self, value: Any) -> Any:
         if value is _stand_in:
@@ -155,7 +165,7 @@ class Scan(pickling.Pickler):
         if not is_own and ("__wrapped__" in vars(function) or own_code.is_importable(function)):
             return function.__qualname__, vars(function).get("__wrapped__")
         defaults = function.__defaults__, function.__kwdefaults__
-        return _code_digest(function.__code__), defaults, function.__closure__
+        return _code_digest(function.__code__), defaults, function.__closure__, vars(function)
 
     def _array_facts(self, array: Any) -> str:
         self._sink.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
@@ -181,24 +191,28 @@ def quick_digest(value: Any) -> str | None:
     if kind is types.FunctionType and own_code.is_own(value.__globals__):
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         is_closed = value.__code__.co_freevars in ((), ("__class__",))
-        if is_closed and IMMUTABLE.issuperset(map(type, defaults)):
+        if is_closed and not vars(value) and IMMUTABLE.issuperset(map(type, defaults)):
             return f"{_code_digest(value.__code__)}{defaults}"
     return None
 
 
-class _SameInEveryRun(Scan):
-    """Notes whether the pickle of a value `varies` between runs of one script."""
+class _Sorting(Scan):
+    """Slower, but equal for equal sets, whose order differs between processes."""
 
-    varies = False
-
-    def label(self, cls: type) -> str:
-        return cls.__qualname__
+    varies = False  # whether the usual pickle of the value would
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) in (set, frozenset):
-            self.varies |= not {int, float, bool}.issuperset(map(type, value))
-            return " ".join(sorted(_SameInEveryRun(item).digest for item in value))
-        return None
+        if type(value) not in (set, frozenset):
+            return None
+        self.varies |= not {int, float, bool}.issuperset(map(type, value))
+        if IMMUTABLE.issuperset(map(type, value)):
+            return " ".join(sorted(map(repr, value)))
+        return " ".join(sorted(type(self)(item).digest for item in value))
+
+
+class _SameInEveryRun(_Sorting):
+    def label(self, cls: type) -> str:
+        return cls.__qualname__
 
     def _tensor_facts(self, tensor: Any) -> Any:
         self.varies = True  # torch names a storage by its address
@@ -211,7 +225,7 @@ def task_checksum(task: Any, data: bytes) -> int:
     Seeds that were released are the checksum of cloudpickle's bytes. Where those differ from run to
     run, as they do for a class from the script, a digest of the content takes their place.
     """
-    signs = (b"_fill_class", b"marshal", b"torch", b"\x8f\x94", b"\x91\x94")  # the last two: sets
+    signs = (b"_fill_class", b"marshal", b"torch", *_SETS)
     if not any(sign in data for sign in signs):
         return zlib.crc32(data)
     scan = _SameInEveryRun(task)

@@ -6,21 +6,35 @@ import enum
 import importlib.util
 import sys
 import types
+from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecexec._base import own_code
 from vecexec._base.trees import IMMUTABLE
-from vecexec._mirror.entries import Entry, Key, Offer, Owner, is_tree, items_of
-from vecexec._mirror.scan import Scan, class_label, class_token, quick_digest
+from vecexec._mirror.entries import Entry, Identity, Key, Offer, Owner
+from vecexec._mirror.items import is_small, items_of
+from vecexec._mirror.scan import Scan, class_token, container_label, quick_digest
 
 LARGE = 1 << 20  # bytes
 
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 Large = dict[int, tuple[Any, Scan]]  # large values and their scans, by identity
+
+
+_NOBODY = Owner("", True)
+
+
+class _Search(NamedTuple):
+    """Through one global."""
+
+    label: str
+    imported: bool
+    by_item: bool
+    containers: set[int]  # that have been met
 
 
 def code_in(value: Any) -> list[Any]:
@@ -57,6 +71,8 @@ class Survey:
         self.large: Large = {}
         self._contents = contents
         self._guards: set[str] = set()
+        self._grown: set[str] = set()
+        self._keys: dict[int, Key] = {}  # of globals, by the id of their values
         self._modules: dict[str, None] = {}  # whose attributes the code may read
 
     def add(self, code: Iterable[Any], firm: bool = False, earlier: Large | None = None) -> None:
@@ -74,7 +90,7 @@ class Survey:
                 self._follow(thing, imported)
             if not self._waiting:
                 self._read_modules()
-        self._leave_out_guards()
+        self._leave_to_each_process()
 
     def _follow(self, thing: Any, imported: bool) -> None:
         """`imported`: the worker has its own `thing` from an import, even if that has no name."""
@@ -94,6 +110,9 @@ class Survey:
             owner, imported = Owner(module, False, cls.__qualname__), True
         elif not imported or own_code.is_never_imported(module):
             owner, imported = Owner(module, True, class_token(cls)), False
+        if owner is not None:  # from which a worker sees what has been deleted
+            offer = Offer("", 0, tuple(name for name in vars(cls) if name != "__slotnames__"))
+            self.entries[owner, ()] = Entry((owner, ()), None, None, offer, {})
         for name, value in list(vars(cls).items()):
             is_special = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
             is_member = isinstance(value, enum.Enum) and type(value) is cls
@@ -113,7 +132,11 @@ class Survey:
         names = own_code.names_in(function.__code__)
         self.words |= names.words
         self._guards |= names.guards
-        for name in (*names.globals, *[function.__qualname__] * has_name):
+        self._grown |= names.grown
+        if home and not imported and "<" not in function.__qualname__:
+            self._waiting.append((function, True))  # from before a reload, and still in use
+        own_name = [function.__qualname__] if has_name else []
+        for name in (*names.globals, *own_code.globals_in_defaults(function), *own_name):
             if name in namespace and not name.startswith("__"):
                 self._name(owner, module, name, namespace[name], imported)
         for name in names.imports:
@@ -142,34 +165,44 @@ class Survey:
             return
         self._named.add(once)
         label = f"{place}.{name}"
-        entries, obstacle = self._entries(owner, (name,), value, label, imported)
-        for key, entry in entries.items():
-            self.entries[key] = entry
-        if obstacle and owner is not None and not owner.copied:
+        # Of two names for one object, the first is the likelier to have it in the worker too.
+        if owner is not None and not owner.cls and not owner.copied and Identity.applies(value):
+            namespace = list(vars(sys.modules[owner.module]).items())
+            first = next((other for other, each in namespace if each is value), name)
+            self._name(owner, place, first, value, imported)
+        searched = _Search(label, imported, is_small(value), set())
+        entries, obstacle = self._entries((owner or _NOBODY, (name,)), value, searched)
+        if owner is None:
+            return
+        self.entries |= entries
+        if entries and Identity.applies(value):
+            self._keys.setdefault(id(value), (owner, (name,)))
+        if obstacle and not owner.copied:
             self.obstacles[label] = obstacle
 
-    def _entries(
-        self, owner: Owner | None, path: tuple[Any, ...], value: Any, label: str, imported: bool
-    ) -> tuple[dict[Key, Entry], str]:
+    def _entries(self, key: Key, value: Any, search: _Search) -> tuple[dict[Key, Entry], str]:
         """Those of a value and its items, and what keeps some of it from being copied."""
-        items = items_of(value) if len(path) > 1 or is_tree(value) else None
+        items = items_of(value) if search.by_item else None
         inner: dict[Key, Entry] = {}
         obstacle = ""
         if items is None:
-            digest, obstacle = self._digest(value, label, imported)
-            identity = 0 if type(value) in IMMUTABLE else id(value)
+            digest, obstacle = self._digest(value, search.label, search.imported)
         else:
-            self._waiting.append((type(value), imported))
-            for key, item in list(items.items()):
-                found, problem = self._entries(owner, (*path, key), item, label, imported)
+            digest = container_label(value)
+            self._waiting.append((type(value), search.imported))
+            is_new = id(value) not in search.containers
+            search.containers.add(id(value))
+            for name, item in items.items() if is_new else ():
+                found, problem = self._entries((key[0], (*key[1], name)), item, search)
                 inner |= found
                 obstacle = obstacle or problem
-            digest, identity = class_label(type(value)), 0 if obstacle else id(value)
         # A dict's other items are copied. Part of an object might make no sense without the rest.
-        if owner is None or (obstacle and items is not value):
+        if obstacle and (items is None or not isinstance(value, dict)):
             return {}, obstacle
-        offer = Offer(digest, identity, None if items is None else tuple(items), self._firm)
-        return {(owner, path): Entry(owner, value, offer), **inner}, obstacle
+        identity = Identity.of(key, value)
+        number = identity.number if identity else 0
+        offer = Offer(digest, number, None if items is None else tuple(items), self._firm)
+        return {key: Entry(key, value, identity, offer, self._keys), **inner}, obstacle
 
     def _digest(self, value: Any, label: str, imported: bool) -> tuple[str, str]:
         if (digest := quick_digest(value)) is not None:
@@ -184,11 +217,23 @@ class Survey:
         self.generators += [(label, generator) for generator in scan.generators]
         return scan.digest, scan.obstacle
 
-    def _leave_out_guards(self) -> None:
-        """A flag or a handle that says "this process is set up" is each process's own."""
+    def _leave_to_each_process(self) -> None:
+        """A flag that says "this process is set up", and the lists and caches that envs fill."""
+        left: set[Key] = set()
         for key, entry in list(self.entries.items()):
-            if key[1][-1] in self._guards and type(entry.value) in (bool, int):
+            name = key[1][0] if key[1] else None
+            is_flag = name in self._guards and type(entry.value) in (bool, int)
+            grows = name in self._grown and not entry.offer.firm
+            if len(key[1]) > 1:
+                if (key[0], (name,)) in left:
+                    del self.entries[key]
+            elif grows and isinstance(entry.value, dict) and entry.offer.items is not None:
+                entry.offer = entry.offer._replace(grows=True)
+            elif is_flag or (grows and isinstance(entry.value, dict | list | set | deque)):
+                left.add(key)
                 del self.entries[key]
+                if self._keys.get(id(entry.value)) == key:
+                    del self._keys[id(entry.value)]
         for label in list(self.obstacles):
-            if label.rpartition(".")[2] in self._guards:
+            if label.rpartition(".")[2] in self._guards | self._grown:
                 del self.obstacles[label]

@@ -16,7 +16,6 @@ from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import DISABLED, PLANNED, Description
 from vecexec._engine.step import Step
-from vecexec._mirror.survey import generators_of
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.policies import Policies
@@ -77,8 +76,7 @@ class Loop:
     def _find_generators(self) -> None:
         if self._episodes.plan.in_workers:
             self._streams = self._streams or PolicyStreams()
-            space = self.engine.description.action_space
-            self._streams.own = generators_of([self._policies.actors, space])
+            self._streams.follow([self._policies.actors, self.engine.description.action_space])
 
     def run(
         self,
