@@ -52,9 +52,20 @@ def get_mujoco(env: Any) -> Array:
 
 
 def set_mujoco(env: Any, state: Any) -> Any:
-    """Put the env into `state` and return its observation."""
+    """Put the env into `state` and return its observation.
+
+    Its contact forces are those of that state under the current controls, which a reset zeroes.
+    """
+    import mujoco
+
     env = _bare(env)
     sizes = np.cumsum([env.model.nq, env.model.nv])
     qpos, qvel, env.data.act[:] = np.split(_checked(state, get_mujoco(env)), sizes)
     env.set_state(qpos, qvel)
+    mujoco.mj_rnePostConstraint(env.model, env.data)
     return env._get_obs()
+
+
+# The batched twins do what these four do, for all their rows at once.
+for _hook in (get_classic, get_mujoco, set_classic, set_mujoco):
+    vars(_hook)["fits_twins"] = True

@@ -3,27 +3,12 @@
 from __future__ import annotations
 
 import copy
-import difflib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from vecexec._base import checks
+from vecexec._base import checks, scaling
 
 __all__ = ["scale_mujoco", "set_attributes"]
-
-
-def _split(target: Any, name: str) -> tuple[Any, str]:
-    """The object and attribute that a dotted name stands for."""
-    *parents, last = name.split(".")
-    owner = functools.reduce(getattr, parents, target)
-    if not hasattr(owner, last):
-        close = difflib.get_close_matches(last, dir(owner), 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise AttributeError(f"{type(owner).__name__} has no attribute {last!r}.{hint}")
-    return owner, last
 
 
 def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +19,7 @@ def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dic
     setattr(env, f"_before_{hook}", originals)
     for name in task:
         if name not in originals:
-            originals[name] = copy.deepcopy(getattr(*_split(target, name)))
+            originals[name] = copy.deepcopy(getattr(*scaling.split(target, name)))
     return originals
 
 
@@ -45,8 +30,7 @@ def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
     """
     env = getattr(env, "unwrapped", env)
     originals = _originals(env, "set_attributes", env, task)
-    for name, value in {**copy.deepcopy(originals), **task}.items():
-        setattr(*_split(env, name), value)
+    scaling.assign(env, {**copy.deepcopy(originals), **task})
     if all(hasattr(env, name) for name in ("masspole", "masscart", "length", "total_mass")):
         if "total_mass" not in task:
             env.total_mass = env.masspole + env.masscart
@@ -58,23 +42,17 @@ def scale_mujoco(env: Any, task: Mapping[str, Any]) -> None:
     """Scale arrays of the MuJoCo model from their original values, as in `{"body_mass": 1.2}`.
 
     Factors are scalars or arrays, and dotted names such as `opt.gravity` work. `body_mass` does
-    not scale `body_inertia`.
+    not scale `body_inertia`. Older releases of MuJoCo cannot follow a change of geometry, such as
+    `geom_size`, which is then refused.
     """
     import mujoco
 
     env = getattr(env, "unwrapped", env)
     model = env.model
     originals = _originals(env, "scale_mujoco", model, task)
-    scaled = {}
-    for name, original in originals.items():
-        factor = np.asarray(task.get(name, 1))
-        try:
-            scaled[name] = original * np.broadcast_to(factor, np.shape(original))
-        except ValueError:
-            raise ValueError(
-                f"the factor for {name!r} must broadcast to {np.shape(original)}, "
-                f"got shape {factor.shape}."
-            ) from None
-    for name, value in scaled.items():
-        setattr(*_split(model, name), value)
+    scaled = {
+        name: scaling.times(name, original, task.get(name, 1))
+        for name, original in originals.items()
+    }
+    scaling.assign(model, scaled)
     mujoco.mj_setConst(model, mujoco.MjData(model))  # on the live data it would overwrite qpos

@@ -16,6 +16,7 @@ from vecexec._data.layout import Layout, Unusable
 from vecexec._engine import registry
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs
+from vecexec._engine.hooks import STATE
 from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.source import build_batched
 from vecexec._engine.spaces import Refusal, Spaces
@@ -45,6 +46,7 @@ class BatchedRows(Envs):
         with self.calling(0, "its factory"):
             env = registry.call(build_batched, self.source.maker(0), size, self.source.limit)
             self.envs.append(env)
+            self._records_states = self.source.hooks().get_state is not None
             spaces = Spaces(env.single_observation_space, env.single_action_space)
             self._outlines = spaces.outlines()
             facts = trees.snapshot((*spaces, dict(getattr(env, "metadata", {})), None))
@@ -90,6 +92,8 @@ class BatchedRows(Envs):
         where = ... if rows is None else rows
         try:  # as `calling` does, without the cost of a generator
             self.streams.install(0)
+            if self._records_states:
+                states = self.envs[0].get_states(self._all if rows is None else rows)
             observations, rewards, terminated, truncated, infos = self.envs[0].step(
                 self._all if rows is None else rows.copy(),
                 actions[0] if self.actions.plain else self.actions.batch(actions),
@@ -104,6 +108,8 @@ class BatchedRows(Envs):
                 truncated = _vector("truncated", truncated, size)
             results.rewards[where] = rewards
             self._store(where, size, observations)
+            if self._records_states:
+                infos = {**infos, STATE: states}
             infos = _infos(infos, size) if infos else None
             if terminated.tobytes() == truncated.tobytes() == bytes(size):  # as `not any`, quicker
                 return infos, []

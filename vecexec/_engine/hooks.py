@@ -19,13 +19,20 @@ class Hooks(NamedTuple):
     init_state: InitState | None = None
     get_state: GetState | None = None
 
-    def check(self, batched: bool) -> None:
+    def check(self, batched: bool, has_states: bool) -> None:
+        """`has_states`: the batched env does what the hooks of `vecexec.states` do."""
         forms = ("set_task(env, task)", 'init_state(env, state), or "options"', "get_state(env)")
         for name, hook, form in zip(self._fields, self, forms):
             if hook is None or (name == "init_state" and hook == "options"):
                 continue
             checks.function(name, hook, form)
-            if batched:
+            if has_states and name != "set_task":
+                if not getattr(hook, "fits_twins", False):
+                    raise ValueError(
+                        f"{name} must be a hook from vecexec.states for a batched twin, got "
+                        f"{checks.shown(hook)}. Pass the env's id to run your own."
+                    )
+            elif batched:
                 raise ValueError(
                     f"{name} is a hook for single envs, but env is Batched. A batched env takes "
                     "tasks in its set_tasks(rows, tasks), and states in its reset options."

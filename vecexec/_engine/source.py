@@ -35,9 +35,10 @@ class Batched:
 
 
 class ForeignBatched(Batched, abc.ABC):
-    """Base of the adapters for other libraries."""
+    """Base of the adapters for other libraries, and of our twins."""
 
     abilities: Abilities
+    has_states = False  # its envs have `get_states(rows)`, and take states in their reset options
 
     @abc.abstractmethod
     def build(self, size: int, limit: int | None) -> BatchedEnv:
@@ -91,7 +92,7 @@ class Source:
         self.batched = isinstance(env, Batched)
         # Each single env has a random stream of 2.5 kB, and some objects of ours.
         checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
-        hooks.check(self.batched)
+        hooks.check(self.batched, isinstance(env, ForeignBatched) and env.has_states)
         self.size = size
         self.limit = checks.optional_integer("max_path_length", max_path_length)
         self.native = native and not self.batched

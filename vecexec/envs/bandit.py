@@ -22,7 +22,7 @@ class BernoulliBandit(TaskFamily, gymnasium.Env[Array, Any]):
         self.action_space = Discrete(arms)
         self._task = np.full(arms, 0.5)
 
-    def _draw(self, rng: np.random.Generator) -> Array:
+    def draw_task(self, rng: np.random.Generator) -> Array:
         return rng.uniform(size=self.arms)
 
     def set_task(self, task: Any) -> None:

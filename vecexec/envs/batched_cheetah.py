@@ -68,7 +68,7 @@ class BatchedHalfCheetah(TaskFamily):
         self.single_observation_space = Box(-np.inf, np.inf, (model.nq + model.nv - 1,), np.float64)
         self.single_action_space = Box(-1.0, 1.0, (model.nu,), np.float32)
 
-    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
+    def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
         return draw(self.goal, rng)
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:

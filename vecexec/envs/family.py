@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,17 +14,17 @@ from vecexec._base import checks
 
 
 class TaskFamily:
-    """A subclass gives `_draw(rng)`, and keeps its task in `_task`."""
+    """A subclass gives `draw_task(rng)`, and keeps its task in `_task`."""
 
     _task: Any
 
-    def _draw(self, rng: np.random.Generator) -> Any:
+    def draw_task(self, rng: np.random.Generator) -> Any:
         raise NotImplementedError
 
     def sample_tasks(self, n: int, seed: int | np.random.Generator | None = None) -> list[Any]:
         """`n` tasks, from `seed` or else from `np.random`. The env's own stream is not touched."""
         rng = np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
-        return [self._draw(rng) for _ in range(checks.integer("n", n))]
+        return [self.draw_task(rng) for _ in range(checks.integer("n", n))]
 
     def get_task(self) -> Any:
         return copy.deepcopy(self._task)
@@ -53,6 +54,8 @@ def quiet_mujoco() -> Iterator[None]:
     previous = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(lambda message: None)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "compiler attribute 'settotalmass'")
+            yield
     finally:
         mujoco.set_mju_user_warning(previous)

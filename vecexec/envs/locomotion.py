@@ -34,7 +34,7 @@ class _Cheetah(_Walker, HalfCheetahEnv):
 
     _GOAL: str
 
-    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
+    def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
         return batched_cheetah.draw(self._GOAL, rng)
 
     def _get_rew(self, x_velocity: float, action: Any) -> tuple[Any, dict[str, Any]]:
@@ -69,7 +69,7 @@ class AntDir(_Walker, AntEnv):
 
     _DEFAULT = {"direction": 0.0}
 
-    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
+    def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
         return {"direction": rng.uniform(0, 2 * math.pi)}
 
     def step(self, action: Any) -> Any:

@@ -17,7 +17,7 @@ class RandomPendulum(TaskFamily, PendulumEnv):
         PendulumEnv.__init__(self, render_mode)
         self.set_task({})
 
-    def _draw(self, rng: np.random.Generator) -> dict[str, float]:
+    def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
         return {"mass": rng.uniform(0.5, 1.5), "length": rng.uniform(0.5, 1.5)}
 
     def set_task(self, task: Any) -> None:

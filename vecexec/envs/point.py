@@ -26,7 +26,7 @@ class _Plane(TaskFamily):
         self.single_observation_space = Box(-np.inf, np.inf, (2,), np.float64)
         self.single_action_space = Box(-_REACH, _REACH, (2,), np.float64)
 
-    def _draw(self, rng: np.random.Generator) -> Array:
+    def draw_task(self, rng: np.random.Generator) -> Array:
         return rng.uniform(-0.5, 0.5, 2)
 
     def _start(self, rng: np.random.Generator) -> Array:

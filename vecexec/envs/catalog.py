@@ -1,0 +1,111 @@
+"""The ids of the benchmark, their batched twins, and their train and test tasks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.envs import registration
+
+from vecexec._base import checks
+
+if TYPE_CHECKING:
+    from vecexec._engine.source import Batched
+
+
+class Entry(NamedTuple):
+    place: str  # of its class, in this package
+    steps: int
+    train: int  # how many tasks
+    test: int  # 0 if they are those of training
+
+
+BENCHMARK = {
+    "vecexec/HalfCheetahVel-v1": Entry("robots:HalfCheetahVel", 200, 100, 30),
+    "vecexec/HalfCheetahDir-v1": Entry("robots:HalfCheetahDir", 200, 2, 0),
+    "vecexec/AntDir-v1": Entry("robots:AntDir", 200, 100, 30),
+    "vecexec/AntFwdBack-v0": Entry("robots:AntFwdBack", 200, 2, 0),
+    "vecexec/AntGoal-v0": Entry("robots:AntGoal", 200, 150, 30),
+    "vecexec/HumanoidDir-v0": Entry("robots:HumanoidDir", 200, 100, 30),
+    "vecexec/HopperRandParams-v0": Entry("robots:HopperRandParams", 200, 40, 10),
+    "vecexec/Walker2dRandParams-v0": Entry("robots:Walker2dRandParams", 200, 40, 10),
+    "vecexec/SparsePoint-v0": Entry("sparse_point:SparsePoint", 20, 80, 20),
+    "vecexec/Gridworld-v0": Entry("grids:Gridworld", 15, 21, 0),
+    "vecexec/DarkRoom-v0": Entry("grids:DarkRoom", 20, 65, 16),
+    "vecexec/KeyToDoor-v0": Entry("grids:KeyToDoor", 50, 100, 30),
+    "vecexec/TabularMDP-v0": Entry("tabular:TabularMDP", 10, 100, 30),
+    "vecexec/Bandit-v0": Entry("tabular:Bandit", 1, 100, 30),
+}
+
+_SPLIT_SEED = 1337  # PEARL's
+
+
+def register(env_id: str, entry_point: Any, steps: int | None, kwargs: dict[str, Any]) -> None:
+    gymnasium.register(
+        env_id,
+        entry_point,
+        vector_entry_point=f"vecexec.envs.vector:{env_id}",
+        max_episode_steps=steps,
+        kwargs=kwargs,
+    )
+
+
+def _class_of(spec: registration.EnvSpec) -> Any:
+    creator = spec.entry_point
+    return registration.load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def _spec(env_id: str) -> registration.EnvSpec:
+    from vecexec._engine import registry
+
+    if not isinstance(env_id, str):
+        raise TypeError(f"env_id must be a string, got {checks.shown(env_id)}.")
+    return registry.find(env_id)
+
+
+def batched(env_id: str, **kwargs: Any) -> Batched:
+    """The batched twin of a benchmark id or of a registered `Robot`, for use as an `env`.
+
+    It gives the same paths as the id. `kwargs` go to the env, but for these two:
+
+    Args:
+        max_episode_steps: in place of the id's time limit. -1 for none.
+        threads: of each shard's robots. By default all cores, or one beside other shards.
+    """
+    from vecexec.envs.twins import Twin, TwinMaker
+
+    spec = _spec(env_id)
+    cls = _class_of(spec)
+    if not isinstance(cls, type) or not issubclass(cls, Twin) or spec.additional_wrappers:
+        raise ValueError(
+            f"env_id must be that of a Robot or one of {', '.join(BENCHMARK)}, got {env_id!r}."
+        )
+    cls.check_batchable()
+    settings = {**spec.kwargs, **kwargs}
+    if settings.get("render_mode") is not None:
+        raise ValueError(
+            f"render_mode must be None for a batched twin, got {settings['render_mode']!r}. "
+            "Render the single env, which gives the same episodes."
+        )
+    steps = settings.pop("max_episode_steps", None) or spec.max_episode_steps
+    limit = None if steps == -1 else checks.optional_integer("max_episode_steps", steps)
+    threads = checks.optional_integer("threads", settings.pop("threads", None))
+    return TwinMaker(cls, settings, limit, threads)
+
+
+def split(env_id: str) -> tuple[list[Any], list[Any]]:
+    """The fixed `(train_tasks, test_tasks)` of a benchmark id."""
+    spec = _spec(env_id)
+    if spec.id not in BENCHMARK:
+        raise ValueError(f"env_id must be one of {', '.join(BENCHMARK)}, got {env_id!r}.")
+    entry, env = BENCHMARK[spec.id], _class_of(spec)()
+    rng = np.random.RandomState(_SPLIT_SEED)  # whose numbers no release of NumPy changes
+    every_task = env.every_task()
+    if every_task is None:
+        tasks = [env.draw_task(rng) for _ in range(entry.train + entry.test)]
+    elif entry.test:
+        tasks = [every_task[index] for index in rng.permutation(len(every_task))]
+    else:
+        return every_task, env.every_task()
+    return tasks[: entry.train], tasks[entry.train : entry.train + entry.test]

@@ -1,0 +1,161 @@
+"""One MuJoCo simulation, or many on `mujoco.batch`, behind the same few methods."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import importlib.util
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from vecexec._base import scaling
+from vecexec._base.trees import Array
+
+STATE = ("qpos", "qvel", "act")
+_BATCH_VERSION = "3.17"
+
+# The warnings with which MuJoCo puts a simulation back at its start. They follow each other.
+_BAD = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
+
+
+def check_batch() -> None:
+    if importlib.util.find_spec("mujoco.batch") is None:
+        raise ImportError(
+            f"The batched robots need MuJoCo {_BATCH_VERSION} or later, got {mujoco.__version__}. "
+            "Upgrade it, or pass the env's id for single envs."
+        )
+
+
+class Physics(abc.ABC):
+    """`rows` are ascending indices of simulations."""
+
+    @abc.abstractmethod
+    def field(self, name: str) -> Array:
+        """A live array of an `MjData` field, with a row for each simulation."""
+
+    @abc.abstractmethod
+    def model_field(self, name: str) -> Array:
+        """Likewise of the model, as the tasks have scaled it."""
+
+    @abc.abstractmethod
+    def clear(self, rows: Array) -> None:
+        """Go back to the model's defaults."""
+
+    @abc.abstractmethod
+    def forward(self, rows: Array) -> None:
+        """Compute what follows from the state."""
+
+    @abc.abstractmethod
+    def step(self, rows: Array, substeps: int) -> Array:
+        """Return where a simulation has diverged or failed, since it was cleared."""
+
+    @abc.abstractmethod
+    def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
+        """Scale each row's model from its nominal values."""
+
+
+class One(Physics):
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.data = mujoco.MjData(model)
+        self._nominal = copy.copy(model)
+        self._scaled: set[str] = set()
+        self._scratch: Any = None
+        self._views: dict[str, Array] = {}
+        self._warnings = self.data.warning.number[_BAD]
+
+    def field(self, name: str) -> Array:
+        if name not in self._views:
+            value = getattr(self.data, name)
+            if not isinstance(value, np.ndarray):  # the time, or a count
+                return np.array([value])
+            self._views[name] = value[None]
+        return self._views[name]
+
+    def model_field(self, name: str) -> Array:
+        values: Array = getattr(self.model, name)[None]
+        return values
+
+    def clear(self, rows: Array) -> None:
+        mujoco.mj_resetData(self.model, self.data)
+
+    def forward(self, rows: Array) -> None:
+        mujoco.mj_forward(self.model, self.data)
+
+    def step(self, rows: Array, substeps: int) -> Array:
+        try:
+            mujoco.mj_step(self.model, self.data, substeps)
+        except mujoco.FatalError:
+            mujoco.mj_resetData(self.model, self.data)
+            return np.array([True])
+        return np.array([any(self._warnings.tolist())])
+
+    def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
+        values = scaling.scaled(self._nominal, factors[0], self._scaled)
+        self._scaled.update(values)
+        if values:
+            scaling.assign(self.model, values)
+            # On the live data it would overwrite qpos.
+            self._scratch = self._scratch or mujoco.MjData(self.model)
+            mujoco.mj_setConst(self.model, self._scratch)
+
+
+class Many(Physics):
+    """Only the `fields` can be read, as they have to be bound before the first step."""
+
+    def __init__(self, model: Any, size: int, threads: int, fields: Iterable[str]) -> None:
+        check_batch()
+        from mujoco import batch
+
+        self._model = model
+        self._batch = batch.Batch(model, size, threads)
+        self._error = batch.SimulationError
+        self._scaled: set[str] = set()
+        self._fields = {name: self._batch.bind(name) for name in (*STATE, "ctrl", *fields)}
+        self._derives = not {*STATE, "ctrl", "time"}.issuperset(self._fields)
+        self._warnings = self._batch.warning[:, _BAD, 1]  # how often
+
+    def _ids(self, rows: Array) -> Array | None:
+        return None if len(rows) == self._batch.nsim else rows
+
+    def field(self, name: str) -> Array:
+        found: Array = self._fields[name]
+        return found
+
+    def model_field(self, name: str) -> Array:
+        values: Array | None = self._batch.expanded(name)
+        if values is None:
+            shared = getattr(self._model, name)
+            return np.broadcast_to(shared, (self._batch.nsim, *shared.shape))
+        return values
+
+    def clear(self, rows: Array) -> None:
+        self._batch.reset(self._ids(rows), stage=0)
+
+    def forward(self, rows: Array) -> None:
+        if self._derives:
+            self._batch.forward(self._ids(rows))
+
+    def step(self, rows: Array, substeps: int) -> Array:
+        failed = np.zeros(len(rows), bool)
+        try:
+            self._batch.step(self._ids(rows), substeps)
+        except self._error as error:
+            failed = np.isin(rows, error.ids)
+            self.clear(rows[failed])
+        if self._warnings.any():
+            failed |= self._warnings[rows].any(1)
+        return failed
+
+    def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
+        names = self._scaled.union(*factors)
+        if not names:
+            return
+        values = [scaling.scaled(self._model, each, names) for each in factors]
+        self._scaled = names
+        for name in names:
+            self._batch.expand(name)[rows] = [each[name] for each in values]
+        self._batch.set_const(self._ids(rows))

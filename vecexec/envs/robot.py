@@ -1,0 +1,331 @@
+"""`Robot`: an MJCF file and a few NumPy functions, as a single env and as a batched twin."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+from gymnasium import spaces
+from gymnasium.utils import EzPickle
+
+from vecexec._base import checks
+from vecexec._base.trees import Array
+from vecexec._engine.hooks import INIT_STATE
+from vecexec.envs import catalog, physics
+from vecexec.envs.family import quiet_mujoco
+from vecexec.envs.readings import Reading, Recorder, load_model
+from vecexec.envs.twins import Results, Twin
+
+_FIRST = np.array([0])
+_HUGE = mujoco.mjMAXVAL  # from where MuJoCo takes a simulation to have diverged
+
+
+class Robot(Twin, EzPickle):
+    """Subclass it, and write `draw_task`, `observe` and `reward`. An instance is a Gymnasium env.
+
+    Those methods work on many simulations at once. `sim.qpos`, and any other array of `MjData` or
+    `MjModel`, has one row for each. No row's result may depend on another's, which rules out
+    matrix products: their rounding depends on the number of rows.
+
+    Attributes:
+        xml: the path of an MJCF file, or the name of one of Gymnasium's.
+        frame_skip: steps of the simulation in one of the env.
+        reset_noise: for the default `draw_start`.
+        fields: names of `MjData` arrays that the methods read only now and then. Those that they
+            read at every step are found without this.
+        model, data: MuJoCo's objects of the single env.
+        dt: the seconds of one step.
+    """
+
+    xml: str | os.PathLike[str]
+    frame_skip = 5
+    reset_noise = 0.1
+    fields: Sequence[str] = ()
+    metadata = {"render_modes": ["rgb_array", "depth_array", "human"], "render_fps": 20}
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Robot:
+        """Notes the arguments of any subclass's constructor, from which pickle makes a new one."""
+        robot = super().__new__(cls)
+        EzPickle.__init__(robot, *args, **kwargs)
+        return robot
+
+    def __init__(
+        self,
+        *,
+        timestep: float | None = None,
+        render_mode: str | None = None,
+        width: int = 480,
+        height: int = 480,
+    ) -> None:
+        """`timestep` replaces the model's. `width` and `height` are those of `render`."""
+        self._timestep = None if timestep is None else checks.number("timestep", timestep, 1e-9)
+        self._view = checks.integer("width", width), checks.integer("height", height)
+        self._renderer: Any = None
+        checks.integer("frame_skip", self.frame_skip)
+        self._load(())
+        limited = self.model.actuator_ctrllimited.astype(bool)[:, None]
+        self._low, self._high = np.where(
+            limited, self.model.actuator_ctrlrange, [-np.inf, np.inf]
+        ).T
+        self.action_space = spaces.Box(self._low.astype("f"), self._high.astype("f"))
+        self._try_out()
+        self.metadata = {**self.metadata, "render_fps": round(1 / self.dt)}
+        super().__init__(render_mode)
+
+    # What a subclass writes
+
+    def draw_task(self, rng: np.random.Generator) -> Any:
+        """One task: a dict of numbers and arrays, whose keys and shapes never change."""
+        raise NotImplementedError(f"{type(self).__name__} must define draw_task(rng).")
+
+    def observe(self, sim: Any) -> Array:
+        """(rows, size) observations."""
+        raise NotImplementedError(f"{type(self).__name__} must define observe(sim).")
+
+    def reward(self, sim: Any, before: Any, actions: Array, task: Any) -> Any:
+        """(rows,) rewards, or those and a dict of arrays, which become the infos.
+
+        Args:
+            before: `sim` as it was before the step.
+            actions: (rows, actuators), clipped to their bounds.
+            task: each of its entries with a row for each simulation.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define reward(sim, before, ...).")
+
+    def ended(self, sim: Any, task: Any) -> Any:
+        """(rows,) booleans: where the episode terminates."""
+        return False
+
+    def physics(self, task: Any) -> Mapping[str, Any]:
+        """Factors for one task's model, as `vecexec.tasks.scale_mujoco` takes them."""
+        return {}
+
+    def draw_start(self, rng: np.random.Generator) -> tuple[Array, Array]:
+        """One episode's first `qpos` and `qvel`."""
+        model, noise = self.model, self.reset_noise
+        qpos = model.qpos0 + rng.uniform(-noise, noise, model.nq)
+        return qpos, rng.uniform(-noise, noise, model.nv)
+
+    @classmethod
+    def register(cls, env_id: str, max_episode_steps: int | None = 200, **kwargs: Any) -> None:
+        """For `gymnasium.make`, `gymnasium.make_vec` and `vecexec.envs.batched`."""
+        catalog.register(env_id, cls, max_episode_steps, kwargs)
+
+    # Setting up
+
+    @classmethod
+    def check_batchable(cls) -> None:
+        physics.check_batch()
+
+    def _load(self, fields: Sequence[str]) -> None:
+        with quiet_mujoco():
+            self.model = load_model(self.xml, fields)
+        if self._timestep is not None:
+            self.model.opt.timestep = self._timestep
+        self.dt = self.model.opt.timestep * self.frame_skip
+        self._physics: physics.Physics = physics.One(self.model)
+        self.data = self._physics.data
+
+    def _try_out(self) -> None:
+        """Run the subclass's methods on two rows, to learn what they read and return."""
+        self._physics.forward(_FIRST)
+        sim, before = Recorder(self._physics), Recorder(self._physics)
+        task = self.draw_task(np.random.default_rng(0))
+        entries = task.items() if isinstance(task, Mapping) else ()
+        tasks = {name: np.array([value] * 2, float) for name, value in entries}
+        if not isinstance(task, Mapping):
+            raise TypeError(f"draw_task must return a dict, got {checks.shown(task)}.")
+        with np.errstate(all="ignore"):
+            observations = self.observe(sim)
+            rewards, infos = _with_infos(
+                self.reward(sim, before, np.zeros((2, self.model.nu)), tasks)
+            )
+            ended = self.ended(sim, tasks)
+        size = np.shape(observations)[-1:]
+        _check_shape("observe", observations, (2, *size))
+        _check_shape("reward", rewards, (2,))
+        _check_shape("ended", np.zeros(2) if ended is False else ended, (2,))
+        for name, values in infos.items():
+            _check_shape(f"the info {name!r} of reward", values, (2, *np.shape(values)[1:]))
+        self.observation_space = spaces.Box(-np.inf, np.inf, size, np.float64)
+        self._fields = {*sim.names, *before.names, *self.fields}
+        self._fields_before = [*before.names, *self.fields]
+        if Reading.needs_sensors(self._fields):
+            self._load(sorted(self._fields))
+
+    def _widen(self, size: int, threads: int | None) -> None:
+        super()._widen(size, threads)
+        if threads is not None:
+            self._physics.scale(_FIRST, [{}])
+            self._physics = physics.Many(self.model, size, threads, sorted(self._fields))
+        self._size = size
+        self._rngs: dict[int, np.random.Generator] = {}
+        self._diverged = np.zeros(size, bool)
+        # As the last good step or reset has left them.
+        self._observations = np.zeros((size, *(self.observation_space.shape or ())))
+        self._before = {name: self._physics.field(name).copy() for name in self._fields_before}
+
+    def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        super()._set_tasks(rows, tasks)
+        self._scale(rows, [self.physics(task) for task in tasks])
+
+    def _scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
+        if any("opt.timestep" in each for each in factors):
+            raise ValueError("task must not scale opt.timestep. Pass timestep= to the env.")
+        self._physics.scale(rows, factors)
+
+    # Rows
+
+    def _reset_rows(self, rows: Array, seeds: Sequence[int | None]) -> Array:
+        rngs = []
+        for row, seed in zip(rows.tolist(), seeds):
+            if seed is not None or row not in self._rngs:
+                self._rngs[row] = np.random.default_rng(seed)
+            rngs.append(self._rngs[row])
+        return self._start(rows, rngs)
+
+    def _start(self, rows: Array, rngs: Sequence[np.random.Generator]) -> Array:
+        positions, velocities = zip(*map(self.draw_start, rngs))
+        self._physics.clear(rows)
+        self._physics.field("qpos")[rows] = positions
+        self._physics.field("qvel")[rows] = velocities
+        self._diverged[rows] = False
+        return self._settle(rows)
+
+    def _settle(self, rows: Array) -> Array:
+        """After the state has been written. Return the observations."""
+        self._physics.forward(rows)
+        observations = np.array(self.observe(self._reading(rows)), np.float64)
+        self._keep(rows, observations)
+        return observations
+
+    def _reading(self, which: Any, saved: dict[str, Array] | None = None) -> Reading:
+        return Reading(self._physics, which, self._fields if saved is None else saved)
+
+    def _keep(self, which: Any, observations: Array) -> None:
+        self._observations[which] = observations
+        for name, saved in self._before.items():
+            saved[which] = self._physics.field(name)[which]
+
+    def _step_rows(self, rows: Array, actions: Array) -> Results:
+        which = slice(None) if len(rows) == self._size else rows
+        actions = np.minimum(np.maximum(actions, self._low), self._high)
+        diverged = self._diverged[which]
+        if not abs(actions).max(initial=0) < _HUGE:
+            diverged = diverged | ~(abs(actions).max(1) < _HUGE)
+            actions[diverged] = 0.0
+        self._physics.field("ctrl")[which] = actions
+        diverged = diverged | self._physics.step(rows, self.frame_skip)
+
+        sim, before = self._reading(which), self._reading(which, self._before)
+        task = {name: column[which] for name, column in self._columns.items()}
+        with np.errstate(all="ignore"):
+            observations = np.asarray(self.observe(sim), np.float64)
+            rewards, infos = _with_infos(self.reward(sim, before, actions, task))
+            terminated = np.zeros(len(rows), bool) | self.ended(sim, task)
+            # MuJoCo looks at a state only at the start of the next step.
+            if not (abs(observations).max() < _HUGE and np.isfinite(rewards).all()):
+                diverged |= ~((abs(observations).max(1) < _HUGE) & np.isfinite(rewards))
+        if diverged.any():
+            self._diverged[which] = diverged
+            observations = np.where(diverged[:, None], self._observations[which], observations)
+            rewards, terminated = _without(rewards, diverged), terminated & ~diverged
+            infos = {name: _without(values, diverged) for name, values in infos.items()}
+        infos = {name: np.array(values) for name, values in infos.items()}  # some may be views
+        self._keep(which, observations)
+        return observations, rewards, terminated, diverged, {**infos, "diverged": diverged}
+
+    def _get_states(self, rows: Array) -> Array:
+        return np.concatenate([self._physics.field(name)[rows] for name in physics.STATE], 1)
+
+    def _set_states(self, rows: Array, states: Array) -> Array:
+        cuts = np.cumsum([self.model.nq, self.model.nv])
+        for name, values in zip(physics.STATE, np.split(states, cuts, 1)):
+            self._physics.field(name)[rows] = values
+        return self._settle(rows)
+
+    # The single env
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        gymnasium.Env.reset(self, seed=seed)
+        observations = self._start(_FIRST, [self.np_random])
+        if options and INIT_STATE in options:
+            observations = self._start_from(_FIRST, [options[INIT_STATE]])
+        if self.render_mode == "human":
+            self.render()
+        return observations[0], {}
+
+    def step(self, action: Any) -> Results:
+        actions = np.asarray(action)[None]
+        if actions.shape != (1, self.model.nu):
+            raise ValueError(f"action must have shape ({self.model.nu},), got {actions.shape[1:]}.")
+        observations, rewards, terminated, truncated, infos = self._step_rows(_FIRST, actions)
+        info = {name: values[0] for name, values in infos.items()}
+        if self.render_mode == "human":
+            self.render()
+        return (
+            observations[0].copy(),
+            float(rewards[0]),
+            bool(terminated[0]),
+            bool(truncated[0]),
+            info,
+        )
+
+    def set_state(self, qpos: Array, qvel: Array) -> None:
+        """As Gymnasium's MuJoCo envs have it."""
+        self._start_from(_FIRST, [np.concatenate([qpos, qvel, self.data.act])])
+
+    def _get_obs(self) -> Array:
+        observation: Array = self._observations[0].copy()
+        return observation
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            return None
+        if self._renderer is None:
+            from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+
+            limits, (width, height) = self.model.vis.global_, self._view
+            limits.offwidth, limits.offheight = width, height
+            camera = 0 if self.model.ncam else -1  # the model's first, or a free one
+            self._renderer = MujocoRenderer(
+                self.model, self.data, width=width, height=height, camera_id=camera
+            )
+        return self._renderer.render(self.render_mode)
+
+    def close(self) -> None:
+        renderer, self._renderer = self._renderer, None
+        if renderer is not None:
+            renderer.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**EzPickle.__getstate__(self), "task": self._task}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EzPickle.__setstate__(self, state)
+        self.set_task(state["task"])
+
+
+def _with_infos(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    return result if isinstance(result, tuple) else (result, {})
+
+
+def _without(values: Array, rows: Array) -> Array:
+    """A copy with zeros in the rows of a mask."""
+    values = np.array(values)
+    values[rows] = 0
+    return values
+
+
+def _check_shape(what: str, values: Any, expected: tuple[int, ...]) -> None:
+    if np.shape(values) != expected:
+        raise ValueError(
+            f"{what} must give one row for each simulation. For 2 of them it must have shape "
+            f"{expected}, got {np.shape(values)}."
+        )

@@ -1,0 +1,207 @@
+"""One definition, two envs: an ordinary Gymnasium env, and its batched twin.
+
+A definition is written for *rows*. An instance starts out with one row, and is then the single env.
+`BatchedTwin` widens an instance to `n` rows, and calls the same methods on it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecexec._base import checks, machine
+from vecexec._base.trees import Array
+from vecexec._engine.hooks import INIT_STATE
+from vecexec._engine.source import Abilities, ForeignBatched
+from vecexec.envs.family import TaskFamily
+from vecexec.protocols import BatchedEnv
+
+# Observations, rewards, terminated, truncated and infos
+Results = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+_WHOLE = ""  # the name of a task that is an array, and no dict
+
+
+class Twin(TaskFamily, gymnasium.Env[Any, Any]):
+    """A task is an array of numbers, or a dict of numbers and arrays, of fixed shapes.
+
+    `self._tasks` has the same form, with a row for each env.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
+
+    def __init__(self, render_mode: str | None) -> None:
+        modes = self.metadata["render_modes"]
+        if render_mode is not None and render_mode not in modes:
+            raise ValueError(f"render_mode must be None or one of {modes}, got {render_mode!r}.")
+        self.render_mode = render_mode
+        example = _parts(self.draw_task(np.random.default_rng(0)))
+        self._shapes = {name: np.shape(value) for name, value in example.items()}
+        self._widen(1, threads=None)
+        self.set_task(self.default_task())
+
+    # For a definition
+
+    def default_task(self) -> Any:
+        """The task of a new env."""
+        return self.draw_task(np.random.default_rng(0))
+
+    def check_task(self, task: Any) -> None:
+        """Raise a `ValueError` for a task whose form is right, but whose values are not."""
+
+    def every_task(self) -> list[Any] | None:
+        """All that `draw_task` can give, if they can be counted."""
+        return None
+
+    @classmethod
+    def check_batchable(cls) -> None:
+        """Raise if this installation cannot run the batched twin."""
+
+    def _widen(self, size: int, threads: int | None) -> None:
+        """Make room for `size` rows. `threads` is None for the single env."""
+        self._columns = {name: np.zeros((size, *shape)) for name, shape in self._shapes.items()}
+        self._tasks: Any = self._columns.get(_WHOLE, self._columns)
+
+    def _reset_rows(self, rows: Array, seeds: Sequence[int | None]) -> Any:
+        """Return the observations."""
+        raise NotImplementedError
+
+    def _step_rows(self, rows: Array, actions: Array) -> Results:
+        raise NotImplementedError
+
+    def _get_states(self, rows: Array) -> Array:
+        raise NotImplementedError
+
+    def _set_states(self, rows: Array, states: Array) -> Any:
+        """Return the observations."""
+        raise NotImplementedError
+
+    # Tasks and states
+
+    def set_task(self, task: Any) -> None:
+        task = copy.deepcopy(task)
+        self._set_tasks(np.array([0]), [task])
+        self._task = task
+
+    def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        """All are checked before any is set."""
+        unique = {id(task): task for task in tasks}
+        checked = {key: self._arrays_of(task) for key, task in unique.items()}
+        for name, column in self._columns.items():
+            column[rows] = [checked[id(task)][name] for task in tasks]
+
+    def _arrays_of(self, task: Any) -> dict[str, Array]:
+        parts = _parts(task)
+        try:
+            arrays = {name: np.asarray(value) for name, value in parts.items()}
+        except ValueError:  # ragged
+            arrays = {}
+        shapes = {name: a.shape for name, a in arrays.items() if a.dtype.kind in "biuf"}
+        if len(shapes) < len(parts) or shapes != self._shapes:
+            raise ValueError(f"task must be {_in_words(self._shapes)}, got {checks.shown(task)}.")
+        for array in arrays.values():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise ValueError(f"task must hold finite numbers, got {checks.shown(task)}.")
+        self.check_task(arrays.get(_WHOLE, arrays))
+        return arrays
+
+    def _start_from(self, rows: Array, states: Sequence[Any]) -> Any:
+        """Check users' states, set them, and return the observations."""
+        shape = self._get_states(rows[:1]).shape[1:]
+        for state in states:
+            if np.shape(state) != shape or not np.isfinite(state).all():
+                raise ValueError(
+                    f"the state must be finite numbers of shape {shape}, got {checks.shown(state)}."
+                )
+        return self._set_states(rows, np.array(states, np.float64))
+
+
+def _parts(task: Any) -> Mapping[str, Any]:
+    return task if isinstance(task, Mapping) else {_WHOLE: task}
+
+
+def _in_words(shapes: dict[str, tuple[int, ...]]) -> str:
+    words = {
+        name: f"numbers of shape {shape}" if shape else "a number" for name, shape in shapes.items()
+    }
+    if _WHOLE in words:
+        return words[_WHOLE]
+    return "a dict with " + " and ".join(f"{name!r}: {text}" for name, text in words.items())
+
+
+class BatchedTwin:
+    """`size` rows of `definition`, which is used up. Episodes are truncated at `limit` steps."""
+
+    def __init__(self, definition: Twin, size: int, limit: int | None, threads: int) -> None:
+        self.definition = definition
+        self.single_observation_space = definition.observation_space
+        self.single_action_space = definition.action_space
+        self.max_episode_steps = limit
+        self.threads = min(threads, size)
+        self._steps = np.zeros(size, np.int64)
+        self._task = [definition.get_task()] * size
+        definition._widen(size, self.threads)
+        definition._set_tasks(np.arange(size), self._task)
+
+    def sample_tasks(self, n: int, seed: int | np.random.Generator | None = None) -> list[Any]:
+        return self.definition.sample_tasks(n, seed)
+
+    def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        self.definition._set_tasks(rows, tasks)
+        for row, task in zip(rows.tolist(), tasks):
+            self._task[row] = task
+
+    def get_task(self) -> list[Any]:
+        """Of each row."""
+        return copy.deepcopy(self._task)
+
+    def get_states(self, rows: Array) -> Array:
+        return self.definition._get_states(rows)
+
+    def reset(
+        self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        observations = self.definition._reset_rows(rows, seeds)
+        self._steps[rows] = 0
+        if any(options):
+            given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
+            if given:
+                states = [options[i][INIT_STATE] for i in given]
+                observations[given] = self.definition._start_from(rows[given], states)
+        return observations, {}
+
+    def step(self, rows: Array, actions: Array) -> Results:
+        observations, rewards, terminated, truncated, infos = self.definition._step_rows(
+            rows, actions
+        )
+        if self.max_episode_steps is not None:
+            which = slice(None) if len(rows) == len(self._steps) else rows
+            self._steps[which] += 1
+            truncated = truncated | (self._steps[which] >= self.max_episode_steps)
+        return observations, rewards, terminated, truncated, infos
+
+    def close(self) -> None:
+        self.definition.close()
+
+
+class TwinMaker(ForeignBatched):
+    """What `vecexec.envs.batched` returns."""
+
+    abilities = Abilities()
+    has_states = True
+
+    def __init__(
+        self, cls: type[Twin], kwargs: dict[str, Any], limit: int | None, threads: int | None
+    ) -> None:
+        self._cls = cls
+        self._kwargs = kwargs
+        self._limit = limit
+        self._threads = threads
+
+    def build(self, size: int, limit: int | None) -> BatchedEnv:
+        threads = self._threads or machine.threads()
+        return BatchedTwin(self._cls(**self._kwargs), size, self._limit, threads)
