@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
-from vecexec._data.infos import arrange, as_table
+from vecexec._data.infos import arrange, build_replaced, build_some
 from vecexec._engine import face
 from vecexec._engine.messages import SAME_STEP, Rule
 from vecexec._engine.step import Step
@@ -217,14 +217,16 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     def _batch(self, step: Step) -> Batch:
         """A step in Gymnasium's form."""
         infos: dict[str, Any] = {}
-        if step.infos is not None or step.reset_infos is not None:
-            infos = _latest_infos(step)
+        if step.infos is not None and not len(step.reset):
+            infos = step.infos.build(all_masks=True)
+        elif step.infos is not None or step.reset_infos is not None:
+            infos = build_replaced(step.infos, len(step.rows), step.reset, step.reset_infos)
         if step.done is not None:
             if self._rule is SAME_STEP:
                 infos = {
                     "final_obs": face.final_observations(self._engine, step),
                     "_final_obs": step.done,
-                    "final_info": {} if step.infos is None else _final_infos(step),
+                    "final_info": {} if step.infos is None else build_some(step.infos, step.done),
                     "_final_info": step.done.copy(),
                     **infos,
                 }
@@ -280,20 +282,3 @@ def _batch_each(spaces: Sequence[Any]) -> Any:
         return batch_differing_spaces(spaces)
     except (AssertionError, TypeError, ValueError):  # they are of different kinds
         return gymnasium.spaces.Tuple(spaces)
-
-
-def _final_infos(step: Step) -> dict[str, Any]:
-    """The step's infos of the episodes that ended."""
-    order = np.full(len(step.rows), -1)
-    order[step.ended] = step.ended
-    return as_table(step.infos, len(order)).take(order).build(all_masks=True)
-
-
-def _latest_infos(step: Step) -> dict[str, Any]:
-    """Where an env was reset, the reset's info replaces the step's."""
-    if step.infos is not None and not len(step.reset):
-        return step.infos.build(all_masks=True)
-    everyone = np.arange(len(step.rows))
-    stepped = everyone, as_table(step.infos, len(everyone))
-    reset = step.reset, as_table(step.reset_infos, len(step.reset))
-    return arrange([stepped, reset], everyone).build(all_masks=True)

@@ -16,11 +16,14 @@ from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
+import numpy as np
 
 from vecexec import _os
 from vecexec._base import generators, own_code
 
 T = TypeVar("T")
+
+_PLAIN = {str, bool, int, float, np.float64, np.float32, np.int64}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -59,7 +62,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return file.getvalue()
 
 
-dumps = Pickler.dumps
+def _is_plain(value: object) -> bool:
+    return type(value) in _PLAIN or (type(value) is np.ndarray and not value.dtype.hasobject)
+
+
+def dumps(value: object) -> bytes:
+    """Most tasks are plain data, for which pickle gives the same bytes in a third of the time."""
+    parts = [*value, *value.values()] if type(value) is dict else [value]
+    if all(map(_is_plain, parts)):
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    return Pickler.dumps(value)
 
 
 def pieces(value: object) -> tuple[bytes, ...]:

@@ -54,3 +54,43 @@ def arrange(pieces: Sequence[tuple[Any, Infos]], rows: Sequence[int] | Array) ->
         source[some] = np.arange(table.size, table.size + infos.size)
         table.extend(infos.table())
     return table.take(source[rows])
+
+
+def build_some(infos: Infos, present: Array) -> dict[Any, Any]:
+    """A dict of arrays with all masks, in which the rows outside the mask `present` are empty."""
+    if type(infos) is Records:
+        return infos.build(True, present) if np.count_nonzero(present) else {}
+    order = np.where(present, np.arange(infos.size), -1)
+    return infos.table().take(order).build(all_masks=True)
+
+
+def build_replaced(
+    infos: Infos | None, size: int, rows: Array, others: Infos | None
+) -> dict[Any, Any]:
+    """A dict of arrays with all masks, in which `others` take the place of some `rows`."""
+    kept = np.ones(size, bool)
+    kept[rows] = False
+    if others is None:
+        return {} if infos is None else build_some(infos, kept)
+    if type(others) is Records and (infos is None or type(infos) is Records):
+        built = {} if infos is None else build_some(infos, kept)
+        if _put_numbers(built, size, rows, others.build()):
+            return built
+    everyone = np.arange(size)
+    return arrange([(everyone, as_table(infos, size)), (rows, others)], everyone).build(True)
+
+
+def _put_numbers(built: dict[Any, Any], size: int, rows: Array, others: dict[Any, Any]) -> bool:
+    """The usual case, in a tenth of a table's time. Return False if something needs widening."""
+    for name, values in others.items():
+        if type(values) is dict or values.dtype.hasobject:
+            return False
+        shape = (size, *values.shape[1:])
+        if name not in built:
+            built[name], built[f"_{name}"] = np.zeros(shape, values.dtype), np.zeros(size, bool)
+        column = built[name]
+        if type(column) is dict or column.dtype != values.dtype or column.shape != shape:
+            return False
+        column[rows] = values
+        built[f"_{name}"][rows] = True
+    return True

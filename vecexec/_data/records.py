@@ -115,10 +115,17 @@ class Records:
                 table.columns[path, kind, shape] = present, bytearray(rows[field].tobytes())
         return table
 
-    def build(self, all_masks: bool = False) -> dict[Any, Any]:
-        """What `table().build(all_masks)` gives."""
-        rows = np.ndarray(self.size, self.form.dtype, self.data)
-        everywhere = _all_true(self.size)
+    def build(self, all_masks: bool = False, present: Array | None = None) -> dict[Any, Any]:
+        """What `table().build(all_masks)` gives, if the rows outside the mask `present` are empty.
+
+        That mask must have some row, and needs `all_masks`.
+        """
+        data: Any = self.data
+        if present is None:
+            present = _all_true(self.size)
+        else:
+            data = np.frombuffer(data, np.uint8).reshape(self.size, -1) * present[:, None]
+        rows = np.ndarray(self.size, self.form.dtype, data)
         dicts: dict[Any, dict[Any, Any]] = {(): {}}
         for field, kind, where, name, mask_name in self.form.entries:
             parent = dicts[where]
@@ -126,12 +133,14 @@ class Records:
                 parent[name] = dicts[(*where, name)] = {}
             elif kind == TEXT:
                 parent[name] = trees.objects(map(bytes.decode, rows[field].tolist()), self.size)
+                if data is not self.data:
+                    parent[name][~present] = None
             elif kind == NONE:
                 parent[name] = np.empty(self.size, object)
             else:
                 parent[name] = rows[field].copy()
             if all_masks:
-                parent[mask_name] = everywhere.copy()
+                parent[mask_name] = present.copy()
         return dicts[()]
 
 

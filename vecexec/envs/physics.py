@@ -117,9 +117,11 @@ class Many(Physics):
         self._fields = {name: self._batch.bind(name) for name in (*STATE, "ctrl", *fields)}
         self._derives = not {*STATE, "ctrl", "time"}.issuperset(self._fields)
         self._warnings = self._batch.warning[:, _BAD, 1]  # how often
+        self._cleared = self._batch.state[0].copy()
+        self._has_more_defaults = bool(model.nmocap or model.neq or model.nplugin or model.na)
 
     def _ids(self, rows: Array) -> Array | None:
-        return None if len(rows) == self._batch.nsim else rows
+        return None if len(rows) == len(self._warnings) else rows
 
     def field(self, name: str) -> Array:
         found: Array = self._fields[name]
@@ -133,7 +135,10 @@ class Many(Physics):
         return values
 
     def clear(self, rows: Array) -> None:
-        self._batch.reset(self._ids(rows), stage=0)
+        if self._has_more_defaults or np.count_nonzero(self._warnings):
+            self._batch.reset(self._ids(rows), stage=0)
+        else:  # in a twentieth of the time. The first qpos, which a task may move, is set anyway.
+            self._batch.state[rows] = self._cleared
 
     def forward(self, rows: Array) -> None:
         if self._derives:
@@ -146,7 +151,7 @@ class Many(Physics):
         except self._error as error:
             failed = np.isin(rows, error.ids)
             self.clear(rows[failed])
-        if self._warnings.any():
+        if np.count_nonzero(self._warnings):
             failed |= self._warnings[rows].any(1)
         return failed
 

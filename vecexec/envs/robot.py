@@ -215,8 +215,8 @@ class Robot(Twin, EzPickle):
         which = slice(None) if len(rows) == self._size else rows
         actions = np.minimum(np.maximum(actions, self._low), self._high)
         diverged = self._diverged[which]
-        if not abs(actions).max(initial=0) < _HUGE:
-            diverged = diverged | ~(abs(actions).max(1) < _HUGE)
+        if not _is_sound(actions):
+            diverged = diverged | _unsound_rows(actions)
             actions[diverged] = 0.0
         self._physics.field("ctrl")[which] = actions
         diverged = diverged | self._physics.step(rows, self.frame_skip)
@@ -227,17 +227,18 @@ class Robot(Twin, EzPickle):
             observations = np.asarray(self.observe(sim), np.float64)
             rewards, infos = _with_infos(self.reward(sim, before, actions, task))
             terminated = np.zeros(len(rows), bool) | self.ended(sim, task)
-            # MuJoCo looks at a state only at the start of the next step.
-            if not (abs(observations).max() < _HUGE and np.isfinite(rewards).all()):
-                diverged |= ~((abs(observations).max(1) < _HUGE) & np.isfinite(rewards))
-        if diverged.any():
+        # MuJoCo looks at a state only at the start of the next step.
+        if not (_is_sound(observations) and _is_sound(rewards)):
+            diverged |= _unsound_rows(observations) | ~np.isfinite(rewards)
+        if np.count_nonzero(diverged):
             self._diverged[which] = diverged
             observations = np.where(diverged[:, None], self._observations[which], observations)
             rewards, terminated = _without(rewards, diverged), terminated & ~diverged
             infos = {name: _without(values, diverged) for name, values in infos.items()}
-        infos = {name: np.array(values) for name, values in infos.items()}  # some may be views
+        rewards, infos = _owned(rewards), {name: _owned(each) for name, each in infos.items()}
+        infos["diverged"] = diverged
         self._keep(which, observations)
-        return observations, rewards, terminated, diverged, {**infos, "diverged": diverged}
+        return observations, rewards, terminated, diverged, infos
 
     def _get_states(self, rows: Array) -> Array:
         return np.concatenate([self._physics.field(name)[rows] for name in physics.STATE], 1)
@@ -314,6 +315,21 @@ class Robot(Twin, EzPickle):
 
 def _with_infos(result: Any) -> tuple[Any, Mapping[str, Any]]:
     return result if isinstance(result, tuple) else (result, {})
+
+
+def _is_sound(values: Array) -> bool:
+    """If so, it has no `_unsound_rows`. This takes one call of NumPy, and that takes three."""
+    return bool(np.vdot(values, values) < _HUGE**2)
+
+
+def _unsound_rows(values: Array) -> Array:
+    unsound: Array = ~(abs(values) < _HUGE).all(1)
+    return unsound
+
+
+def _owned(values: Array) -> Array:
+    """Not a view of the simulations' arrays, which change."""
+    return values if type(values) is np.ndarray and values.base is None else np.array(values)
 
 
 def _without(values: Array, rows: Array) -> Array:

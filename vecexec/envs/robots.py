@@ -20,7 +20,7 @@ def _flat(array: Array) -> Array:
 
 
 def _squares(array: Array) -> Array:
-    sums: Array = np.square(_flat(array)).sum(1)
+    sums: Array = np.add.reduce(np.square(_flat(array)), 1)
     return sums
 
 
@@ -242,11 +242,11 @@ class _RandParams(Robot):
 
 class HopperRandParams(_RandParams):
     xml = "hopper.xml"
+    _LIMITS = np.array([0.2, *[100.0] * 9])  # of the torso's angle, the joints and the velocities
 
     def ended(self, sim: Any, task: Any) -> Any:
-        height, angle = sim.qpos[:, 1], sim.qpos[:, 2]
-        largest = abs(np.concatenate([sim.qpos[:, 2:], sim.qvel], 1)).max(1)
-        return (height <= 0.7) | (abs(angle) >= 0.2) | (largest >= 100)
+        state = np.concatenate([sim.qpos[:, 2:], sim.qvel], 1)
+        return (sim.qpos[:, 1] <= 0.7) | np.logical_or.reduce(abs(state) >= self._LIMITS, 1)
 
 
 class Walker2dRandParams(_RandParams):
