@@ -12,13 +12,15 @@ from pathlib import Path
 
 import sampling
 import stepping
+import suite
 
 from vecexec.cli import timing
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(stepping.stepping, stepping.crowded, stepping.batched, stepping.cheetah, stepping.sb3),
+        *(suite.meta_batch, suite.robots, suite.small, suite.ants),
+        *(stepping.stepping, stepping.crowded, stepping.batched, stepping.sb3),
         *(stepping.start_up, stepping.model),
         *(sampling.sampling, sampling.balance, sampling.overlap, sampling.memory, sampling.scaling),
         sampling.ray,

@@ -104,45 +104,6 @@ def batched(rounds: int) -> Table:
     return table
 
 
-def _physics(size: int) -> timing.Contender:
-    """`mujoco.rollout` on all cores, and nothing else."""
-    env, rows = BatchedHalfCheetah(size), np.arange(size)
-    env.reset(rows, [0] * size, None)
-    frames, sensors = np.empty((size, 5, env.state.shape[1])), np.empty((size, 5, 0))
-
-    def step(control: Any) -> None:
-        outputs = {"state": frames, "sensordata": sensors}
-        env._rollout.rollout(
-            env._models, env._data, env.state, control, skip_checks=True, nstep=5, **outputs
-        )
-        env.state[:] = frames[:, -1]
-
-    actions = timing.random_actions(env.single_action_space, size)
-    return timing.stepper(step, [a.astype(float)[:, None].repeat(5, 1) for a in actions], size)
-
-
-def cheetah(rounds: int) -> Table:
-    """Ratios to EnvPool's HalfCheetah on the same cores."""
-    if not importlib.util.find_spec("envpool"):
-        return {}
-    table: Table = {}
-    for size in (16, 128):
-        with contextlib.ExitStack() as stack:
-            env = vecexec.Batched(BatchedHalfCheetah)
-            found = {
-                "EnvPool": _own_speed(stack, vecexec.BatchedEnvPool("HalfCheetah-v5"), size),
-                "mujoco.rollout alone": _physics(size),
-                "batched, workers=0 (threads)": _executor(stack, env, size, max_path_length=1000),
-                "batched, workers=auto": _executor(
-                    stack, env, size, max_path_length=1000, workers="auto"
-                ),
-            }
-            rates = timing.interleave(found, rounds, ROUND)
-        unit = rates.pop("EnvPool")
-        table[f"{size} envs"] = {name: Ratio.of(each, unit) for name, each in rates.items()}
-    return table
-
-
 def sb3(rounds: int) -> Table:
     """`SB3VecEnv` with workers="auto", as a ratio to Stable-Baselines3's own."""
     if not importlib.util.find_spec("stable_baselines3"):

@@ -9,7 +9,8 @@ from vecexec.cli import main
 def test_the_demo_samples_half_cheetah_quietly(tmp_path):
     code = "import runpy; runpy.run_module('vecexec', run_name='__main__')"
     out, err = run(code, "demo", "--out", "paths.npz", cwd=tmp_path)
-    assert "HalfCheetah-v5" in out and "steps per second" in out and "WARNING" not in out + err
+    assert "HalfCheetahVel-v1, batched" in out
+    assert "steps per second" in out and "WARNING" not in out + err
     assert [file.name for file in tmp_path.iterdir()] == ["paths.npz"]
     assert len(vecexec.Paths.load(tmp_path / "paths.npz").by_task()) == 8
 
@@ -24,7 +25,9 @@ def test_without_mujoco_the_demo_says_so():
     assert "MuJoCo is not installed" in out and "pole length 0.30" in out
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "FrozenLake-v1", "vecexec/PointNavigation-v0"])
+@pytest.mark.parametrize(
+    "env", ["Pendulum-v1", "FrozenLake-v1", "vecexec/PointNavigation-v0", "vecexec/KeyToDoor-v0"]
+)
 def test_the_demo_gives_the_same_returns_on_any_workers(env, capsys):
     tables = []
     for workers in ("0", "2"):

@@ -9,7 +9,7 @@ from helpers import ROOT, run
 import vecexec
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-BLOCK = re.compile(r"(?s)(?:<!-- needs (\w+) -->\n)?```python\n(.*?)```")
+BLOCK = re.compile(r"(?s)(?:<!-- needs ([\w.]+) -->\n)?```python\n(.*?)```")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,11 @@ def test_what_a_hook_draws_follows_from_the_checksum_of_the_task(task):
     assert drawn == np.random.RandomState((x ^ x >> 31) >> 32).random_sample()
 
 
+def test_an_id_without_a_version_means_what_it_did():
+    with vecexec.Executor("vecexec/HalfCheetahVel") as envs:
+        assert envs.single_observation_space.shape == (17,)
+
+
 def released(name):
     """The objects of `data/pickles-v1.json`, each as a release pickled it."""
     pickles = json.loads((ROOT / "tests" / "data" / "pickles-v1.json").read_text())

@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from vecexec._base import checks, pickling
 from vecexec._base.trees import Array
-from vecexec._engine import causes
+from vecexec._engine import causes, gym_compat
 from vecexec._engine.engine import Engine
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import DISABLED
@@ -201,9 +201,17 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
         count = max(len(_SEEDS), 100 // len(reference[0]))
         before = first.episodes(count)
         if all(_same(before, first.set_task(other).episodes(count)) for other in others):
-            yield _finding("task", f"{len(others) + 1} different tasks gave the same episodes.")
+            if not _may_be_sparse(first, before, others[-1]):
+                yield _finding("task", f"{len(others) + 1} different tasks gave the same episodes.")
         elif not _same(reference, first.set_task(task).episodes()):
             yield _finding("task", "A task gave other episodes after other tasks had been set.")
+
+
+def _may_be_sparse(probe: _Probe, episodes: list[Any], task: Any) -> bool:
+    """Whether the env holds its `task`, and random actions have just not found any reward."""
+    rewards = {reward for episode in episodes for _, reward in episode[1:]}
+    has_getter = gym_compat.has_attribute(probe.env, "get_task")
+    return len(rewards) == 1 and has_getter and _same(probe.engine.call([0], "get_task")[0], task)
 
 
 def _headline(error: Exception) -> str:

@@ -64,7 +64,8 @@ def times(name: str, nominal: Any, factor: Any) -> Any:
 
 def scaled(nominal: Any, factors: Mapping[str, Any], others: Iterable[str]) -> dict[str, Any]:
     """The values of a model's fields under `factors`, and the nominal ones of the `others`."""
-    return {
-        name: times(name, getattr(*split(nominal, name)), factors.get(name, 1))
-        for name in dict.fromkeys([*factors, *others])
-    }
+    try:
+        fields = {name: getattr(*split(nominal, name)) for name in (*factors, *others)}
+    except AttributeError as error:
+        raise ValueError(f"task must name fields of the model, but {error}") from None
+    return {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vecexec")
     commands = parser.add_subparsers(dest="command", required=True)
     command = commands.add_parser("demo", help="sample a meta-batch and report its returns")
-    command.add_argument("--env", metavar="ID", help=f"{_ENV_HELP} (default: HalfCheetah-v5)")
+    command.add_argument("--env", metavar="ID", help=f"{_ENV_HELP} (default: {demo.DEFAULT})")
     command.add_argument("--workers", type=_workers, default="auto", help="a number, or auto")
     command.add_argument("--out", metavar="FILE", help="save the paths there")
     command.set_defaults(run=demo.run)

@@ -1,4 +1,4 @@
-"""`vecexec demo`: one meta-batch, with other physics and other policy weights in each task."""
+"""`vecexec demo`: one meta-batch, with other policy weights in each task."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from gymnasium import spaces
 
 from vecexec import tasks as hooks
 from vecexec._engine import gym_compat, registry
+from vecexec._engine.source import Batched
 from vecexec._sampling.context import Context
 from vecexec._workers.pool import Workers
+from vecexec.envs import catalog
 from vecexec.envs.family import quiet_mujoco
 from vecexec.sampler import Sampler
 
+DEFAULT = "vecexec/HalfCheetahVel-v1"
 TASKS, EPISODES, STEPS, HIDDEN = 8, 16, 200, 32
 
 
@@ -52,7 +55,7 @@ def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:
     bare = getattr(env, "unwrapped", env)
     if gym_compat.has_attribute(env, "sample_tasks"):
         drawn = list(gym_compat.attribute(env, "sample_tasks")(TASKS))
-        return drawn, [str(task)[:60] for task in drawn], None
+        return drawn, [_in_brief(task)[:70] for task in drawn], None
     if hasattr(getattr(bare, "model", None), "body_mass"):
         tasks = [{"body_mass": scale, "body_inertia": scale} for scale in scales]
         return tasks, [f"mass and inertia x {scale:.2f}" for scale in scales], hooks.scale_mujoco
@@ -63,11 +66,29 @@ def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:
     return [{}] * TASKS, ["the env as it is built"] * TASKS, hooks.set_attributes
 
 
+def _twin(env: Any) -> Batched | None:
+    if not isinstance(env, str) or env not in catalog.BENCHMARK:
+        return None
+    try:
+        return catalog.batched(env)
+    except ImportError as error:
+        print(f"{error} This demo does so.")
+        return None
+
+
+def _in_brief(task: Any) -> str:
+    if isinstance(task, dict):
+        return ", ".join(f"{name} {_in_brief(value)}" for name, value in task.items())
+    if isinstance(task, float | tuple | np.ndarray) and np.asarray(task).dtype.kind in "iuf":
+        return np.array2string(np.ravel(task).squeeze(), precision=2, threshold=5, edgeitems=2)
+    return str(task)
+
+
 def run(env: Any, workers: Workers, out: str | None) -> None:
     if out is not None and not os.path.isdir(os.path.dirname(out) or "."):
         raise ValueError(f"--out must be in a folder that exists, got {out!r}.")
     if env is None:
-        env = "HalfCheetah-v5" if importlib.util.find_spec("mujoco") else "CartPole-v1"
+        env = DEFAULT if importlib.util.find_spec("mujoco") else "CartPole-v1"
         if env == "CartPole-v1":
             print("MuJoCo is not installed (the `mujoco` extra), so this demo uses CartPole-v1.")
     factory = factory_of(env)
@@ -86,11 +107,13 @@ def run(env: Any, workers: Workers, out: str | None) -> None:
     shapes = [(inputs, HIDDEN), (HIDDEN, spaces.flatdim(actions))]
     weights = [np.random.normal(0, shape[0] ** -0.5, (TASKS, *shape)) for shape in shapes]
 
+    twin = _twin(env)
+    name = f"{getattr(env, '__name__', env)}{', batched' if twin else ''}"
     with Sampler(
-        factory, mlp, max_path_length=steps, workers=workers, seed=0, set_task=hook
+        twin or factory, mlp, max_path_length=steps, workers=workers, seed=0, set_task=hook
     ) as sampler:
         print(
-            f"{getattr(env, '__name__', env)}: {TASKS} tasks x {EPISODES} episodes, "
+            f"{name}: {TASKS} tasks x {EPISODES} episodes, "
             f"workers={workers}, subprocesses: {len(sampler.worker_pids)}",
             flush=True,
         )

@@ -1,5 +1,6 @@
 """Meta envs, registered under `vecexec/`. Each has `sample_tasks`, `set_task` and `get_task`."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -43,6 +44,9 @@ for _name, _module, _steps in (
     gymnasium.register(
         f"vecexec/{_name}-v0", f"{__name__}.{_module}:{_name}", max_episode_steps=_steps
     )
+
+# The -v0 ids are other envs than the -v1 ids of the same names, and here to stay.
+warnings.filterwarnings("ignore", r".*The environment vecexec/\w+-v0 is out of date")
 
 for _id, _entry in catalog.BENCHMARK.items():
     catalog.register(_id, f"{__name__}.{_entry.place}", _entry.steps, {})

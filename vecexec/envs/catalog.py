@@ -88,7 +88,8 @@ def batched(env_id: str, **kwargs: Any) -> Batched:
             f"render_mode must be None for a batched twin, got {settings['render_mode']!r}. "
             "Render the single env, which gives the same episodes."
         )
-    steps = settings.pop("max_episode_steps", None) or spec.max_episode_steps
+    steps = settings.pop("max_episode_steps", None)
+    steps = spec.max_episode_steps if steps is None else steps
     limit = None if steps == -1 else checks.optional_integer("max_episode_steps", steps)
     threads = checks.optional_integer("threads", settings.pop("threads", None))
     return TwinMaker(cls, settings, limit, threads)

@@ -160,7 +160,8 @@ class Many(Physics):
         if not names:
             return
         values = [scaling.scaled(self._model, each, names) for each in factors]
+        arrays = {name: self._batch.expand(name) for name in names}  # which may refuse one
         self._scaled = names
-        for name in names:
-            self._batch.expand(name)[rows] = [each[name] for each in values]
+        for name, array in arrays.items():
+            array[rows] = [each[name] for each in values]
         self._batch.set_const(self._ids(rows))

@@ -73,7 +73,8 @@ class Reading:
             array = self._physics.model_field(name)
         rows: Array = array[self._which]
         rows.flags.writeable = False
-        vars(self)[name] = rows
+        if array.ndim > 1:  # a single simulation's time and counts are copies
+            vars(self)[name] = rows
         return rows
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,10 +19,19 @@ from vecexec._engine.hooks import INIT_STATE
 from vecexec.envs import catalog, physics
 from vecexec.envs.family import quiet_mujoco
 from vecexec.envs.readings import Reading, Recorder, load_model
-from vecexec.envs.twins import Results, Twin
+from vecexec.envs.twins import Results, Twin, plain
 
 _FIRST = np.array([0])
 _HUGE = mujoco.mjMAXVAL  # from where MuJoCo takes a simulation to have diverged
+
+
+@dataclasses.dataclass
+class _Last:
+    """Each row as its last step or reset has left it."""
+
+    observations: Array  # the last good ones
+    fields: dict[str, Array]  # what `reward` reads of `before`
+    diverged: Array
 
 
 class Robot(Twin, EzPickle):
@@ -164,10 +174,11 @@ class Robot(Twin, EzPickle):
             self._physics = physics.Many(self.model, size, threads, sorted(self._fields))
         self._size = size
         self._rngs: dict[int, np.random.Generator] = {}
-        self._diverged = np.zeros(size, bool)
-        # As the last good step or reset has left them.
-        self._observations = np.zeros((size, *(self.observation_space.shape or ())))
-        self._before = {name: self._physics.field(name).copy() for name in self._fields_before}
+        self._last = _Last(
+            np.zeros((size, *(self.observation_space.shape or ()))),
+            {name: self._physics.field(name).copy() for name in self._fields_before},
+            np.zeros(size, bool),
+        )
 
     def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         super()._set_tasks(rows, tasks)
@@ -177,6 +188,7 @@ class Robot(Twin, EzPickle):
         if any("opt.timestep" in each for each in factors):
             raise ValueError("task must not scale opt.timestep. Pass timestep= to the env.")
         self._physics.scale(rows, factors)
+        self._whole = self._readings(slice(None))  # the model may have arrays per row now
 
     # Rows
 
@@ -193,46 +205,49 @@ class Robot(Twin, EzPickle):
         self._physics.clear(rows)
         self._physics.field("qpos")[rows] = positions
         self._physics.field("qvel")[rows] = velocities
-        self._diverged[rows] = False
+        self._last.diverged[rows] = False
         return self._settle(rows)
 
     def _settle(self, rows: Array) -> Array:
         """After the state has been written. Return the observations."""
         self._physics.forward(rows)
-        observations = np.array(self.observe(self._reading(rows)), np.float64)
+        observations = np.array(
+            self.observe(Reading(self._physics, rows, self._fields)), np.float64
+        )
         self._keep(rows, observations)
         return observations
 
-    def _reading(self, which: Any, saved: dict[str, Array] | None = None) -> Reading:
-        return Reading(self._physics, which, self._fields if saved is None else saved)
+    def _readings(self, which: Any) -> tuple[Reading, Reading, dict[str, Array]]:
+        """`sim`, `before` and `task`. Those of all rows are views, and serve step after step."""
+        task = {name: column[which] for name, column in self._columns.items()}
+        before = Reading(self._physics, which, self._last.fields)
+        return Reading(self._physics, which, self._fields), before, task
 
     def _keep(self, which: Any, observations: Array) -> None:
-        self._observations[which] = observations
-        for name, saved in self._before.items():
+        self._last.observations[which] = observations
+        for name, saved in self._last.fields.items():
             saved[which] = self._physics.field(name)[which]
 
     def _step_rows(self, rows: Array, actions: Array) -> Results:
         which = slice(None) if len(rows) == self._size else rows
         actions = np.minimum(np.maximum(actions, self._low), self._high)
-        diverged = self._diverged[which]
+        diverged = self._last.diverged[which]
         if not _is_sound(actions):
             diverged = diverged | _unsound_rows(actions)
             actions[diverged] = 0.0
         self._physics.field("ctrl")[which] = actions
         diverged = diverged | self._physics.step(rows, self.frame_skip)
 
-        sim, before = self._reading(which), self._reading(which, self._before)
-        task = {name: column[which] for name, column in self._columns.items()}
-        with np.errstate(all="ignore"):
-            observations = np.asarray(self.observe(sim), np.float64)
-            rewards, infos = _with_infos(self.reward(sim, before, actions, task))
-            terminated = np.zeros(len(rows), bool) | self.ended(sim, task)
+        sim, before, task = self._whole if len(rows) == self._size else self._readings(rows)
+        observations = np.asarray(self.observe(sim), np.float64)
+        rewards, infos = _with_infos(self.reward(sim, before, actions, task))
+        terminated = np.zeros(len(rows), bool) | self.ended(sim, task)
         # MuJoCo looks at a state only at the start of the next step.
         if not (_is_sound(observations) and _is_sound(rewards)):
             diverged |= _unsound_rows(observations) | ~np.isfinite(rewards)
         if np.count_nonzero(diverged):
-            self._diverged[which] = diverged
-            observations = np.where(diverged[:, None], self._observations[which], observations)
+            self._last.diverged[which] = diverged
+            observations = np.where(diverged[:, None], self._last.observations[which], observations)
             rewards, terminated = _without(rewards, diverged), terminated & ~diverged
             infos = {name: _without(values, diverged) for name, values in infos.items()}
         rewards, infos = _owned(rewards), {name: _owned(each) for name, each in infos.items()}
@@ -267,7 +282,7 @@ class Robot(Twin, EzPickle):
         if actions.shape != (1, self.model.nu):
             raise ValueError(f"action must have shape ({self.model.nu},), got {actions.shape[1:]}.")
         observations, rewards, terminated, truncated, infos = self._step_rows(_FIRST, actions)
-        info = {name: values[0] for name, values in infos.items()}
+        info = {name: plain(values[0]) for name, values in infos.items()}
         if self.render_mode == "human":
             self.render()
         return (
@@ -283,7 +298,7 @@ class Robot(Twin, EzPickle):
         self._start_from(_FIRST, [np.concatenate([qpos, qvel, self.data.act])])
 
     def _get_obs(self) -> Array:
-        observation: Array = self._observations[0].copy()
+        observation: Array = self._last.observations[0].copy()
         return observation
 
     def render(self) -> Any:

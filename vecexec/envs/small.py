@@ -16,7 +16,7 @@ from gymnasium import spaces
 from vecexec._base import checks, seeding
 from vecexec._base.trees import Array
 from vecexec._engine.hooks import INIT_STATE
-from vecexec.envs.twins import Results, Twin
+from vecexec.envs.twins import Results, Twin, plain
 
 _FIRST = np.array([0])
 _SEEDS = 0x5EED  # the key whose children are the streams of seeds
@@ -105,6 +105,7 @@ class Small(Twin):
             if not isinstance(action, int | np.integer) or not 0 <= action < self._choices:
                 raise self._refuse(action)
         reward, terminated, info = self._move(0, action if self._choices is None else int(action))
+        info = {name: plain(value) for name, value in info.items()} if info else info
         return self._observe(0), float(reward), bool(terminated), False, info
 
     @property

@@ -120,6 +120,11 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         return self._set_states(rows, np.array(states, np.float64))
 
 
+def plain(value: Any) -> Any:
+    """For a single env's info. Gymnasium's vector envs would keep NumPy's booleans as objects."""
+    return bool(value) if type(value) is np.bool_ else value
+
+
 def _parts(task: Any) -> Mapping[str, Any]:
     return task if isinstance(task, Mapping) else {_WHOLE: task}
 
