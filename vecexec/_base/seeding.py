@@ -6,6 +6,7 @@ their results must never change.
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from typing import Any
@@ -23,6 +24,7 @@ _GAMMA, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111E
 _U = np.uint64
 # The same as arrays without dimensions, which NumPy need not convert at each use.
 _GAMMA_U, _11, _31, _32 = (np.array(number, _U) for number in (_GAMMA, 11, 31, 32))
+_PER_STEP = np.array((_GAMMA << 32) & _MASK, _U)
 _ROUNDS = [(np.array(30, _U), np.array(_MIX1, _U)), (np.array(27, _U), np.array(_MIX2, _U))]
 
 
@@ -72,12 +74,17 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x
 
 
+@functools.lru_cache(64)
+def _columns(draw: int, size: int) -> NDArray[np.uint64]:
+    first = child(draw, 0) >> 1
+    return np.arange(first, first + size, dtype=_U) * _GAMMA_U
+
+
 def _bits(keys: NDArray[Any], steps: NDArray[Any], draw: int, size: int) -> NDArray[np.uint64]:
     """`(rows, size)` hashes of (key, step, draw, column): no row depends on another."""
-    columns = np.arange(child(draw, 0) >> 1, (child(draw, 0) >> 1) + size, dtype=_U)
-    x: NDArray[np.uint64] = ((steps.astype(_U) << _32)[:, None] + columns) * _GAMMA_U
-    x += keys[:, None]
-    return _mix(x)
+    rows = steps.astype(_U) * _PER_STEP
+    rows += keys
+    return _mix(rows[:, None] + _columns(draw, size))
 
 
 def uniform(

@@ -333,8 +333,8 @@ def _with_infos(result: Any) -> tuple[Any, Mapping[str, Any]]:
 
 
 def _is_sound(values: Array) -> bool:
-    """If so, it has no `_unsound_rows`. This takes one call of NumPy, and that takes three."""
-    return bool(np.vdot(values, values) < _HUGE**2)
+    """Not through `np.dot`, which would set BLAS's threads spinning on the cores that we need."""
+    return bool(np.maximum.reduce(abs(values), None, initial=0) < _HUGE)
 
 
 def _unsound_rows(values: Array) -> Array:
