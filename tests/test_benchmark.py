@@ -155,6 +155,7 @@ BAD_VALUES = {
     "AntFwdBack-v0": [{"direction": -1}],
     "AntGoal-v0": [{"goal": 1.0}],
     "HopperRandParams-v0": [{"body_mass": [1, 2]}, {"body_mass": np.nan}, {"opt.timestep": 2}],
+    "Walker2dRandParams-v0": [{"nq": 2}, {"body_mass": 0}, {"body_mass": "2"}],
     "Gridworld-v0": [{"goal": (5, 0)}, {"goal": (1.5, 0)}],
     "DarkRoom-v0": [{"goal": (-1, 0)}, {"goal": 40}],
     "KeyToDoor-v0": [{"key": (0, 0)}],

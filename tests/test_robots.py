@@ -122,6 +122,61 @@ def test_a_users_robot_has_two_twins(workers, monkeypatch):
     assert type(gym.make_vec("Swim-v0", 2)) is Executor
 
 
+class Reaching(Robot):
+    xml = "arm.xml"
+
+    def prepare(self, model):
+        self.tip = model.site("tip").id
+        model.body_mass[1] *= 5
+
+    def draw_task(self, rng):
+        return {"angle": rng.uniform()}
+
+    def physics(self, task):
+        return {"body_mass": 2}
+
+    def draw_start(self, rng, task):
+        return self.init_qpos + task["angle"], np.zeros(1)
+
+    def observe(self, sim):
+        return np.hstack([sim.sensordata, sim.site_xpos[:, self.tip], sim.body_mass[:, 1:]])
+
+    def reward(self, sim, before, actions, task):
+        return sim.cfrc_int[:, 1, 5]
+
+
+ARM = """<mujoco><worldbody><body><joint name="j"/><geom size=".1" mass="1"/>
+<site name="tip" pos="1 0 0"/></body></worldbody><actuator><motor joint="j"/></actuator>
+<sensor><jointpos joint="j"/></sensor></mujoco>"""
+
+
+def test_a_robot_keeps_its_sensors_and_edits_and_may_start_by_its_task(tmp_path, keep):
+    (tmp_path / "arm.xml").write_text(ARM)
+    gym.registry.pop("Reaching-v0", None)
+    Reaching.register("Reaching-v0")
+    for env in twins("Reaching-v0"):
+        envs = keep(Executor(env, 2))
+        envs.set_tasks([{"angle": 0.0}, {"angle": np.pi}])
+        assert envs.call("get_task") == ({"angle": 0.0}, {"angle": np.pi})
+        np.testing.assert_allclose(
+            envs.reset()[0], [[0, 1, 0, 0, 10], [np.pi, -1, 0, 0, 10]], atol=1e-9
+        )
+        assert envs.step(np.zeros((2, 1)))[1] == pytest.approx([98.1] * 2)
+    del gym.registry["Reaching-v0"]
+
+
+@needs_batch
+def test_a_model_that_is_edited_too_late_is_refused(monkeypatch):
+    class Late(Swimmer):
+        def __init__(self):
+            super().__init__()
+            self.model.body_mass[1] = 1
+
+    monkeypatch.setitem(gym.registry, "Late-v0", gym.envs.registration.EnvSpec("Late-v0", Late))
+    with pytest.raises(vecexec.EnvError, match=r"must edit its model in prepare\(model\)"):
+        Executor(batched("Late-v0"))
+
+
 def test_a_copy_has_the_arguments_and_the_task():
     env = Swimmer(3.0)
     env.set_task({"weight": 2, "until": 1})
@@ -142,6 +197,22 @@ def test_a_copy_has_the_arguments_and_the_task():
         ({"observe": lambda _, sim: sim.qfrc_inverse}, AttributeError, "that a step computes"),
         ({"reward": lambda _, sim, *a: sim.qpos.sum()}, ValueError, "reward must give one row"),
         ({"ended": lambda _, sim, k: sim.qpos[0] > 0}, ValueError, "ended must give one row"),
+        ({"ended": lambda _, sim, k: sim.time}, ValueError, "ended must give booleans"),
+        ({"observe": lambda _, sim: {"q": sim.qpos}}, ValueError, r"\(2, size\), got dict"),
+        ({"observe": lambda _, sim: sim.opt}, AttributeError, "options are in self.model"),
+        ({"observe": lambda me, sim: me.data.qpos}, RuntimeError, "must not use self.data"),
+        ({"observe": lambda me, sim: me.get_task()}, RuntimeError, "Use their argument task"),
+        ({"observe": lambda _, sim: sim.qpos + len(sim.qpos)}, ValueError, "each row by itself"),
+        (
+            {"observe": lambda me, sim: sim.qpos * me.model.body_mass[1]},
+            ValueError,
+            "observe must not read of self.model what a task scales",
+        ),
+        ({"ended": lambda _, sim, k: np.copyto(k["until"], 0)}, ValueError, "read-only"),
+        ({"draw_start": lambda me, *_: me.init_qpos}, ValueError, "draw_start must return a qpos"),
+        ({"physics": lambda *_: None}, TypeError, "physics must return a dict"),
+        ({"physics": lambda *_: {"actuator_ctrlrange": 2}}, ValueError, "task must not scale"),
+        ({"fields": "xpos"}, TypeError, "fields must be a list"),
     ],
 )
 def test_a_faulty_definition_is_named_when_it_is_built(members, error, message):
@@ -151,7 +222,7 @@ def test_a_faulty_definition_is_named_when_it_is_built(members, error, message):
 
 def test_a_field_that_is_read_only_later_must_be_named():
     def observe(self, sim):
-        return sim.xpos[:, 1] if sim.time[0] > 0 else sim.qpos[:, :3]
+        return sim.xpos[:, 1] if sim.time[0] > 0.02 else sim.qpos[:, :3]
 
     for fields in ([], ["xpos"]):
         env = type("Late", (Swimmer,), {"observe": observe, "fields": fields})()

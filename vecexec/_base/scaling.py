@@ -11,6 +11,8 @@ import numpy as np
 
 # Collisions are found through bounding volumes, which follow from these.
 _GEOMETRY = ("geom_size", "geom_pos", "geom_quat", "body_ipos", "body_iquat")
+_FIXED = ("opt.timestep", "actuator_ctrlrange")  # for a robot, whose steps and spaces follow
+_POSITIVE = ("body_mass", "body_inertia")
 _BALL = '<mujoco><worldbody><body><freejoint/><geom size="1"/></body></worldbody></mujoco>'
 
 
@@ -68,4 +70,9 @@ def scaled(nominal: Any, factors: Mapping[str, Any], others: Iterable[str]) -> d
         fields = {name: getattr(*split(nominal, name)) for name in (*factors, *others)}
     except AttributeError as error:
         raise ValueError(f"task must name fields of the model, but {error}") from None
+    for name, factor in factors.items():
+        if np.asarray(fields[name]).dtype.kind != "f" or name in _FIXED:
+            raise ValueError(f"task must not scale {name}, which must be the same in all tasks.")
+        if name in _POSITIVE and not (times(name, np.ones_like(fields[name]), factor) > 0).all():
+            raise ValueError(f"the factor for {name!r} must be positive, got {factor}.")
     return {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}

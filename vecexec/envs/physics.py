@@ -25,12 +25,15 @@ def check_batch() -> None:
     if importlib.util.find_spec("mujoco.batch") is None:
         raise ImportError(
             f"The batched robots need MuJoCo {_BATCH_VERSION} or later, got {mujoco.__version__}. "
-            "Upgrade it, or pass the env's id for single envs."
+            "Upgrade it, or use single envs: the id in place of batched(id), and "
+            'vectorization_mode="sync" for make_vec.'
         )
 
 
 class Physics(abc.ABC):
     """`rows` are ascending indices of simulations."""
+
+    model: Any
 
     @abc.abstractmethod
     def field(self, name: str) -> Array:
@@ -62,7 +65,7 @@ class One(Physics):
         self.model = model
         self.data = mujoco.MjData(model)
         self._nominal = copy.copy(model)
-        self._scaled: set[str] = set()
+        self._values: dict[str, Any] = {}  # of the fields that tasks have scaled
         self._scratch: Any = None
         self._views: dict[str, Array] = {}
         self._warnings = self.data.warning.number[_BAD]
@@ -93,9 +96,14 @@ class One(Physics):
             return np.array([True])
         return np.array([any(self._warnings.tolist())])
 
+    def is_edited(self) -> bool:
+        """Whether someone has written to a field that tasks scale, since the last one did."""
+        now = scaling.scaled(self.model, {}, self._values)
+        return any(not np.array_equal(now[name], self._values[name]) for name in now)
+
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        values = scaling.scaled(self._nominal, factors[0], self._scaled)
-        self._scaled.update(values)
+        values = scaling.scaled(self._nominal, factors[0], self._values)
+        self._values = values
         if values:
             scaling.assign(self.model, values)
             # On the live data it would overwrite qpos.
@@ -110,7 +118,7 @@ class Many(Physics):
         check_batch()
         from mujoco import batch
 
-        self._model = model
+        self.model = model
         self._batch = batch.Batch(model, size, threads)
         self._error = batch.SimulationError
         self._scaled: set[str] = set()
@@ -130,7 +138,7 @@ class Many(Physics):
     def model_field(self, name: str) -> Array:
         values: Array | None = self._batch.expanded(name)
         if values is None:
-            shared = getattr(self._model, name)
+            shared = getattr(self.model, name)
             return np.broadcast_to(shared, (self._batch.nsim, *shared.shape))
         return values
 
@@ -159,7 +167,7 @@ class Many(Physics):
         names = self._scaled.union(*factors)
         if not names:
             return
-        values = [scaling.scaled(self._model, each, names) for each in factors]
+        values = [scaling.scaled(self.model, each, names) for each in factors]
         arrays = {name: self._batch.expand(name) for name in names}  # which may refuse one
         self._scaled = names
         for name, array in arrays.items():

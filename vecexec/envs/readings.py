@@ -11,34 +11,46 @@ import mujoco
 import numpy as np
 
 from vecexec._base.trees import Array
-from vecexec.envs.physics import Physics
+from vecexec.envs.physics import One, Physics
 
 # A step computes these only if the model has a sensor that needs them. They are then of the start
 # of its last substep, in both twins.
 _FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
 _MOMENTA = {"subtree_linvel", "subtree_angmom"}
+_OURS = "vecexec_"
 # No step computes these, or their size changes from step to step.
 _UNUSABLE = ("qfrc_inverse", "energy", "contact", "efc_", "island_")
 
 
 def load_model(xml: str | os.PathLike[str], fields: Sequence[str]) -> Any:
-    """With the sensors that `fields` need. They change no motion."""
+    """With the sensors that `fields` need. They change no motion, and no index."""
     stock = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets", xml)
     path = os.path.expanduser(xml)
     if not os.path.isfile(path) and not os.path.isfile(stock):
         raise FileNotFoundError(f"xml must be an MJCF file or one of Gymnasium's, got {xml!r}.")
     is_name = isinstance(xml, str) and not os.path.dirname(xml) and os.path.isfile(stock)
     spec = mujoco.MjSpec.from_file(stock if is_name else path)
-    body = spec.worldbody.first_body()
-    if not _FORCES.isdisjoint(fields):
-        site = body.add_site(name="vecexec_forces", group=5)
-        kind, where = mujoco.mjtSensor.mjSENS_ACCELEROMETER, mujoco.mjtObj.mjOBJ_SITE
-        spec.add_sensor(type=kind, objtype=where, objname=site.name)
-    if not _MOMENTA.isdisjoint(fields):
-        body.name = body.name or "vecexec_momenta"
-        kind, where = mujoco.mjtSensor.mjSENS_SUBTREELINVEL, mujoco.mjtObj.mjOBJ_BODY
-        spec.add_sensor(type=kind, objtype=where, objname=body.name)
+    body, kinds = spec.worldbody.first_body(), mujoco.mjtSensor
+    for needed, kind in (
+        (_FORCES, kinds.mjSENS_FRAMELINACC),
+        (_MOMENTA, kinds.mjSENS_SUBTREELINVEL),
+    ):
+        if not needed.isdisjoint(fields):
+            body.name = body.name or _OURS
+            where = {"objtype": mujoco.mjtObj.mjOBJ_BODY, "objname": body.name}
+            spec.add_sensor(name=f"{_OURS}{int(kind)}", type=kind, **where)
     return spec.compile()
+
+
+def own_sensor_data(model: Any) -> int:
+    """How much of `sensordata` is of the user's sensors, which come first."""
+    ours = [i for i in range(model.nsensor) if model.sensor(i).name.startswith(_OURS)]
+    return int(model.sensor_adr[ours[0]] if ours else model.nsensordata)
+
+
+def read_only(view: Array) -> Array:
+    view.flags.writeable = False
+    return view
 
 
 def _is_of_data(name: str) -> bool:
@@ -71,29 +83,38 @@ class Reading:
             )
         else:
             array = self._physics.model_field(name)
-        rows: Array = array[self._which]
-        rows.flags.writeable = False
+        if name == "sensordata":
+            array = array[:, : own_sensor_data(self._physics.model)]
+        rows = read_only(array[self._which])
         if array.ndim > 1:  # a single simulation's time and counts are copies
             vars(self)[name] = rows
         return rows
 
 
 class Recorder:
-    """A `Reading` of two equal rows, which notes the `names` of `MjData` that are read."""
+    """Stands in for a `Reading` while a robot is built, and notes which `names` are read.
 
-    def __init__(self, physics: Physics) -> None:
-        self._physics = physics
+    It has the `rows` of two simulations that differ a little, and never change.
+    """
+
+    def __init__(self, physics: One) -> None:
+        self.rows = slice(None)
         self.names: list[str] = []
+        self._physics = physics
+        self._arrays: dict[str, Array] = {}
 
     def __getattr__(self, name: str) -> Array:
-        source = mujoco.MjData if _is_of_data(name) else mujoco.MjModel
-        if name.startswith(_UNUSABLE) or not isinstance(getattr(source, name, None), property):
-            raise AttributeError(
-                f"sim has the arrays of MjModel, and those of MjData that a step computes and "
-                f"whose size is fixed, got {name!r}."
+        if name not in self._arrays:
+            owner = self._physics.data if _is_of_data(name) else self._physics.model
+            value = None if name.startswith(_UNUSABLE) else getattr(owner, name, None)
+            if not isinstance(value, np.ndarray) and not (_is_of_data(name) and np.isscalar(value)):
+                raise AttributeError(
+                    f"sim has the arrays of MjModel, and those of MjData that a step computes and "
+                    f"whose size is fixed, got {name!r}. Sizes and options are in self.model."
+                )
+            first = np.asarray(value)
+            self._arrays[name] = np.stack(
+                [first, first + 0.01 if first.dtype.kind == "f" else first]
             )
-        if source is mujoco.MjModel:
-            return np.repeat(self._physics.model_field(name), 2, 0)
-        if name not in self.names:
-            self.names.append(name)
-        return np.repeat(self._physics.field(name), 2, 0)
+            self.names += [name] if _is_of_data(name) else []
+        return read_only(self._arrays[name][self.rows])

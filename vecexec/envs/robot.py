@@ -18,7 +18,8 @@ from vecexec._base.trees import Array
 from vecexec._engine.hooks import INIT_STATE
 from vecexec.envs import catalog, physics
 from vecexec.envs.family import quiet_mujoco
-from vecexec.envs.readings import Reading, Recorder, load_model
+from vecexec.envs.readings import Reading, load_model, read_only
+from vecexec.envs.try_out import try_out, with_infos
 from vecexec.envs.twins import Results, Twin, plain
 
 _FIRST = np.array([0])
@@ -47,7 +48,9 @@ class Robot(Twin, EzPickle):
         reset_noise: for the default `draw_start`.
         fields: names of `MjData` arrays that the methods read only now and then. Those that they
             read at every step are found without this.
-        model, data: MuJoCo's objects of the single env.
+        model: MuJoCo's. The methods may read of it what no task scales.
+        data: MuJoCo's, of the single env, for hooks and not for the methods.
+        init_qpos: the model's `qpos0`, before any task.
         dt: the seconds of one step.
     """
 
@@ -76,20 +79,28 @@ class Robot(Twin, EzPickle):
         self._view = checks.integer("width", width), checks.integer("height", height)
         self._renderer: Any = None
         checks.integer("frame_skip", self.frame_skip)
+        self._is_single = False
         self._load(())
         limited = self.model.actuator_ctrllimited.astype(bool)[:, None]
         self._low, self._high = np.where(
             limited, self.model.actuator_ctrlrange, [-np.inf, np.inf]
         ).T
         self.action_space = spaces.Box(self._low.astype("f"), self._high.astype("f"))
-        self._try_out()
+        found = try_out(self, self._single)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (found.observations,), np.float64)
+        self._fields, self._fields_before = found.fields, found.fields_before
+        if Reading.needs_sensors(self._fields):
+            self._load(sorted(self._fields))
         self.metadata = {**self.metadata, "render_fps": round(1 / self.dt)}
         super().__init__(render_mode)
 
     # What a subclass writes
 
     def draw_task(self, rng: np.random.Generator) -> Any:
-        """One task: a dict of numbers and arrays, whose keys and shapes never change."""
+        """One task: a dict of numbers and arrays, whose keys and shapes never change.
+
+        The other methods get its entries as floats.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define draw_task(rng).")
 
     def observe(self, sim: Any) -> Array:
@@ -114,11 +125,14 @@ class Robot(Twin, EzPickle):
         """Factors for one task's model, as `vecexec.tasks.scale_mujoco` takes them."""
         return {}
 
-    def draw_start(self, rng: np.random.Generator) -> tuple[Array, Array]:
-        """One episode's first `qpos` and `qvel`."""
-        model, noise = self.model, self.reset_noise
-        qpos = model.qpos0 + rng.uniform(-noise, noise, model.nq)
-        return qpos, rng.uniform(-noise, noise, model.nv)
+    def draw_start(self, rng: np.random.Generator, task: Any) -> tuple[Array, Array]:
+        """One episode's first `qpos` and `qvel`, under one task."""
+        noise = self.reset_noise
+        qpos = self.init_qpos + rng.uniform(-noise, noise, self.model.nq)
+        return qpos, rng.uniform(-noise, noise, self.model.nv)
+
+    def prepare(self, model: Any) -> None:
+        """Look up indices in the model, or edit it, before any of the methods above is called."""
 
     @classmethod
     def register(cls, env_id: str, max_episode_steps: int | None = 200, **kwargs: Any) -> None:
@@ -136,43 +150,41 @@ class Robot(Twin, EzPickle):
             self.model = load_model(self.xml, fields)
         if self._timestep is not None:
             self.model.opt.timestep = self._timestep
+        self.prepare(self.model)
         self.dt = self.model.opt.timestep * self.frame_skip
-        self._physics: physics.Physics = physics.One(self.model)
-        self.data = self._physics.data
+        self.init_qpos = self.model.qpos0.copy()
+        self._single = physics.One(self.model)
+        self._physics: physics.Physics = self._single
 
-    def _try_out(self) -> None:
-        """Run the subclass's methods on two rows, to learn what they read and return."""
-        self._physics.forward(_FIRST)
-        sim, before = Recorder(self._physics), Recorder(self._physics)
-        task = self.draw_task(np.random.default_rng(0))
-        entries = task.items() if isinstance(task, Mapping) else ()
-        tasks = {name: np.array([value] * 2, float) for name, value in entries}
-        if not isinstance(task, Mapping):
-            raise TypeError(f"draw_task must return a dict, got {checks.shown(task)}.")
-        with np.errstate(all="ignore"):
-            observations = self.observe(sim)
-            rewards, infos = _with_infos(
-                self.reward(sim, before, np.zeros((2, self.model.nu)), tasks)
+    def _check_is_single(self, what: str, instead: str) -> None:
+        if not self._is_single:
+            raise RuntimeError(
+                f"A robot's methods must not use {what}, as in the batched twin they serve many "
+                f"simulations. Use their argument {instead}."
             )
-            ended = self.ended(sim, tasks)
-        size = np.shape(observations)[-1:]
-        _check_shape("observe", observations, (2, *size))
-        _check_shape("reward", rewards, (2,))
-        _check_shape("ended", np.zeros(2) if ended is False else ended, (2,))
-        for name, values in infos.items():
-            _check_shape(f"the info {name!r} of reward", values, (2, *np.shape(values)[1:]))
-        self.observation_space = spaces.Box(-np.inf, np.inf, size, np.float64)
-        self._fields = {*sim.names, *before.names, *self.fields}
-        self._fields_before = [*before.names, *self.fields]
-        if Reading.needs_sensors(self._fields):
-            self._load(sorted(self._fields))
+
+    @property
+    def data(self) -> Any:
+        self._check_is_single("self.data", "sim")
+        return self._single.data
+
+    def get_task(self) -> Any:
+        self._check_is_single("self.get_task()", "task")
+        return super().get_task()
 
     def _widen(self, size: int, threads: int | None) -> None:
         super()._widen(size, threads)
+        self._is_single = threads is None
         if threads is not None:
+            if self._single.is_edited():
+                raise ValueError(
+                    f"{type(self).__name__} must edit its model in prepare(model), and not later, "
+                    "as tasks scale from the values that it had then."
+                )
             self._physics.scale(_FIRST, [{}])
             self._physics = physics.Many(self.model, size, threads, sorted(self._fields))
         self._size = size
+        self._task_views = {name: read_only(column[:]) for name, column in self._columns.items()}
         self._rngs: dict[int, np.random.Generator] = {}
         self._last = _Last(
             np.zeros((size, *(self.observation_space.shape or ()))),
@@ -185,8 +197,6 @@ class Robot(Twin, EzPickle):
         self._scale(rows, [self.physics(task) for task in tasks])
 
     def _scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        if any("opt.timestep" in each for each in factors):
-            raise ValueError("task must not scale opt.timestep. Pass timestep= to the env.")
         self._physics.scale(rows, factors)
         self._whole = self._readings(slice(None))  # the model may have arrays per row now
 
@@ -201,7 +211,8 @@ class Robot(Twin, EzPickle):
         return self._start(rows, rngs)
 
     def _start(self, rows: Array, rngs: Sequence[np.random.Generator]) -> Array:
-        positions, velocities = zip(*map(self.draw_start, rngs))
+        tasks = [{name: column[row] for name, column in self._task_views.items()} for row in rows]
+        positions, velocities = zip(*map(self.draw_start, rngs, tasks))
         self._physics.clear(rows)
         self._physics.field("qpos")[rows] = positions
         self._physics.field("qvel")[rows] = velocities
@@ -219,7 +230,7 @@ class Robot(Twin, EzPickle):
 
     def _readings(self, which: Any) -> tuple[Reading, Reading, dict[str, Array]]:
         """`sim`, `before` and `task`. Those of all rows are views, and serve step after step."""
-        task = {name: column[which] for name, column in self._columns.items()}
+        task = {name: read_only(column[which]) for name, column in self._columns.items()}
         before = Reading(self._physics, which, self._last.fields)
         return Reading(self._physics, which, self._fields), before, task
 
@@ -240,7 +251,7 @@ class Robot(Twin, EzPickle):
 
         sim, before, task = self._whole if len(rows) == self._size else self._readings(rows)
         observations = np.asarray(self.observe(sim), np.float64)
-        rewards, infos = _with_infos(self.reward(sim, before, actions, task))
+        rewards, infos = with_infos(self.reward(sim, before, actions, task))
         terminated = np.zeros(len(rows), bool) | self.ended(sim, task)
         # MuJoCo looks at a state only at the start of the next step.
         if not (_is_sound(observations) and _is_sound(rewards)):
@@ -328,10 +339,6 @@ class Robot(Twin, EzPickle):
         self.set_task(state["task"])
 
 
-def _with_infos(result: Any) -> tuple[Any, Mapping[str, Any]]:
-    return result if isinstance(result, tuple) else (result, {})
-
-
 def _is_sound(values: Array) -> bool:
     """Not through `np.dot`, which would set BLAS's threads spinning on the cores that we need."""
     return bool(np.maximum.reduce(abs(values), None, initial=0) < _HUGE)
@@ -352,11 +359,3 @@ def _without(values: Array, rows: Array) -> Array:
     values = np.array(values)
     values[rows] = 0
     return values
-
-
-def _check_shape(what: str, values: Any, expected: tuple[int, ...]) -> None:
-    if np.shape(values) != expected:
-        raise ValueError(
-            f"{what} must give one row for each simulation. For 2 of them it must have shape "
-            f"{expected}, got {np.shape(values)}."
-        )

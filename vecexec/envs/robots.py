@@ -36,9 +36,9 @@ def _summed(terms: dict[str, Any], **infos: Array) -> tuple[Array, dict[str, Arr
 
 
 class _NormalStart(Robot):
-    def draw_start(self, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw_start(self, rng: np.random.Generator, task: Any) -> tuple[Array, Array]:
         model, noise = self.model, self.reset_noise
-        qpos = model.qpos0 + rng.uniform(-noise, noise, model.nq)
+        qpos = self.init_qpos + rng.uniform(-noise, noise, model.nq)
         return qpos, noise * rng.standard_normal(model.nv)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from vecexec._base import checks, machine
 from vecexec._base.trees import Array
+from vecexec._engine.batched_env import PerRow
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._engine.source import Abilities, ForeignBatched
 from vecexec.envs.family import TaskFamily
@@ -161,8 +162,7 @@ class BatchedTwin:
             self._task[row] = task
 
     def get_task(self) -> list[Any]:
-        """Of each row."""
-        return copy.deepcopy(self._task)
+        return PerRow(copy.deepcopy(self._task))
 
     def get_states(self, rows: Array) -> Array:
         return self.definition._get_states(rows)
