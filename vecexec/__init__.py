@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vecexec._workers.process import ProcessPool
     from vecexec._workers.ray import RayPool
     from vecexec.adapters.batched import BatchedEnvPool, BatchedGymnasium
+    from vecexec.collector import Collector
     from vecexec.errors import (
         EnvError,
         PolicyError,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         WorkerTimeout,
     )
     from vecexec.executor import Executor
+    from vecexec.normalizer import Normalizer, RewardScaler
     from vecexec.paths import Paths
     from vecexec.ports.garage import MetaEvaluator
     from vecexec.ports.promp import (
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     )
     from vecexec.ports.rlstructures import Batcher
     from vecexec.protocols import BatchedEnv
+    from vecexec.rollout import Rollout
     from vecexec.sampler import Sampler
 
 __all__ = [
@@ -50,6 +53,7 @@ __all__ = [
     "BatchedEnvPool",
     "BatchedGymnasium",
     "Batcher",
+    "Collector",
     "Context",
     "EnvError",
     "Executor",
@@ -57,12 +61,15 @@ __all__ = [
     "MetaIterativeEnvExecutor",
     "MetaParallelEnvExecutor",
     "MetaSampler",
+    "Normalizer",
     "ParallelRolloutSampler",
     "ParameterExplorationSampler",
     "Paths",
     "PolicyError",
     "ProcessPool",
     "RayPool",
+    "RewardScaler",
+    "Rollout",
     "Sampler",
     "StateError",
     "VecExecError",
@@ -85,6 +92,9 @@ _HOMES = {
     "ports.promp": "MetaIterativeEnvExecutor MetaParallelEnvExecutor MetaSampler",
     "_engine.source": "Batched",
     "errors": "EnvError PolicyError StateError VecExecError WorkerDied WorkerTimeout",
+    "collector": "Collector",
+    "rollout": "Rollout",
+    "normalizer": "Normalizer RewardScaler",
     "executor": "Executor",
     "paths": "Paths",
     "protocols": "BatchedEnv",

@@ -13,6 +13,7 @@ from vecexec._sampling.context import Policy
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, actors, freeze_options
 from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._sampling.schedule import Schedule
 from vecexec._workers.pool import Workers
 from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
@@ -24,6 +25,13 @@ def _labels(task_ids: Any, count: int) -> Array:
     return np.array(labels) if alike else trees.objects(labels)
 
 
+def _counts(name: str, value: Any, tasks: int) -> Any:
+    if np.ndim(value) == 0:
+        return checks.optional_integer(name, value)
+    given = checks.sequence(name, value, tasks, "task")
+    return [checks.integer(f"each of {name}", each) for each in given]
+
+
 class Sampler(RunnerSampler):
     """Collects whole episodes under `policy(obs, ctx)`.
 
@@ -33,6 +41,11 @@ class Sampler(RunnerSampler):
         num_envs: how many episodes run at once.
         policy_in: "caller" suits a model on a GPU. "workers" saves a round trip per step.
         get_state: `hook(env) -> array`, recorded before each step as `paths.states`.
+        schedule: with "alternate", the policy works on half of the envs while the others step.
+            With "first_ready", it gets whichever have finished. Both need the policy in the caller
+            and the envs in workers to gain anything.
+        fixed_batch: every call of the policy in one process has the same number of rows, as
+            `jax.jit` wants it. `ctx.active` marks the real ones.
 
     The other arguments are those of `Executor`.
     """
@@ -51,6 +64,8 @@ class Sampler(RunnerSampler):
         restarts: int = 0,
         policy_in: Literal["caller", "workers"] = "caller",
         get_state: GetState | None = None,
+        schedule: Schedule = "lockstep",
+        fixed_batch: bool = False,
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
@@ -65,15 +80,17 @@ class Sampler(RunnerSampler):
             restarts=restarts,
             policy_in=policy_in,
             get_state=get_state,
+            schedule=schedule,
+            fixed_batch=fixed_batch,
         )
         super().__init__(self._runner)
 
     def sample(
         self,
-        episodes: int | None = None,
+        episodes: int | Sequence[int] | Array | None = None,
         *,
         min_steps: int | None = None,
-        trials: int | None = None,
+        trials: int | Sequence[int] | Array | None = None,
         trial_length: int = 1,
         tasks: Sequence[Any] | Array | None = None,
         task_ids: Sequence[Any] | Array | None = None,
@@ -87,9 +104,9 @@ class Sampler(RunnerSampler):
         """Return paths ordered by task, then by episode.
 
         Args:
-            episodes: this many per task.
+            episodes: this many per task, or a number for each task.
             min_steps: whole episodes, or trials, until each task has this many steps.
-            trials: this many per task, each `trial_length` episodes in a row in one env.
+            trials: likewise, each `trial_length` episodes in a row in one env.
             tasks: any number of them. None: the env as it was built.
             task_ids: the tasks' labels in the paths.
             params: handed to the policy as `ctx.params`, as `eval` is as `ctx.eval`.
@@ -97,8 +114,8 @@ class Sampler(RunnerSampler):
             seed: a fixed set of episodes. The call then neither reads nor advances `calls`.
             common_noise: every task gets the same seeds.
         """
-        episodes = checks.optional_integer("episodes", episodes)
-        trials = checks.optional_integer("trials", trials)
+        count = 1 if tasks is None else len(checks.sequence("tasks", tasks))
+        episodes, trials = _counts("episodes", episodes, count), _counts("trials", trials, count)
         min_steps = checks.optional_integer("min_steps", min_steps)
         trial_length = checks.integer("trial_length", trial_length)
         if not (episodes or trials or min_steps):
@@ -108,6 +125,7 @@ class Sampler(RunnerSampler):
         plan = Plan(actors=actors((self.policy, params)), trial_length=trial_length, eval=eval)
         plan = plan.with_tasks(tasks)
         labels = None if task_ids is None else _labels(task_ids, plan.num_tasks)
+        plan = plan.but(labels=labels)
         if common_noise:
             plan = plan.but(noise_ids=[0] * plan.num_tasks)
         demand = Demand(episodes or trials or 1, min_steps or 0)

@@ -104,6 +104,23 @@ def options(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dict or None, got {shown(value)}.")
 
 
+def checkpoint(state: Any, kind: str, version: int) -> None:
+    """That `state` is of this `kind`, and of this `version` or an earlier one."""
+    if not isinstance(state, Mapping) or state.get("format") != kind:
+        raise ValueError(f"state must come from state_dict() of a {kind}, got {shown(state)}.")
+    if integer("state['version']", state.get("version")) > version:
+        raise ValueError(
+            f"state has format version {state['version']}, which is newer than this "
+            f"release's {version}. Upgrade vecexec."
+        )
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {shown(value)}.")
+    return bool(value)
+
+
 def fits(what: str, size: int) -> None:
     """Refuse a request that takes at least `size` bytes, if the machine has fewer."""
     if size > _os.memory():

@@ -37,6 +37,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return generators.process_wide, (name,)
         if type(value) is functools.cached_property:  # before Python 3.12, it holds a lock
             return type(value), (value.func,), {"attrname": value.attrname}
+        if type(value).__name__ == "PjitFunction" and type(self) is Pickler:
+            return _jitted, (_OfJitted.dumps(value),)
         if str(type(value).__module__).startswith("multiprocessing."):
             return _os.reduce_for_worker(value)
         reduced = super().reducer_override(value)
@@ -60,6 +62,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file = io.BytesIO()
         cls(file).dump(value)
         return file.getvalue()
+
+
+class _OfJitted(Pickler):
+    """Pickles a function under `jax.jit` in the usual way."""
+
+
+@functools.lru_cache(16)
+def _jitted(data: bytes) -> Any:
+    """JAX keeps compiled code with the object, so a policy that is sent again gets the same one."""
+    return pickle.loads(data)
 
 
 def _is_plain(value: object) -> bool:

@@ -18,6 +18,8 @@ def to_torch(padded: dict[str, Any], device: Any, dtype: Any) -> dict[str, Any]:
     import torch
 
     def convert(array: Array) -> Any:
+        if isinstance(array, torch.Tensor):
+            return array.to(device)
         if array.dtype.hasobject:
             return array
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None

@@ -45,6 +45,9 @@ class ArrayLog:
         self._pending, self._pending_size = [], 0
         return self._table
 
+    def size(self) -> int:
+        return self._table.size_in_bytes() + self._pending_size
+
     def extend(self, other: ArrayLog) -> None:
         self.table().extend(other.table())
 
@@ -81,6 +84,9 @@ class InfoLog:
             self._table.extend(concatenate(self._pending).table())
             self._pending, self._pending_size = [], 0
         return self._table
+
+    def size(self) -> int:
+        return self._table.size_in_bytes() + self._pending_size
 
     def extend(self, other: InfoLog) -> None:
         self.table().extend(other.table())

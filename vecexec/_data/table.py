@@ -7,6 +7,7 @@ does not depend on how rows were split over workers, nor on rows that were dropp
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress
 from operator import countOf, itemgetter
@@ -204,6 +205,13 @@ class Table:
                 data = array.data if array.flags.c_contiguous else array.tobytes()
                 self._grow(((name,), array.dtype.str, array.shape[1:]), mask, data)
         self.size += size
+
+    def size_in_bytes(self) -> int:
+        """Roughly: all objects of a column count as its last one does."""
+        return sum(
+            len(data) * (sys.getsizeof(data[-1]) if key[1] == OBJECT and data else 1)
+            for key, (_, data) in self.columns.items()
+        )
 
     def _mask(self, present: bytearray) -> Array:
         return np.frombuffer(present.ljust(self.size, b"\0"), bool)

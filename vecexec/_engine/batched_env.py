@@ -37,6 +37,10 @@ def _infos(infos: Any, size: int) -> Infos:
     return info_tools.of_batch(infos, size)
 
 
+class PerRow(list[Any]):
+    """An answer to `call` that has an entry for each row, and is not for all of them."""
+
+
 class BatchedRows(Envs):
     def build(self, key: int) -> Description:
         size = len(self.share)
@@ -71,7 +75,8 @@ class BatchedRows(Envs):
         return Edited([], {}, {})
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
-        return super().apply([0], doing, request) * len(rows)
+        (found,) = super().apply([0], doing, request)
+        return [found[row] for row in rows] if type(found) is PerRow else [found] * len(rows)
 
     def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
         index = np.array(rows)

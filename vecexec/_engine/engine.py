@@ -129,18 +129,19 @@ class Engine:
         if self._stopwatch is not None:
             self._stopwatch.pause()
 
-    def receive(self, min_rows: int | None = None) -> Step:
+    def receive(self, min_rows: int | None = None, oldest: bool = False) -> Step:
         """Wait for all steps in flight, or until `min_rows` envs are done, and take all that are.
 
+        With `oldest`, wait for the envs of the first `send` alone.
         Envs in the caller step in here.
         """
         if self._stopwatch is not None:
             self._stopwatch.start()
         self.roster.interrupted = True
-        if min_rows is None and len(self.roster.flights) == 1:
+        if oldest or (min_rows is None and len(self.roster.flights) == 1):
             flight = self.roster.flights[0]
             step = flight.land(self.supervisor)
-            self.roster.flights.clear()
+            del self.roster.flights[0]
         else:
             flight, answers, self.roster.flights = land_some(
                 self.roster.flights, self.supervisor, min_rows
@@ -294,6 +295,9 @@ class Engine:
 
     def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.apply(rows, name, gym_compat.call, name, args, kwargs)
+
+    def sample_tasks(self, *args: Any) -> Any:
+        return self.call([0], "sample_tasks", *args)[0]
 
     def _note_spaces(self, member: Member, spaces: dict[int, Spaces]) -> None:
         if spaces:

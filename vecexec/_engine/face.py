@@ -91,7 +91,7 @@ class BaseExecutor:
 
     def sample_tasks(self, n: int) -> Any:
         """Ask the first env for `n` tasks."""
-        return self._engine.call([0], "sample_tasks", checks.integer("n", n))[0]
+        return self._engine.sample_tasks(checks.integer("n", n))
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""

@@ -26,6 +26,10 @@ class Changes(NamedTuple):
 class Background(DistributedLoop):
     """Env `i` runs the episodes of task `i`. A new worker replays those under way."""
 
+    @property
+    def keeps_calls(self) -> bool:  # type: ignore[override]
+        return bool(getattr(self, "_calls", ()))
+
     def open(self, plan: Plan, options: list[bytes | None], steps: int, episodes: int) -> None:
         """Start `episodes` episodes in each env, to be collected in slices of `steps`."""
         self.plan = None

@@ -6,14 +6,13 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from vecexec._base import seeding, trees
 from vecexec._base.trees import Array
-from vecexec._data.infos import arrange, as_table
 from vecexec._engine.hooks import STATE
 from vecexec._sampling.episodes import Episodes
 
@@ -28,14 +27,29 @@ class Act:
 
 
 class Rows:
-    """The episodes that one policy call serves, for as long as none of them ends."""
+    """The episodes that one policy call serves, for as long as none of them ends.
 
-    def __init__(self, episodes: Episodes, slots: Array, actor: int, state: Any) -> None:
+    Attributes:
+        positions: of `slots` among all that act in this step.
+        count: of the real rows. With a fixed batch, the last of them is repeated after that.
+    """
+
+    def __init__(
+        self, slots: Array, positions: Array, tasks: Array, actor: int, state: Any
+    ) -> None:
         self.slots = slots
-        self.positions = episodes.running.searchsorted(slots)
-        self.tasks = episodes.task[slots]
+        self.positions = positions
+        self.tasks = tasks
         self.actor = actor
         self.state = state
+        self.count = len(slots)
+
+    def padded(self, size: int) -> Rows:
+        index = np.minimum(np.arange(size), self.count - 1)
+        facts = trees.take((self.slots, self.positions, self.tasks), index)
+        rows = Rows(facts[0], facts[1], facts[2], self.actor, trees.take(self.state, index))
+        rows.count = self.count
+        return rows
 
     @functools.cached_property
     def groups(self) -> tuple[tuple[int, slice], ...]:
@@ -43,6 +57,34 @@ class Rows:
         cuts = [0, *((tasks[1:] != tasks[:-1]).nonzero()[0] + 1).tolist(), len(tasks)]
         spans = itertools.starmap(slice, itertools.pairwise(cuts))
         return tuple(zip(tasks[cuts[:-1]].tolist(), spans))
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(self.tasks, self.count)
+
+
+class Blocks:
+    """The rows of a call as one block for each of `tasks`, all of the same width.
+
+    A task with fewer rows repeats its last. Arrays may be NumPy's, torch's or JAX's.
+    """
+
+    def __init__(self, row_tasks: Array, count: int) -> None:
+        self.tasks, starts, sizes = np.unique(
+            row_tasks[:count], return_index=True, return_counts=True
+        )
+        self._index = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+        rows = np.minimum(np.arange(len(row_tasks)), count - 1)
+        blocks = self.tasks.searchsorted(row_tasks)
+        self._places = blocks, rows - starts[blocks]
+
+    def stack(self, rows: Any) -> Any:
+        """From (rows, ...) to (tasks, width, ...), also within dicts and tuples."""
+        return trees.take(rows, self._index)
+
+    def unstack(self, blocks: Any) -> Any:
+        """The reverse."""
+        return trees.take(blocks, self._places)
 
 
 def _shape(shape: tuple[Any, ...]) -> tuple[int, ...]:
@@ -55,9 +97,10 @@ class Context:
     Everything is computed when it is read, so read it during the call.
     """
 
-    __slots__ = ("_draws", "_episodes", "_rows", "params", "state")
+    __slots__ = ("_draws", "_episodes", "_rows", "_seen", "params", "state")
 
-    def __init__(self, episodes: Episodes, rows: Rows, params: Any) -> None:
+    def __init__(self, episodes: Episodes, rows: Rows, seen: list[Array], params: Any) -> None:
+        self._seen = seen  # the observations of all that act in this step
         self._episodes = episodes
         self._rows = rows
         self._draws = 0
@@ -70,7 +113,23 @@ class Context:
         return self._rows.tasks.copy()
 
     @property
-    def tasks(self) -> Sequence[Any]:
+    def task_id(self) -> Array:
+        """Each row's label from `task_ids`, or else its `task`."""
+        labels = self._episodes.plan.labels
+        return self.task if labels is None else labels[self._rows.tasks]
+
+    @property
+    def active(self) -> Array:
+        """False in the rows that only fill a fixed batch."""
+        return np.arange(len(self._rows.slots)) < self._rows.count
+
+    @property
+    def blocks(self) -> Blocks:
+        """For running weights per task in one call."""
+        return self._rows.blocks
+
+    @property
+    def tasks(self) -> Any:
         plan = self._episodes.plan
         return [None] * plan.num_tasks if plan.tasks is None else plan.tasks.objects
 
@@ -115,32 +174,27 @@ class Context:
     @property
     def info(self) -> dict[str, Any]:
         """Of the last reset or step."""
-        pieces = [(slots, as_table(infos, len(slots))) for slots, infos in self._episodes.infos]
-        info = arrange(pieces, self._rows.slots).build()
+        info = self._episodes.infos_of(self._rows.slots).build()
         info = trees.apply(lambda column: trees.unshared([column])[0], info)
         return {key: value for key, value in info.items() if key not in (STATE, f"_{STATE}")}
 
-    def _fill(self, zeros: Array, values: Array) -> Array:
-        assert self._episodes.last_step is not None
-        running = ~self._episodes.fresh(self._rows.slots)
-        zeros[running] = values[
-            np.searchsorted(self._episodes.last_step[0], self._rows.slots[running])
-        ]
-        return zeros
+    def _previous(self, values: Array) -> Array:
+        slots = self._rows.slots
+        found = values.take(slots, 0)
+        found[self._episodes.fresh(slots)] = None if values.dtype.hasobject else 0
+        return found
 
     @property
     def prev_action(self) -> Any:
         """In the action space's dtype. Zeros at the start of a trial, as are the next three."""
-        layout, last = self._episodes.engine.actions, self._episodes.last_step
+        layout = self._episodes.engine.actions
         if not layout.declared:
             raise AttributeError("ctx.prev_action needs an env that declares its action_space.")
-        zeros = layout.zeros(len(self._rows.slots))
-        return layout.batch(trees.unshared(map(self._fill, zeros, last[1])) if last else zeros)
+        return layout.batch(trees.unshared(map(self._previous, self._episodes.prev_actions)))
 
     @property
     def prev_reward(self) -> Array:
-        zeros, last = np.zeros(len(self._rows.slots)), self._episodes.last_step
-        return self._fill(zeros, last[2]) if last else zeros
+        return self._previous(self._episodes.prev_rewards)
 
     @property
     def prev_done(self) -> Array:
@@ -156,7 +210,7 @@ class Context:
         arrays = engine.observations.zeros(len(slots))
         for i, (leaf, array) in enumerate(zip(engine.observations.leaves, arrays)):
             if leaf.stacks:
-                seen = self._episodes.observations[i][self._rows.positions]
+                seen = self._seen[i][self._rows.positions]
                 array[...] = trees.objects(trees.apply(np.zeros_like, value) for value in seen)
             if later.any():
                 array[later] = self._episodes.finals[i][slots[later]]

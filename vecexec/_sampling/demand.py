@@ -25,10 +25,13 @@ class Demand:
     A unit is one trial of one task. With `pooled`, it is that many episodes of every task.
     """
 
-    units: int = 1
+    units: int | list[int] = 1  # for all tasks, or for each
     min_steps: int = 0
     pooled: int = 0
     options: Callable[[int, int], Any] | bytes | None = None  # pickled, or by task and episode
+
+    def _units(self, group: int) -> int:
+        return self.units[group] if isinstance(self.units, list) else self.units
 
     def _episodes_per_unit(self, plan: Plan) -> int:
         return self.pooled * plan.num_tasks or plan.trial_length
@@ -36,7 +39,8 @@ class Demand:
     def total(self, plan: Plan) -> tuple[int, int]:
         """The least episodes and steps that the call will return."""
         groups = 1 if self.pooled else plan.num_tasks
-        episodes = self.units * self._episodes_per_unit(plan) * groups
+        units = sum(self.units) if isinstance(self.units, list) else self.units * groups
+        episodes = units * self._episodes_per_unit(plan)
         return episodes, max(episodes, self.min_steps * groups)
 
     def check_size(self, plan: Plan, step_size: int) -> None:
@@ -58,8 +62,11 @@ class Demand:
     ) -> Iterator[list[Lane]]:
         """The lanes to run next, until `recording` has enough."""
         longest = math.inf if limit is None else limit * self._episodes_per_unit(plan)
-        first = range(max(self.units, math.ceil(self.min_steps / longest)))
-        needs = dict.fromkeys(range(1 if self.pooled else plan.num_tasks), (first, self.min_steps))
+        least = math.ceil(self.min_steps / longest)
+        needs = {
+            group: (range(max(self._units(group), least)), self.min_steps)
+            for group in range(1 if self.pooled else plan.num_tasks)
+        }
         while needs:
             yield self._lanes(plan, needs, slots)
             needs = {}
@@ -95,8 +102,8 @@ class Demand:
         if not self.min_steps:
             return index
         keep = np.zeros(len(index.ids), bool)
-        for span, units, steps in self._unit_steps(plan, index):
+        for group, (span, units, steps) in enumerate(self._unit_steps(plan, index)):
             enough = int(np.searchsorted(steps.cumsum(), self.min_steps)) + 1
-            keep[span] = units < max(enough, self.units)
+            keep[span] = units < max(enough, self._units(group))
         selected: Index = trees.take(index, keep)
         return selected

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable
+from typing import Any
 
 from vecexec._engine import global_rng
 from vecexec._engine.engine import Engine
@@ -73,6 +74,8 @@ class DistributedLoop:
     """Like a `Loop`, but whole episodes run where the envs are: each member is a `Loop`."""
 
     description: Description
+    keeps_calls = False  # whether calls stay open between the user's
+    make_member: Callable[..., Any] = staticmethod(_make_loop)
 
     def __init__(
         self, source: Source, root: int, workers: Workers, timeout: float | None, restarts: int
@@ -89,7 +92,7 @@ class DistributedLoop:
         supervisor, common = self.supervisor, (self.source, self._root)
         self.upkeep.prepare(members)
         supervisor.gather(
-            [m.create(_make_loop, (*common, m.share, self._generation)) for m in members]
+            [m.create(self.make_member, (*common, m.share, self._generation)) for m in members]
         )
         self._generation += 1
         if not hasattr(self, "description"):
@@ -99,8 +102,10 @@ class DistributedLoop:
         if self.plan is not None:
             supervisor.broadcast(members, "start", self.plan)
 
-    def describe(self) -> Description:
-        return self.description
+    def sample_tasks(self, *args: Any) -> Any:
+        self.supervisor.begin(keep_calls=self.keeps_calls)
+        first = self.supervisor.members[0]
+        return self.supervisor.call_each("sample_tasks", {first: args})[0]
 
     def start(self, plan: Plan) -> None:
         self.plan = None

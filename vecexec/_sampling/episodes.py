@@ -9,11 +9,14 @@ import numpy as np
 
 from vecexec._base import seeding
 from vecexec._base.trees import Array
-from vecexec._data.infos import Infos
+from vecexec._data.infos import Infos, arrange, as_table
+from vecexec._data.table import Table
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import BOUND, SEED
+from vecexec._engine.step import Step
 from vecexec._sampling.plan import Lane, Plan
 
+_MAX_PIECES = 32
 _ALWAYS = np.iinfo(np.int64).max  # a bound that every episode's length is below
 
 
@@ -21,14 +24,13 @@ class Episodes:
     """The books of one call. Rows of slots that are not `running` mean nothing.
 
     Attributes:
-        running: the slots whose episode has begun and not ended, ascending.
-        observations: for each leaf, the latest observation of each running slot.
+        running: a mask of the slots whose episode has begun and not ended.
         task, episode, key, t: the indices of the task and of the episode, the key of the episode's
             seed and noise, and the steps that it has taken.
         following: the input "next episodes" of the engine: the seed of the lane's next episode,
             and the length below which this one must stay for the lane to go on.
-        last_step: the slots, actions and rewards of the last step.
-        infos: slots and their infos, since the last step began. Later ones count.
+        prev_actions, prev_rewards: of each slot's last step. The actions have the space's dtype.
+        infos: some slots and their infos. Later ones count.
         finals: for each leaf, the last observation of the trial's previous episode.
     """
 
@@ -36,14 +38,14 @@ class Episodes:
         self.engine = engine
         self.plan = plan
         size = engine.size
-        self.running = np.empty(0, np.intp)
-        self.observations: list[Array] = []
+        self.running = np.zeros(size, bool)
         self.task = np.zeros(size, np.int64)
         self.episode = np.zeros(size, np.int64)
         self.key = np.zeros(size, np.uint64)
         self.t = np.zeros(size, np.int64)
         self.following = np.zeros((size, 2), np.int64)
-        self.last_step: tuple[Array, list[Array], Array] | None = None
+        self.prev_actions = engine.actions.zeros(size) if engine.actions.declared else []
+        self.prev_rewards = np.zeros(size)
         self.infos: list[tuple[Array, Infos | None]] = []
         self.finals = engine.observations.zeros(size) if plan.trial_length > 1 else []
 
@@ -67,7 +69,11 @@ class Episodes:
         plan, length = self.plan, self.plan.trial_length
         facts = [(lane.task, lane.trials.start, lane.trials.step, lane.min_steps) for lane in lanes]
         tasks, first_trials, strides, min_steps = np.array(facts, np.int64).T
-        noise_ids = tasks if plan.noise_ids is None else [plan.noise_ids[k] for k in tasks.tolist()]
+        noise_ids: Any = tasks
+        if lanes[0].stream is not None:
+            noise_ids = [lane.stream for lane in lanes]
+        elif plan.noise_ids is not None:
+            noise_ids = [plan.noise_ids[k] for k in tasks.tolist()]
         call_key = np.full(len(slots), plan.key, np.uint64)
         self.task[slots] = tasks
         self._task_key[slots] = seeding.children(call_key, np.array(noise_ids, np.int64))
@@ -79,6 +85,27 @@ class Episodes:
             if lane.options is not None or slot in self._options:
                 self._options[slot] = lane.options
         self._start_trial(slots, first_trials * length)
+
+    def stepped(self, actions: list[Array], step: Step) -> None:
+        where = ... if len(step.rows) == len(self.t) else step.rows
+        self.t[where] += 1
+        self.prev_rewards[where] = step.rewards
+        for previous, values in zip(self.prev_actions, actions):
+            previous[where] = values
+        if where is ... or len(step.rows) == np.count_nonzero(self.running):
+            self.infos = [(step.rows, step.infos)]
+        else:
+            self.note_infos(step.rows, step.infos)
+
+    def note_infos(self, slots: Array, infos: Infos | None) -> None:
+        self.infos.append((slots, infos))
+        if len(self.infos) > _MAX_PIECES:
+            everyone = np.arange(len(self.t))
+            self.infos = [(everyone, self.infos_of(everyone))]
+
+    def infos_of(self, slots: Array) -> Table:
+        """Of their last resets or steps."""
+        return arrange([(some, as_table(infos, len(some))) for some, infos in self.infos], slots)
 
     def repeat_trial(self, slots: Array) -> None:
         """Go back to the first episode of these slots' trials."""
@@ -129,6 +156,11 @@ class Episodes:
         given = map(self._options.get, slots.tolist())
         episodes = self.episode[slots].tolist()
         return [each[j] if isinstance(each, dict) else each for each, j in zip(given, episodes)]
+
+    def in_trial(self) -> Array:
+        """A mask of the slots that are running, or between two episodes of a trial."""
+        between: Array = (self.t == 0) & (self.episode % self.plan.trial_length > 0)
+        return self.running | between
 
     def fresh(self, slots: Array) -> Array:
         """Where a trial is about to take its first step."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vecexec._base import checks, seeding
+from vecexec._engine.messages import Description
 from vecexec._workers.supervisor import Supervisor
 
 STATE_FORMAT = "vecexec.sampler"
@@ -35,6 +36,14 @@ class Seeds:
                 self.calls = calls
                 raise
 
+    def load(self, state: Mapping[str, Any]) -> None:
+        if not str(state.get("seed")).isdecimal():
+            raise ValueError(f"state['seed'] must be digits, got {state.get('seed')!r}.")
+        calls = checks.integer("state['calls']", state.get("calls"), 0)
+        with self.lock:
+            self.root = int(state["seed"])
+            self.calls = calls
+
     def key(self, seed: int | None = None) -> int:
         """Of the next call, or of one that brings its own `seed`."""
         if seed is None:
@@ -45,6 +54,12 @@ class Seeds:
 class Supervised(Protocol):
     @property
     def supervisor(self) -> Supervisor: ...
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def sample_tasks(self) -> Callable[..., Any]: ...
 
 
 class BaseSampler:
@@ -70,19 +85,24 @@ class BaseSampler:
         return {**header, "seed": seed, "calls": self._seeds.calls}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
-            raise ValueError(f"state must come from state_dict(), got {checks.shown(state)}.")
-        if checks.integer("state['version']", state.get("version")) > STATE_VERSION:
-            raise ValueError(
-                f"state has format version {state['version']}, which is newer than this "
-                f"release's {STATE_VERSION}. Upgrade vecexec."
-            )
-        if not str(state.get("seed")).isdecimal():
-            raise ValueError(f"state['seed'] must be digits, got {state.get('seed')!r}.")
-        calls = checks.integer("state['calls']", state.get("calls"), 0)
+        checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
+        self._seeds.load(state)
+
+    @property
+    def observation_space(self) -> Any:
+        """Of a single env, as it was built."""
+        return self._envs.description.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        """Of a single env, as it was built."""
+        return self._envs.description.action_space
+
+    def sample_tasks(self, n: int, seed: int | None = None) -> Any:
+        """Ask the first env for `n` tasks. A `seed` is passed on, if there is one."""
+        given = () if seed is None else (seed,)
         with self._seeds.lock:
-            self._seeds.root = int(state["seed"])
-            self._seeds.calls = calls
+            return self._envs.sample_tasks(checks.integer("n", n), *given)
 
     @property
     def worker_pids(self) -> list[int]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,32 +12,54 @@ from vecexec._base import seeding
 from vecexec._base.heartbeat import HEARTBEAT, in_worker
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
+from vecexec._data.table import Table
 from vecexec._engine.engine import Engine
-from vecexec._engine.messages import DISABLED, PLANNED, Description
+from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description
 from vecexec._engine.step import Step
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.policies import Policies
 from vecexec._sampling.policy_rng import PolicyStreams
 from vecexec._sampling.recording import Recording
+from vecexec._sampling.schedule import SCHEDULES
+from vecexec._sampling.sink import Decision, Pending, Sink
+from vecexec._sampling.starter import Starter
 from vecexec.errors import EnvError
 
 _END_DRAW = -2  # policies' draws count up from 1
+_NOBODY = np.empty(0, np.intp)
+
+
+@dataclasses.dataclass
+class Run:
+    """What is special about one run of a loop.
+
+    Attributes:
+        between: called after each step.
+        budget: the steps that each slot may still take, which the loop counts down.
+        resets_at_end: whether a slot without budget still begins its lane's next episode.
+        more_lanes: gives lanes for the free slots that have budget.
+        act: takes the policy's place. It gets slots, and returns the leaves of their actions.
+    """
+
+    sink: Sink
+    between: Callable[[], None] | None = None
+    budget: Array | None = None
+    resets_at_end: bool = False
+    more_lanes: Callable[[list[int]], list[Lane]] | None = None
+    act: Callable[[Array], list[Array]] | None = None
 
 
 class Loop:
-    """Gives lanes to free slots, and steps them. Between calls of `run` it is paused.
+    """Calls the policy, steps the engine, and hands the steps to a sink. Between runs it is paused.
 
     A slot is *free*, or holds a lane. Then it is *due* until its env has been reset for the lane's
-    current episode, and *running* until that episode ends.
+    current episode, and *running* until that episode ends. A running slot is *ready* when it waits
+    for an action.
     """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        # Taking turns between shards spreads a few episodes over all workers.
-        shares = [member.share for member in engine.supervisor.members]
-        turns = itertools.chain.from_iterable(itertools.zip_longest(*shares))
-        self._slot_order = [slot for slot in turns if slot is not None]
         self._edition = 0
         self._streams: PolicyStreams | None = None
 
@@ -48,6 +69,9 @@ class Loop:
     def close(self) -> None:
         self.engine.close()
 
+    def sample_tasks(self, *args: Any) -> Any:
+        return self.engine.sample_tasks(*args)
+
     def start(self, plan: Plan, lanes: Iterable[Lane] = ()) -> None:
         """Forget all episodes, and take `plan` for the next ones."""
         self.engine.expire()
@@ -56,116 +80,143 @@ class Loop:
         if plan.edition != self._edition:
             self.engine.journal.outdated.update(range(self.engine.size))
             self._edition = plan.edition
-        self._episodes = Episodes(self.engine, plan)
-        self._policies = Policies(self._episodes)
-        self._find_generators()
+        self.episodes = Episodes(self.engine, plan)
+        self._starter = Starter(self.episodes, lanes)
+        self._schedule = SCHEDULES[plan.schedule](self.engine)
+        self.policies = Policies(self.episodes, self._schedule.largest_batch)
+        self._follow_policy()
         if in_worker():
             self.engine.local_shard.seed_process()
-        self._queue: collections.deque[Lane] = collections.deque(lanes)
-        self._free = dict.fromkeys(self._slot_order)
-        self._due: list[int] = []
-        self._path_ids = np.zeros(self.engine.size, np.int32)
 
-    def resume(self, changes: dict[str, Any], lanes: list[Lane], steps: int) -> Recording:
-        """Change fields of the plan, then `run`."""
-        self._episodes.plan = self._episodes.plan.but(**changes)
-        self._policies.load()
-        self._find_generators()
-        return self.run(lanes, steps=steps)
+    def change(self, plan: Plan) -> None:
+        """Go on with the episodes under way, under another plan."""
+        self.episodes.plan = plan
+        self.policies.load()
+        self._follow_policy()
 
-    def _find_generators(self) -> None:
-        if self._episodes.plan.in_workers:
+    def _follow_policy(self) -> None:
+        if self.episodes.plan.in_workers:
             self._streams = self._streams or PolicyStreams()
-            self._streams.follow([self._policies.actors, self.engine.description.action_space])
+            self._streams.follow([self.policies.actors, self.engine.description.action_space])
 
     def run(
         self,
         lanes: Iterable[Lane],
         recording: Recording | None = None,
         between: Callable[[], None] | None = None,
-        steps: int | None = None,
     ) -> Recording:
-        """Run until all lanes are through, or for `steps`. `between` is called after each step."""
-        engine, plan = self.engine, self._episodes.plan
-        self._queue.extend(lanes)
-        recording = recording or Recording(engine.observations, engine.actions)
-        if self._streams is None or not plan.in_workers:
-            return self._run(recording, between, steps)
-        # No two chunks begin with the same trial. A paused loop always has the same envs.
-        first = self._queue[0] if steps is None else Lane(engine.indices.start, range(0))
-        key = seeding.branch(plan.key, seeding.POLICIES, plan.slice, first.task, first.trials.start)
-        return self._streams.run(key, self._run, recording, between, steps)
+        """Run until all lanes are through."""
+        recording = recording or Recording(self.engine.observations, self.engine.actions)
+        self.go(lanes, Run(recording, between))
+        return recording
 
-    def _run(
-        self, recording: Recording, between: Callable[[], None] | None, steps: int | None
-    ) -> Recording:
-        episodes = self._episodes
-        self._recording = recording
+    def resume(self, changes: dict[str, Any], lanes: list[Lane], steps: int) -> Recording:
+        """Change fields of the plan, and run each env for `steps`."""
+        self.change(self.episodes.plan.but(**changes))
+        recording = Recording(self.engine.observations, self.engine.actions)
+        self.go(lanes, Run(recording, budget=np.full(self.engine.size, steps)))
+        return recording
+
+    def go(self, lanes: Iterable[Lane], run: Run) -> None:
+        """Run until no slot has both an episode and budget."""
+        plan, queue = self.episodes.plan, self._starter.queue
+        queue.extend(lanes)
+        if self._streams is None or not plan.in_workers:
+            self._go(run)
+            return
+        # No two chunks begin with the same trial. A loop with budgets always has the same envs.
+        first = queue[0] if run.budget is None else Lane(self.engine.indices.start, range(0))
+        key = seeding.branch(plan.key, seeding.POLICIES, plan.slice, first.task, first.trials.start)
+        self._streams.run(key, self._go, run)
+
+    def _go(self, run: Run) -> None:
+        episodes = self.episodes
+        self._run = run
+        self._pending = Pending()
+        self._observed: tuple[Array, list[Array]] = _NOBODY, []  # the last step's rows, and theirs
         self._changed = True  # episodes have ended or begun since the policies were told
-        self._seeded = False
+        self._starter.is_seeded = False
+        self._ready = _NOBODY
         try:
-            self._open_paths(episodes.running, None)
-            for count in itertools.count(1) if steps is None else range(1, steps + 1):
+            running = episodes.running.nonzero()[0]
+            run.sink.begin(episodes, running, None)
+            self._make_ready(running)
+            while not HEARTBEAT.cancelled():
                 if self._changed:
                     self._start_episodes()
-                if not len(episodes.running) or HEARTBEAT.cancelled():
+                if not len(self._ready) and not self._pending:
                     break
-                self._step(last=count == steps)
-                if between is not None:
-                    between()
-            if len(episodes.running):
-                unfinished = np.zeros(len(episodes.running), bool)
-                finals = self.engine.observe(episodes.running)
-                recording.end(self._path_ids[episodes.running], finals, unfinished, unfinished)
+                slots = self._schedule.choose(self._ready)
+                if len(slots):
+                    self._send(slots)
+                if self._pending and (step := self._schedule.wait()) is not None:
+                    self._receive(step)
+            running = episodes.running.nonzero()[0]
+            if len(running):
+                run.sink.pause(running, self.engine.observe(running))
         except EnvError as error:
             self._locate(error)
             raise
         finally:
-            del self._recording
-        return recording
+            del self._run, self._pending, self._observed
 
     def _locate(self, error: EnvError) -> None:
         """Add which episode it was."""
-        episodes, slot = self._episodes, error.env_index - self.engine.indices.start
-        if error.task is None and 0 <= slot < self.engine.size and slot not in self._free:
-            if error.doing == "reset" and slot in episodes.running:  # one that rode with a step
+        episodes, slot = self.episodes, error.env_index - self.engine.indices.start
+        if error.task is None and 0 <= slot < self.engine.size and slot not in self._starter.free:
+            if error.doing == "reset" and episodes.running[slot]:  # one that rode with a step
                 episodes.advance(np.array([slot]))
             error.task = int(episodes.task[slot])
             error.episode = int(episodes.episode[slot])
             error.seed = seeding.env_seed(int(episodes.key[slot]))
 
+    def _make_ready(self, slots: Array) -> None:
+        budget = self._run.budget
+        if budget is not None and np.count_nonzero(budget) < len(budget):
+            slots = slots[budget[slots] > 0]
+        self._ready = np.sort(np.concatenate([self._ready, slots])) if len(self._ready) else slots
+
     # One step
 
-    def _step(self, last: bool) -> None:
-        engine, episodes = self.engine, self._episodes
-        running = episodes.running
-        rows = None if len(running) == engine.size else running
-        actions, extras = self._policies.act()
-        if self._resets_ride and not last:
-            following = episodes.following if rows is None else episodes.following.take(rows, 0)
-            engine.send([*actions, following], PLANNED, rows)
+    def _send(self, slots: Array) -> None:
+        engine, run = self.engine, self._run
+        is_all = len(slots) == len(self._ready)
+        self._ready = _NOBODY if is_all else np.setdiff1d(self._ready, slots, assume_unique=True)
+        observed, observations = self._observed
+        if observed is not slots:
+            observations = engine.observe(slots)
+        if run.act is None:
+            actions, extras = self.policies.act(slots, observations)
         else:
+            actions, extras = run.act(slots), Table(len(slots))
+        self._pending.add(Decision(slots, observations, actions, extras))
+
+        rows = None if len(slots) == engine.size else slots
+        if run.budget is not None:
+            run.budget[... if rows is None else rows] -= 1
+        if not self._resets_ride:
             engine.send(actions, DISABLED, rows)
-        step = engine.receive()
+            return
+        following = self.episodes.following.take(slots, 0)
+        if run.budget is not None and not run.resets_at_end:
+            following[run.budget[slots] == 0, BOUND] = 0
+        engine.send([*actions, following], PLANNED, rows)
 
-        path_ids = self._path_ids[running]
-        seen = episodes.observations
-        self._recording.step(path_ids, seen, actions, step.rewards, step.infos, extras)
-        episodes.t += 1
-        episodes.observations = step.observations
-        episodes.last_step = running, actions, step.rewards
-        episodes.infos = [(running, step.infos)]
-
+    def _receive(self, step: Step) -> None:
+        episodes, run = self.episodes, self._run
+        decision = self._pending.take(step.rows)
+        run.sink.step(episodes, decision, step)
+        episodes.stepped(decision.actions, step)
+        self._observed = step.rows, step.observations
         if episodes.plan.end_probability or episodes.plan.lengths is not None:
             self._cut_short(step)
-        if len(step.ended):
-            self._end_episodes(step)
-        else:
-            self._policies.stepped()
+        self._make_ready(self._end_episodes(step) if len(step.ended) else step.rows)
+        if run.between is not None:
+            run.between()
 
     def _cut_short(self, step: Step) -> None:
         """Add the plan's own reasons to end an episode to the step."""
-        episodes, plan = self._episodes, self._episodes.plan
+        episodes, plan = self.episodes, self.episodes.plan
         t = episodes.t[step.rows]
         if plan.end_probability:
             draws = seeding.uniform(episodes.key[step.rows], t, _END_DRAW, ())
@@ -179,124 +230,59 @@ class Loop:
         step.ended = over.nonzero()[0]
         step.finals = [array.take(step.ended, 0) for array in step.observations]
 
-    def _end_episodes(self, step: Step) -> None:
-        episodes, ended, finals = self._episodes, step.ended, step.finals
+    def _end_episodes(self, step: Step) -> Array:
+        """Return the slots of the step that are still running, in their old episodes or new."""
+        episodes, starter, ended, finals = self.episodes, self._starter, step.ended, step.finals
+        self._changed = True
         if len(step.lost):  # their trials run again, and the unfinished paths are dropped
             episodes.repeat_trial(step.rows[step.lost])
-            self._due += step.rows[step.lost].tolist()
+            starter.due += step.rows[step.lost].tolist()
             kept = ~np.isin(ended, step.lost)
             ended, finals = ended[kept], [array[kept] for array in finals]
         slots = step.rows[ended]
-        flags = step.terminated[ended], step.truncated[ended]
-        self._recording.end(self._path_ids[slots], finals, *flags)
+        self._run.sink.end(slots, finals, step.terminated[ended], step.truncated[ended])
         for previous, final in zip(episodes.finals, finals):
             previous[slots] = final
 
         if len(step.reset) == len(step.ended):  # all of them have begun their next episodes
             episodes.advance(slots)
             self._begun(slots, step.reset_infos)
-        else:
-            goes_on = episodes.goes_on(slots)
-            self._free.update(dict.fromkeys(slots[~goes_on].tolist()))
-            slots = slots[goes_on]
-            if len(slots):
-                episodes.advance(slots)
-            if len(step.reset):
-                self._begun(slots, step.reset_infos)
-            else:
-                self._due += slots.tolist()
-            stays = np.ones(len(step.rows), bool)
-            stays[step.ended] = False
-            stays[step.reset] = True
-            episodes.running = step.rows[stays]
-            episodes.observations = [array[stays] for array in step.observations]
-        self._changed = True
+            return step.rows
+        episodes.running[step.rows[step.ended]] = False
+        goes_on = episodes.goes_on(slots)
+        starter.free.update(dict.fromkeys(slots[~goes_on].tolist()))
+        if len(slots := slots[goes_on]):
+            episodes.advance(slots)
+        if len(step.reset):
+            self._begun(step.rows[step.reset], step.reset_infos)
+        starter.due += slots[~episodes.running[slots]].tolist()
+        running: Array = step.rows[episodes.running[step.rows]]
+        return running
 
     # Starting episodes
 
     def _start_episodes(self) -> None:
-        engine, episodes = self.engine, self._episodes
+        starter, run, budget = self._starter, self._run, self._run.budget
         self._changed = False
-        if engine.source.abilities.resets_rows or not len(episodes.running):
-            if self._queue and self._free:
-                self._admit()
-            if self._due:
-                slots, self._due = np.array(sorted(self._due)), []
-                self._begun(slots, self._reset(slots))
-                episodes.running = np.sort(np.concatenate([episodes.running, slots]))
-                episodes.observations = engine.observe(episodes.running)
-        self._resets_ride = self._can_resets_ride()
-        if len(episodes.running):
-            self._policies.regroup()
-
-    def _can_resets_ride(self) -> bool:
-        """Whether a lane's next reset can be done in the step that ends its episode.
-
-        That needs the shard to know of the end, and the reset to take nothing but a seed. A batched
-        env must also get the resets of a step in one call, as what it draws from `np.random`
-        depends on that. So its resets wait while they may coincide with those of new lanes.
-        """
-        source, episodes, plan = self.engine.source, self._episodes, self._episodes.plan
-        if plan.end_probability or plan.lengths is not None or episodes.have_options:
-            return False
-        return source.abilities.seeds_rows and not (source.batched and self._queue)
-
-    def _admit(self) -> None:
-        """Give waiting lanes the free slots, and set the tasks that those lack."""
-        count = min(len(self._queue), len(self._free))
-        lanes = [self._queue.popleft() for _ in range(count)]
-        tasks, journal = self._episodes.plan.tasks, self.engine.journal
-        slots = self._choose_slots(lanes)
-        for slot in slots:
-            del self._free[slot]
-        self._due += slots
-        self._episodes.admit(np.array(slots), lanes)
-        if tasks is not None:
-            wanted = {slot: tasks.pickles[lane.task] for slot, lane in zip(slots, lanes)}
-            rows = sorted(slot for slot in slots if journal.task(slot) != wanted[slot])
-            if rows:
-                values = [wanted[row] for row in rows]
-                self.engine.edit(rows, None, values, [tasks.seeds[value] for value in values])
-
-    def _choose_slots(self, lanes: list[Lane]) -> list[int]:
-        """Where possible, those that hold the lanes' tasks already."""
-        tasks = self._episodes.plan.tasks
-        slots = [lane.slot for lane in lanes]
-        if tasks is not None:
-            holders: dict[bytes | None, list[int]] = {}
-            for slot in reversed(self._free):
-                holders.setdefault(self.engine.journal.task(slot), []).append(slot)
-            for i, lane in enumerate(lanes):
-                if slots[i] is None and (found := holders.get(tasks.pickles[lane.task])):
-                    slots[i] = found.pop()
-        taken = set(slots)
-        others = (slot for slot in self._free if slot not in taken)
-        return [next(others) if slot is None else slot for slot in slots]
-
-    def _reset(self, slots: Array) -> Infos | None:
-        engine, episodes = self.engine, self._episodes
-        options = episodes.options(slots)
-        seeds_rows, resets_rows = engine.source.abilities
-        if seeds_rows:
-            return engine.reset(slots, seeding.env_seeds(episodes.key[slots]).tolist(), options)
-        if len(episodes.running) or (self._seeded and resets_rows):
-            return engine.reset(slots, [None] * len(slots), options)
-        # Such a batched env takes seeds only all at once.
-        self._seeded = True
-        key, given = int(episodes.key[slots[0]]), dict(zip(slots.tolist(), options))
-        seeds = [seeding.env_seed(seeding.child(key, row)) for row in range(engine.size)]
-        options = [given.get(row, options[0]) for row in range(engine.size)]
-        infos = engine.reset(np.arange(engine.size), seeds, options)
-        return infos and infos.table().take(slots)
+        self.policies.outdate()
+        if self.engine.source.abilities.resets_rows or not self.episodes.running.any():
+            if run.more_lanes is not None and budget is not None and starter.free:
+                starter.queue.extend(run.more_lanes([i for i in starter.free if budget[i]]))
+            if starter.queue and (budget is None or budget.any()):
+                starter.admit()
+            due, starter.due = sorted(starter.due), []
+            if budget is not None and not run.resets_at_end:
+                starter.due = [slot for slot in due if not budget[slot]]
+                due = [slot for slot in due if budget[slot]]
+            if due:
+                slots = np.array(due)
+                self._observed = _NOBODY, []
+                self._begun(slots, starter.reset(slots))
+                self._make_ready(slots)
+        self._resets_ride = starter.can_resets_ride()
 
     def _begun(self, slots: Array, infos: Infos | None) -> None:
         """These slots' envs have been reset."""
-        self._episodes.infos.append((slots, infos))
-        self._open_paths(slots, infos)
-
-    def _open_paths(self, slots: Array, infos: Infos | None) -> None:
-        episodes = self._episodes
-        seeded = self.engine.source.abilities.seeds_rows
-        seeds = seeding.env_seeds(episodes.key[slots]) if seeded else np.full(len(slots), -1)
-        facts = episodes.task[slots], episodes.episode[slots], seeds
-        self._path_ids[slots] = self._recording.begin(*facts, infos)
+        self.episodes.running[slots] = True
+        self.episodes.note_infos(slots, infos)
+        self._run.sink.begin(self.episodes, slots, infos)

@@ -24,6 +24,8 @@ class Lane(NamedTuple):
     min_steps: int = 0  # go on past `trials` until the lane has this many
     options: bytes | dict[int, bytes | None] | None = None  # for reset: the same, or by episode
     slot: int | None = None  # the env to use, if it matters
+    stream: int | None = None  # what its seeds follow from, in place of its task
+    task_seed: int | None = None  # set its task in any case, with `np.random` seeded so
 
 
 class Tasks:
@@ -51,7 +53,8 @@ class Plan:
     actors: Actors
     num_tasks: int = 1
     key: int = 0
-    tasks: Tasks | None = None  # None leaves the envs as they are
+    tasks: Any = None  # like `Tasks`. None leaves the envs as they are.
+    labels: Array | None = None  # the user's `task_ids`
     actor_ids: Sequence[int] | None = None  # ascending; None: the first actor for all
     noise_ids: Sequence[int] | None = None  # tasks with the same id get the same seeds
     lengths: Array | None = None  # truncate there
@@ -60,8 +63,10 @@ class Plan:
     ignore_done: bool = False  # only `lengths` ends an episode
     eval: bool = False
     agent_info: Any = None
+    schedule: str = "lockstep"
+    fixed_batch: bool = False
     in_workers: bool = False  # the policy runs as it would in a worker, wherever that is
-    slice: int = 0  # the number of a `Batcher`'s slice
+    slice: int = 0  # the number of a `Batcher`'s or a `Collector`'s run
     edition: int = 0  # of the user's globals. When it changes, tasks are set anew.
 
     def but(self, **changes: Any) -> Plan:

@@ -1,4 +1,4 @@
-"""Steps as they happen, and their sorting into `Paths`."""
+"""The sink for whole episodes: steps as they happen, and their sorting into `Paths`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import trees
+from vecexec import _os
+from vecexec._base import seeding, trees
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._data.logs import ArrayLog, InfoLog
 from vecexec._engine.hooks import STATE
+from vecexec._engine.step import Step
+from vecexec._sampling.episodes import Episodes
+from vecexec._sampling.sink import Decision
 from vecexec.paths import Paths
 
 
@@ -41,6 +45,8 @@ class Recording:
         self._tasks, self._episodes, self._seeds = bytearray(), bytearray(), bytearray()
         # Bytes of int32: the path id of each ending, and of each step.
         self._ended, self._owners = bytearray(), bytearray()
+        self._open = np.empty(0, np.int32)  # the id of each slot's path
+        self._next_look = 0
         inputs = _leaves("observations", observations) + _leaves("actions", actions)
         self._logs: dict[str, Any] = {
             "steps": ArrayLog([*inputs, "rewards"]),
@@ -58,32 +64,50 @@ class Recording:
     def _count_paths(self) -> int:
         return len(self._tasks) // 8
 
-    def begin(self, tasks: Array, episodes: Array, seeds: Array, infos: Infos | None) -> Array:
-        """Open paths, and return their ids."""
-        first = self._count_paths()
-        self._tasks += tasks.tobytes()
-        self._episodes += episodes.tobytes()
+    def begin(self, episodes: Episodes, slots: Array, infos: Infos | None) -> None:
+        engine, first = episodes.engine, self._count_paths()
+        if len(self._open) != engine.size:
+            self._open = np.zeros(engine.size, np.int32)
+        seeded = engine.source.abilities.seeds_rows
+        seeds = seeding.env_seeds(episodes.key[slots]) if seeded else np.full(len(slots), -1)
+        self._tasks += episodes.task[slots].tobytes()
+        self._episodes += episodes.episode[slots].tobytes()
         self._seeds += seeds.tobytes()
-        self._logs["reset"].append(infos, len(tasks))
-        return np.arange(first, first + len(tasks))
+        self._logs["reset"].append(infos, len(slots))
+        self._open[slots] = np.arange(first, first + len(slots))
 
-    def step(
-        self,
-        ids: Array,
-        observations: list[Array],
-        actions: list[Array],
-        rewards: Array,
-        env_infos: Infos | None,
-        agent_infos: Infos | None,
+    def step(self, episodes: Episodes, decision: Decision, step: Step) -> None:
+        slots = decision.slots
+        self._owners += self._open[slots].tobytes()
+        self._logs["steps"].append([*decision.observations, *decision.actions, step.rewards])
+        self._logs["env"].append(step.infos, len(slots))
+        self._logs["agent"].append(decision.extras, len(slots))
+        if len(self._owners) > self._next_look:
+            self._look_at_memory(episodes)
+
+    def _look_at_memory(self, episodes: Episodes) -> None:
+        """Refuse to go on when episodes that nothing limits have taken a quarter of the memory."""
+        engine, steps = episodes.engine, self.counts[1]
+        self._next_look = len(self._owners) * 9 // 8
+        if engine.source.limit is None:
+            step_size = sum(log.size() for log in self._logs.values()) / steps
+            unfinished = min(int(episodes.t[episodes.running].sum()), steps) * step_size
+            if unfinished * engine.source.size / engine.size > _os.memory() / 4:
+                longest = episodes.t[episodes.running].max()
+                raise ValueError(
+                    "max_path_length must be set for this env, got None: its episodes have not "
+                    f"ended after {longest:,} steps, and would fill the memory."
+                )
+
+    def end(
+        self, slots: Array, finals: Sequence[Array], terminated: Array, truncated: Array
     ) -> None:
-        self._owners += ids.tobytes()
-        self._logs["steps"].append([*observations, *actions, rewards])
-        self._logs["env"].append(env_infos, len(ids))
-        self._logs["agent"].append(agent_infos, len(ids))
-
-    def end(self, ids: Array, finals: Sequence[Array], terminated: Array, truncated: Array) -> None:
-        self._ended += ids.tobytes()
+        self._ended += self._open[slots].tobytes()
         self._logs["endings"].append([*finals, terminated, truncated])
+
+    def pause(self, slots: Array, observations: list[Array]) -> None:
+        unfinished = np.zeros(len(slots), bool)
+        self.end(slots, observations, unfinished, unfinished)
 
     def extend(self, other: Recording) -> None:
         offset = np.int32(self._count_paths())

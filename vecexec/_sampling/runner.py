@@ -11,12 +11,14 @@ from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.source import Batched, Source
+from vecexec._engine.upkeep import Upkeep
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.distributed import DistributedLoop
 from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.recording import Recording
+from vecexec._sampling.schedule import SCHEDULES, Schedule
 from vecexec._workers.pool import Workers, count_processes
 from vecexec._workers.supervisor import Supervisor
 from vecexec.errors import StateError
@@ -60,6 +62,44 @@ def _progress_bar(
         yield update
 
 
+class Placement:
+    """Where a policy runs, and on which batches."""
+
+    def __init__(self, workers: Workers, policy_in: str, schedule: str, fixed_batch: bool) -> None:
+        if policy_in not in ("caller", "workers"):
+            raise ValueError(f'policy_in must be "caller" or "workers", got {policy_in!r}.')
+        if schedule not in tuple(SCHEDULES):
+            raise ValueError(f"schedule must be one of {list(SCHEDULES)}, got {schedule!r}.")
+        self._in_workers = policy_in == "workers"
+        self.distributed = count_processes(workers) > 0 and self._in_workers
+        self.schedule = "lockstep" if self._in_workers else schedule  # there, nobody waits
+        self._fixed_batch = checks.flag("fixed_batch", fixed_batch)
+        self._warned = False
+
+    def complete(self, plan: Plan, upkeep: Upkeep, supervisor: Supervisor, tasks: Any) -> Plan:
+        """Note what the call's objects name now, and put a copy of the policy into the plan."""
+        if tasks is not None or supervisor.remote:
+            upkeep.look(tasks, plan.actors.open() if self._in_workers else None)
+        plan = plan.but(
+            edition=upkeep.edition,
+            in_workers=self._in_workers,
+            schedule=self.schedule,
+            fixed_batch=self._fixed_batch,
+        )
+        try:
+            return plan.but(actors=plan.actors.sealed()) if self._in_workers else plan
+        except TypeError as error:
+            if supervisor.remote:
+                raise
+            if not self._warned:
+                self._warned = True
+                checks.warn(
+                    f"{error}. Without subprocesses, the policy itself runs in place of a copy. "
+                    'Pass policy_in="caller" instead.'
+                )
+            return plan
+
+
 class Runner:
     """A face writes a `Plan` and a `Demand`, has them collected here, and regroups the `Paths`."""
 
@@ -77,31 +117,35 @@ class Runner:
         policy_in: Literal["caller", "workers"] = "caller",
         init_state: InitState | None = None,
         get_state: GetState | None = None,
+        schedule: Schedule = "lockstep",
+        fixed_batch: bool = False,
     ) -> None:
         self.seeds = Seeds(seed)
-        if policy_in not in ("caller", "workers"):
-            raise ValueError(f'policy_in must be "caller" or "workers", got {policy_in!r}.')
-        self._in_workers = policy_in == "workers"
-        self._distributed = self._in_workers and count_processes(workers) > 0
-        self._warned = False
+        self._placement = Placement(workers, policy_in, schedule, fixed_batch)
         self.hooks = Hooks(set_task, init_state, get_state)
         self._settings = workers, timeout, restarts
         self.num_envs = default_num_envs(env, workers) if num_envs is None else num_envs
         self.max_path_length = max_path_length
         self._build(env)
-        warn(self._loop.describe())
+        warn(self.description)
 
     def _build(self, env: Any) -> None:
         restarts = self._settings[2]
         source = make_source(env, self.num_envs, self.max_path_length, self.hooks, restarts)
         self._loop: Loop | DistributedLoop
         self.supervisor: Supervisor
-        if self._distributed:
+        schedule = self._placement.schedule
+        if schedule != "lockstep" and not source.abilities.seeds_rows:
+            raise ValueError(f'schedule must be "lockstep" for this batched env, got {schedule!r}.')
+        if self._placement.distributed:
             self._loop = DistributedLoop(source, self.seeds.root, *self._settings)
             self.supervisor, self._upkeep = self._loop.supervisor, self._loop.upkeep
+            self.description = self._loop.description
         else:
             self._loop = Loop(Engine(source, self.seeds.root, *self._settings))
             self.supervisor, self._upkeep = self._loop.engine.supervisor, self._loop.engine.upkeep
+            self.description = self._loop.describe()
+        self.sample_tasks = self._loop.sample_tasks
         self._env = env
         self._source = source
         self.has_tasks = False
@@ -129,35 +173,18 @@ class Runner:
                 "step past the end of an episode."
             )
 
-    def _brought_up_to_date(self, plan: Plan, demand: Demand) -> Plan:
-        """Note what the call's objects name now, and put a copy of the policy into the plan."""
-        if plan.tasks is not None or self.supervisor.remote:
-            tasks = [] if plan.tasks is None else plan.tasks.objects
-            if isinstance(demand.options, bytes):
-                tasks = [*tasks, pickling.loads(demand.options)]
-            self._upkeep.look(tasks, plan.actors.open() if self._in_workers else None)
-        plan = plan.but(edition=self._upkeep.edition, in_workers=self._in_workers)
-        try:
-            return plan.but(actors=plan.actors.sealed()) if self._in_workers else plan
-        except TypeError as error:
-            if self._distributed and self.supervisor.remote:
-                raise
-            if not self._warned:
-                self._warned = True
-                checks.warn(
-                    f"{error}. Without subprocesses, the policy itself runs in place of a copy. "
-                    'Pass policy_in="caller" instead.'
-                )
-            return plan
-
     def collect(
         self, plan: Plan, demand: Demand, seed: int | None = None, progress: bool = False
     ) -> Paths:
         """Run a plan, inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
         self._check(plan)
-        observations, actions = self._loop.describe().layouts()
+        observations, actions = self.description.layouts()
         demand.check_size(plan, observations.row_size + actions.row_size)
-        plan = self._brought_up_to_date(plan.but(key=self.seeds.key(seed)), demand)
+        tasks = None if plan.tasks is None else plan.tasks.objects
+        if isinstance(demand.options, bytes) and self.supervisor.remote:
+            tasks = [*(tasks or ()), pickling.loads(demand.options)]
+        plan = plan.but(key=self.seeds.key(seed))
+        plan = self._placement.complete(plan, self._upkeep, self.supervisor, tasks)
         recording = Recording(observations, actions)
         self._loop.start(plan)
         self.has_tasks |= plan.tasks is not None

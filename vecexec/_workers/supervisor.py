@@ -162,8 +162,10 @@ class Supervisor:
         """Call some members side by side, each with its own arguments."""
         return self.gather([member.call(method, args[member], False, start_up) for member in args])
 
-    def broadcast(self, members: Iterable[Member], method: str, *args: Any) -> list[Any]:
-        """The same start-up call on several members, pickled once."""
+    def broadcast(
+        self, members: Iterable[Member], method: str, *args: Any, start_up: bool = True
+    ) -> list[Any]:
+        """The same call on several members, pickled once."""
         calls: list[Call] = []
         message = None
         for member in members:
@@ -172,7 +174,7 @@ class Supervisor:
                 continue
             if message is None:
                 message = self._transport.publish((self._held.key, method, args))
-            calls.append(member.send(message, start_up=True))
+            calls.append(member.send(message, start_up))
         return self.gather(calls)
 
     def surroundings(self) -> Surroundings:

@@ -72,7 +72,7 @@ def _twin(env: Any) -> Batched | None:
     try:
         return catalog.batched(env)
     except ImportError as error:
-        print(f"{error} This demo does so.")
+        print(f"{error} This demo uses single envs.")
         return None
 
 

@@ -176,7 +176,9 @@ class ParameterExplorationSampler(RunnerSampler):
         vectors = checks.sequence("param_sets", param_sets)
         demand = Demand(self.num_init_states_per_domain)
         if init_states is not None:
-            states = check_states(init_states, self._runner.hooks.init_state, demand.units)
+            states = check_states(
+                init_states, self._runner.hooks.init_state, self.num_init_states_per_domain
+            )
             demand.options = lambda _, episode: {INIT_STATE: states[episode]}
         # One task per pair of vector and domain.
         pairs = range(len(vectors) * self.num_domains)

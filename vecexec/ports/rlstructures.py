@@ -66,6 +66,17 @@ class Batcher(BaseSampler):
         self._tasks: Tasks | None = None
         self._loops = Background(source, self._seeds.root, workers, timeout, restarts)
         super().__init__(self._seeds, self._loops)
+        steps = (
+            self.n_timesteps if autoreset else min(self.n_timesteps, source.limit or sys.maxsize)
+        )
+        step_size = sum(layout.row_size for layout in self._loops.description.layouts()) + 12
+        try:
+            checks.fits(
+                f"n_timesteps={steps:,} of {source.size:,} envs", steps * source.size * step_size
+            )
+        except ValueError:
+            self.close()
+            raise
         self._actors, self._briefing = sealed, self._loops.upkeep.freeze((policy, params))
         warn(self._loops.description)
 

@@ -1,0 +1,321 @@
+"""The contract of `Collector` and `Rollout`."""
+
+import functools
+import json
+import os
+import signal
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from zoo import SPACES, Count, Echo, OldPoint, Script, Trap, Walk, noisy, zeros
+
+import vecexec
+from vecexec import Act, Collector, EnvError, PolicyError, random_policy
+from vecexec._base import trees
+
+FIELDS = (
+    *("observations", "actions", "rewards", "terminated", "truncated", "next_observations"),
+    *("trial_starts", "trial_ends", "task_ids", "prev_actions", "prev_rewards", "prev_dones"),
+)
+TASKS = {
+    "none": None,
+    "list": [0.0, 0.3, -0.2],
+    "function": lambda rng: rng.normal() + np.random.normal(),
+}
+
+
+class Drawing(Walk):
+    def set_task(self, task):
+        super().set_task(task + np.random.normal())
+
+
+def make(env=Drawing, policy=noisy, tasks="list", **settings):
+    settings = {"num_envs": 5, "max_path_length": 4, "trial_length": 3, "seed": 0, **settings}
+    return Collector(env, policy, tasks=TASKS[tasks] if type(tasks) is str else tasks, **settings)
+
+
+def joined(rollouts):
+    """Whatever does not depend on where the calls were cut."""
+    parts = [
+        {
+            **{name: getattr(rollout, name) for name in FIELDS},
+            "infos": [rollout.env_infos["nested"], rollout.agent_infos],
+        }
+        for rollout in rollouts
+    ]
+    tasks = {key: task for rollout in rollouts for key, task in rollout.tasks.items()}
+    counts = [sum(r.summary()[name] for r in rollouts) for name in ("episodes", "trials")]
+    return trees.apply(lambda *arrays: np.concatenate(arrays), *parts), tasks, counts
+
+
+@functools.cache
+def reference(tasks):
+    with make(tasks=tasks) as collector:
+        return joined([collector.collect(40)])
+
+
+@pytest.mark.parametrize("tasks", TASKS)
+def test_the_data_depends_neither_on_the_layout_nor_on_the_cuts(workers, policy_in, tasks):
+    with make(tasks=tasks, workers=workers, policy_in=policy_in) as collector:
+        assert_same(joined([*map(collector.collect, (1, 3, 7, 1, 12, 16))]), reference(tasks))
+
+
+@pytest.mark.parametrize("schedule", ["alternate", "first_ready"])
+@pytest.mark.parametrize("fixed_batch", [False, True])
+def test_nor_on_the_schedule(workers, schedule, fixed_batch):
+    with make(workers=workers, schedule=schedule, fixed_batch=fixed_batch) as collector:
+        assert_same(joined([*map(collector.collect, (9, 31))]), reference("list"))
+
+
+def test_a_large_rollout_comes_from_workers_in_several_runs(pool, monkeypatch):
+    monkeypatch.setattr(vecexec.collector, "_LEAST_RUN", 1000)
+    with make(workers=pool, policy_in="workers") as collector, make() as plain:
+        rollouts = [collector.collect(23), collector.collect(17)]
+        assert_same(joined(rollouts), reference("list"))
+        for rollout in rollouts:
+            expected = plain.collect(len(rollout.rewards))
+            assert_same(rollout.env_infos, expected.env_infos)
+            assert rollout.summary() == pytest.approx(expected.summary())
+
+
+def test_a_rollout_by_hand():
+    with Collector(Count, zeros, num_envs=2, max_path_length=3, trial_length=2, tasks=[2]) as c:
+        first = c.collect(3)
+        c.tasks = [9]
+        second = c.collect(8)
+    assert first.observations[:, 0].tolist() == [[0, 2], [1, 2], [0, 2]]
+    assert first.next_observations[:, 1, 0].tolist() == [1, 2, 1]
+    assert (first.tasks, second.tasks) == ({0: 2}, {0: 2, 1: 9})
+    column = {name: getattr(second, name)[:, 0].tolist() for name in FIELDS}
+    assert column["task_ids"] == [0] + [1] * 7
+    assert column["rewards"] == [2, 1, 2, 3, 1, 2, 3, 1]
+    assert column["prev_rewards"] == [1, 0, 1, 2, 3, 1, 2, 0]
+    for name, steps in {
+        "terminated": [0],
+        "truncated": [3, 6],
+        "trial_ends": [0, 6],
+        "trial_starts": [1, 7],
+        "prev_dones": [4],
+    }.items():
+        assert np.flatnonzero(column[name]).tolist() == steps, name
+    assert second.summary() == pytest.approx(
+        {
+            **{"steps": 16, "episodes": 6, "trials": 4, "return_mean": 5, "return_std": 2**0.5},
+            **{"return_min": 3, "return_max": 6, "length_mean": 8 / 3, "termination_rate": 1 / 3},
+            "trial_return_mean": 9,
+        }
+    )
+    assert "8 steps of 2 envs" in repr(second)
+
+
+def test_a_trial_that_starts_with_a_call_gets_that_calls_task():
+    with Collector(Count, zeros, num_envs=1, max_path_length=2) as collector:
+        seen = [collector.collect(2)]
+        for task in (7, 8):
+            collector.tasks = lambda rng, task=task: task
+            seen.append(collector.collect(2))
+        with pytest.raises(ValueError, match="once envs have had some"):
+            collector.tasks = None
+    assert [set(rollout.observations[:, 0, 1]) for rollout in seen] == [{1000}, {7}, {8}]
+    assert len({key for rollout in seen for key in rollout.tasks}) == 3
+
+
+def test_tasks_are_drawn_uniformly_and_the_policy_is_told():
+    def policy(obs, ctx):
+        assert obs[:, 1].tolist() == [ctx.tasks[k] for k in ctx.task] == list(ctx.task_id + 5)
+        return zeros(obs, ctx)
+
+    with Collector(Count, policy, num_envs=30, max_path_length=1, tasks=[5, 6, 7], seed=0) as c:
+        assert abs(np.bincount(c.collect(100).task_ids.ravel()) - 1000).max() < 80
+
+
+class Recurrent:
+    def initial_state(self, n):
+        return {"h": np.ones((n, 2))}
+
+    def __call__(self, obs, ctx):
+        inputs = obs + ctx.prev_action + (ctx.prev_reward + ctx.prev_done)[:, None]
+        state = np.tanh(ctx.state["h"] + inputs)
+        return Act(state + ctx.normal(2), {"h": state}, {"h": state})
+
+
+def test_a_trainer_can_run_a_recurrent_policy_over_a_rollout_again(workers, policy_in):
+    with make(policy=Recurrent(), workers=workers, policy_in=policy_in) as collector:
+        rollouts = [collector.collect(steps) for steps in (5, 4, 4, 11)]
+    for rollout, following in zip(rollouts, rollouts[1:]):  # noqa: RUF007
+        goes_on = ~rollout.trial_ends[-1]
+        assert_same(rollout.last_observations[goes_on], following.observations[0][goes_on])
+    for rollout in rollouts:
+        state = rollout.initial_state["h"]
+        scalars = (rollout.prev_rewards + rollout.prev_dones)[..., None]
+        for t, inputs in enumerate(rollout.observations + rollout.prev_actions + scalars):
+            state = np.tanh(np.where(rollout.trial_starts[t, :, None], 1, state) + inputs)
+            assert_same(state, rollout.agent_infos["h"][t])
+
+
+def test_advantages_run_across_a_trials_episodes():
+    with make() as collector:
+        rollout = collector.collect(30)
+    values, next_values = np.random.default_rng(0).normal(size=(2, 30, 5))
+    found = rollout.advantages(values, next_values, 0.9, 0.8)
+    for env in range(5):
+        expected = 0.0
+        for t in reversed(range(30)):
+            if rollout.trial_ends[t, env]:
+                following, expected = next_values[t, env] * ~rollout.terminated[t, env], 0.0
+            else:
+                following = next_values[t, env] if t == 29 else values[t + 1, env]
+            expected = rollout.rewards[t, env] + 0.9 * following - values[t, env] + 0.72 * expected
+            assert found[t, env] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="as a trial is truncated before the last step"):
+        rollout.advantages(values, next_values[-1])
+    with pytest.raises(ValueError, match=r"values must have shape \(30, 5\)"):
+        rollout.advantages(values.T, next_values)
+
+
+@pytest.mark.parametrize("how", ["kill", "hang"])
+@pytest.mark.parametrize("tasks", TASKS)
+def test_a_lost_worker_changes_nothing_although_the_weights_change(
+    remote, policy_in, tasks, how, tmp_path, keep
+):
+    def policy(obs, ctx):
+        act = noisy(obs, ctx)
+        return Act(ctx.params * act.actions, act.extras, act.state)
+
+    flag = tmp_path / "flag"
+    env = functools.partial(Trap, flag, how)
+    calm = keep(make(env, policy, tasks))
+    layout = {"workers": remote, "policy_in": policy_in, "restarts": 2, "timeout": 0.5}
+    struck = keep(make(env, policy, tasks, **layout))
+    for call, steps in enumerate((3, 2, 9, 4)):
+        expected = calm.collect(steps, params=call + 1)
+        if call == 2:
+            flag.touch()
+        if call == 3 and how == "kill":
+            os.kill(struck.worker_pids[0], signal.SIGKILL)
+        found = struck.collect(steps, params=call + 1)
+        assert_same(joined([found]), joined([expected]))
+        assert_same(found.initial_state, expected.initial_state)
+    assert not flag.exists()
+
+
+def test_a_call_that_fails_has_had_no_effect(workers, policy_in, keep):
+    def policy(obs, ctx):
+        return 1 / 0 if ctx.params and ctx.t.max() > 1 else noisy(obs, ctx)
+
+    collector = keep(make(policy=policy, workers=workers, policy_in=policy_in))
+    first = collector.collect(7)
+    with pytest.raises(PolicyError, match="ZeroDivisionError"):
+        collector.collect(9, params=True)
+    collector.tasks = lambda rng: 1 / 0
+    with pytest.raises(EnvError, match=r"tasks\(rng\) failed.*ZeroDivisionError"):
+        collector.collect(20)
+    collector.tasks = TASKS["list"]
+    for steps, error, message in (
+        (0, ValueError, "at least 1"),
+        (10**12, ValueError, "would take"),
+    ):
+        with pytest.raises(error, match=message):
+            collector.collect(steps)
+    with pytest.raises(ValueError, match="tasks must have at least one entry"):
+        collector.tasks = []
+    assert len(collector.sample_tasks(2)) == 2
+    assert_same(joined([first, collector.collect(33)]), reference("list"))
+
+
+def test_envs_that_do_not_replay_start_their_trials_again(caplog, keep):
+    collector = keep(
+        make(lambda: Script(lambda t, k: {"obs": [os.urandom(1)[0], os.urandom(1)[0]]}), zeros)
+    )
+    collector.collect(2)
+    collector.policy = lambda obs, ctx: 1 / 0
+    with pytest.raises(PolicyError):
+        collector.collect(2)
+    collector.policy = zeros
+    assert collector.collect(2).trial_starts[0].all()
+    assert "their trials start again" in caplog.text
+
+
+@pytest.mark.parametrize("tasks", TASKS)
+def test_a_checkpoint_starts_the_running_trials_again(tasks, pool):
+    with make(tasks=tasks) as collector:
+        before = collector.collect(15)
+        saved = json.dumps(collector.state_dict())
+    with make(tasks=tasks, seed=9, workers=pool, policy_in="workers") as resumed:
+        resumed.collect(1)
+        resumed.load_state_dict(json.loads(saved))
+        after = resumed.collect(10)
+        with pytest.raises(ValueError, match=r"state\['trials'\] must have 5 entries"):
+            resumed.load_state_dict({**json.loads(saved), "trials": [1]})
+    whole = reference(tasks)[0]
+    for env in range(5):
+        start = np.flatnonzero(before.trial_ends[:, env])[-1] + 1
+        for name in ("observations", "task_ids", "trial_starts"):
+            assert_same(getattr(after, name)[:, env], whole[name][start : start + 10, env])
+
+
+def test_a_version_1_checkpoint_gives_these_data():
+    state = {"format": "vecexec.collector", "version": 1, "seed": "5", "calls": 1, "trials": [3, 8]}
+    state["tasks"] = {"listed": [], "next_id": 0, "functions": 0}
+    env = vecexec.envs.batched("vecexec/KeyToDoor-v0")
+    tasks = vecexec.envs.split("vecexec/KeyToDoor-v0")[0]
+    with Collector(env, random_policy, num_envs=2, tasks=tasks) as collector:
+        collector.load_state_dict(state)
+        rollout = collector.collect(3)
+    assert [rollout.task_ids[0].tolist(), rollout.observations.tolist()] == [
+        [1, 32],
+        [[13, 11], [13, 10], [14, 9]],
+    ]
+
+
+def test_a_twin_collects_what_its_single_env_does(workers, policy_in):
+    env_id, found = "vecexec/KeyToDoor-v0", []
+    for env, layout in ((env_id, 0), (vecexec.envs.batched(env_id), workers)):
+        settings = {
+            "workers": layout,
+            "policy_in": policy_in,
+            "get_state": vecexec.states.get_classic,
+        }
+        with make(env, random_policy, vecexec.envs.split(env_id)[0], **settings) as collector:
+            rollout = collector.collect(30)
+        found.append([getattr(rollout, name) for name in (*FIELDS, "states", "env_infos")])
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_every_space_comes_through(name, pool, policy_in):
+    env = functools.partial(Echo, SPACES[name])
+    with make(env, random_policy, "none", workers=pool, policy_in=policy_in) as collector:
+        collector.collect(2)
+        rollout = collector.collect(5)
+    assert_same(rollout.next_observations, rollout.actions)
+    assert_same(
+        trees.take(rollout.prev_actions, slice(1, 2)), trees.take(rollout.actions, slice(1))
+    )
+
+
+def test_envs_without_spaces_work(pool, policy_in):
+    layout = {"workers": pool, "policy_in": policy_in}
+    with make(OldPoint, lambda obs, ctx: 0.1 * ctx.normal(2), "none", **layout) as collector:
+        rollout = [collector.collect(6) for _ in range(2)][1]
+    np.testing.assert_allclose(rollout.observations + rollout.actions, rollout.next_observations)
+
+
+def test_to_torch_has_the_state_too():
+    torch = pytest.importorskip("torch")
+    with make(policy=Recurrent()) as collector:
+        batch = collector.collect(3).to_torch()
+    assert batch["initial_state"]["h"].shape == (5, 2) and batch["rewards"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("layout", [{}, {"workers": 2, "policy_in": "workers"}])
+def test_collecting_allocates_little_more_than_its_result(layout, keep):
+    env = vecexec.envs.batched("vecexec/TabularMDP-v0", states=50, actions=2)
+    collector = keep(Collector(env, random_policy, num_envs=256, trial_length=50, **layout))
+    tracemalloc.start()
+    rollout = collector.collect(200)
+    size, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert rollout.observations.nbytes < size and peak < 1.3 * size

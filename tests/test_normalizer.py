@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from zoo import Count, Walk, zeros
+
+from vecexec import Collector, Normalizer, RewardScaler, Sampler
+
+
+def test_it_gives_what_the_statistics_of_all_updates_give():
+    data = np.random.default_rng(0).normal(3, [1, 20], (300, 2)).astype(np.float32)
+    tree, normalizer = {"a": data, "b": (data[:, 0].astype(int),)}, Normalizer(clip=2)
+    assert normalizer(tree)["a"].max() == 2
+    for part in (slice(100), slice(100, None)):
+        normalizer.update({"a": data[part], "b": (tree["b"][0][part],)})
+    found = normalizer(tree)
+    np.testing.assert_allclose(
+        found["a"], ((data - data.mean(0)) / data.std(0)).clip(-2, 2), atol=1e-4
+    )
+    assert found["a"].dtype == found["b"][0].dtype == np.float32
+    resumed = Normalizer()
+    resumed.load_state_dict(json.loads(json.dumps(normalizer.state_dict())))
+    assert_same(resumed(tree), found)
+
+
+def test_bad_batches_change_nothing():
+    normalizer = Normalizer()
+    normalizer.update({"a": np.ones((2, 3)), "b": np.ones(2)})
+    state = normalizer.state_dict()
+    for batch, message in (
+        ({"a": np.ones((2, 3)), "b": np.array([1, np.nan])}, r"batch\['b'\] must be finite"),
+        ({"a": np.ones((2, 4)), "b": np.ones(2)}, r"must have rows of shape \(3,\)"),
+        (np.ones((2, 3)), "batch must have"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            normalizer.update(batch)
+    with pytest.raises(ValueError, match="newer than this release"):
+        normalizer.load_state_dict({**state, "version": 2})
+    assert normalizer.state_dict() == state
+
+
+def test_it_is_frozen_while_data_is_collected_and_follows_into_workers(workers, policy_in):
+    def train(**layout):
+        normalizer = Normalizer()
+        with Collector(Walk, lambda obs, ctx: normalizer(obs), num_envs=3, seed=0, **layout) as c:
+            for _ in range(3):
+                rollout = c.collect(5)
+                assert_same(rollout.actions, normalizer(rollout.observations))
+                normalizer.update(rollout)
+        return normalizer.state_dict()
+
+    assert train(workers=workers, policy_in=policy_in) == train()
+
+
+def test_an_array_of_steps_and_envs_is_understood_or_refused():
+    data, told, untold = np.ones((5, 4, 3)), Normalizer(), Normalizer()
+    told(data[0])
+    for normalizer in (told, untold):
+        normalizer.update(data)
+    assert told(data[0]).shape == (4, 3)
+    with pytest.raises(ValueError, match="pass the Rollout itself"):
+        untold(data[0])
+
+
+def test_rewards_are_scaled_by_the_spread_of_their_running_sum():
+    sums = np.array([1, 2.5, 2.25, 3.125] * 3)  # of the rewards 1, 2, 1, 2 in a trial
+    by_rollouts, by_paths = RewardScaler(0.5), RewardScaler(0.5)
+    with Collector(Count, zeros, num_envs=1, trial_length=2, tasks=[2]) as collector:
+        for steps in (3, 9):
+            resumed = RewardScaler()
+            resumed.load_state_dict(json.loads(json.dumps(by_rollouts.state_dict())))
+            by_rollouts = resumed
+            by_rollouts.update(collector.collect(steps))
+    with Sampler(Count, zeros, max_path_length=9) as sampler:
+        by_paths.update(sampler.sample(trials=3, trial_length=2, tasks=[2]))
+    for scaler in (by_rollouts, by_paths):
+        np.testing.assert_allclose(scaler([1.0, -100.0]), [1 / sums.std(), -10], rtol=1e-3)

@@ -1,0 +1,150 @@
+"""Making one `Rollout` of the grids of some loops and runs, and counting its episodes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecexec._base import trees
+from vecexec._base.trees import Array
+from vecexec._data.layout import Layout
+from vecexec._data.table import Table
+from vecexec._engine.hooks import STATE
+from vecexec._sampling.grid import ARRAYS, Grid
+
+
+class Assembly:
+    """Grids are added as they come, and then dropped, so that no step is held twice for long."""
+
+    def __init__(self, steps: int, envs: int, layout: Layout) -> None:
+        self._shape = steps, envs
+        self._layout = layout
+        self._whole: Grid | None = None
+        self._infos = {"env": Table(), "agent": Table()}
+        self._cells: list[tuple[range, range]] = []  # the steps and envs of each grid
+        self._finals: list[tuple[Array, list[Array]]] = []
+
+    def add(self, first: int, share: range, grid: Grid) -> None:
+        """`grid` has the envs `share` from the step `first` on."""
+        steps = range(first, first + grid.shape[0])
+        self._cells.append((steps, share))
+        cells, finals = grid.finals()
+        t, env = np.divmod(cells, len(share))
+        self._finals.append(((t + first) * self._shape[1] + env + share.start, finals))
+        if grid.shape == self._shape:
+            self._whole = grid
+            self._infos = {name: grid.infos(name) for name in self._infos}
+            return
+        for name, table in self._infos.items():
+            table.extend(grid.infos(name))
+        whole = self._whole = self._whole or Grid(*self._shape, self._layout)
+        where = slice(steps.start, steps.stop), slice(share.start, share.stop)
+        for name in ARRAYS:
+            getattr(whole, name)[where] = getattr(grid, name)
+        for array, values in zip(whole.observations, grid.observations):
+            array[where] = values
+        for array, values in zip(whole.last, grid.last):
+            array[where[1]] = values
+        whole.put_actions(where, grid.actions, leading=2)
+
+    def steps(self, first: int, stop: int) -> Grid:
+        """A view of the latest steps, which all envs have taken."""
+        assert self._whole is not None
+        return self._whole.view(slice(first, stop))
+
+    def fields(self, actions: Layout) -> dict[str, Any]:
+        """Those of a `Rollout` that are arrays of steps. This uses the assembly up."""
+        grid, layout = self._whole, self._layout
+        assert grid is not None
+        env_infos, agent_infos = map(self._built, list(self._infos))
+        cells = np.concatenate([cells for cells, _ in self._finals])
+        finals = [np.concatenate(parts) for parts in zip(*(leaves for _, leaves in self._finals))]
+        seen, last = list(grid.observations), list(grid.last)
+        for i, leaf in enumerate(layout.leaves):
+            if leaf.stacks:  # together, so that they get the same form and dtype
+                cuts = np.cumsum([seen[i].size, len(last[i])])
+                every = trees.stack(np.concatenate([seen[i].ravel(), last[i], finals[i]]))
+                seen[i] = trees.apply(self._by_step, trees.take(every, slice(cuts[0])))
+                last[i], finals[i] = (
+                    trees.take(every, s) for s in (slice(*cuts), slice(cuts[1], None))
+                )
+        flat_actions = [array.reshape(-1, *array.shape[2:]) for array in grid.actions]
+        return {
+            **{name: getattr(grid, name) for name in ARRAYS},
+            "observations": layout.tree(seen),
+            "last_observations": layout.tree(last),
+            "actions": trees.apply(self._by_step, actions.batch(flat_actions, tuples=False)),
+            "states": env_infos.pop(STATE, None),
+            "env_infos": env_infos,
+            "agent_infos": agent_infos,
+            "_finals": (cells, layout.tree(finals)),
+        }
+
+    def _by_step(self, flat: Array) -> Array:
+        return flat.reshape(*self._shape, *flat.shape[1:])
+
+    def _built(self, name: str) -> dict[Any, Any]:
+        table, envs = self._infos.pop(name), self._shape[1]
+        if table.columns and len(self._cells[0][1]) < envs:
+            order, start = np.empty(self._shape, np.min_scalar_type(-table.size)), 0
+            for steps, share in self._cells:
+                block = order[steps.start : steps.stop, share.start : share.stop]
+                block[...] = np.arange(start, start + block.size).reshape(block.shape)
+                start += block.size
+            table = table.take(order.ravel(), consume=True)
+        built: dict[Any, Any] = trees.apply(self._by_step, table.build())
+        return built
+
+
+class Tally(NamedTuple):
+    """Of each env's unfinished episode and trial, so far."""
+
+    returns: Array
+    lengths: Array
+    successes: Array
+    trial_returns: Array
+
+    @staticmethod
+    def of_nothing(envs: int) -> Tally:
+        return Tally(*np.zeros((4, envs)))
+
+
+def _totals(values: Any, ends: Array, carried: Array) -> tuple[Array, Array]:
+    """The sums of `values` between `ends`, and each env's sum since its last one."""
+    sums, left = [], np.empty(len(carried))
+    for env, start in enumerate(carried):
+        cuts = np.concatenate([[0], ends[:, env].nonzero()[0] + 1])
+        found = np.add.reduceat(np.append(values[:, env], 0.0), cuts)
+        found[0] += start
+        sums.append(found[:-1])
+        left[env] = found[-1]
+    return np.concatenate(sums), left
+
+
+def summarize(fields: dict[str, Any], tally: Tally) -> tuple[dict[str, float], Tally]:
+    rewards, done = fields["rewards"], fields["terminated"] | fields["truncated"]
+    success = fields["env_infos"].get("success")
+    has_success = isinstance(success, np.ndarray) and success.shape == rewards.shape
+    returns, return_left = _totals(rewards, done, tally.returns)
+    lengths, length_left = _totals(np.broadcast_to(1.0, done.shape), done, tally.lengths)
+    trials, trial_left = _totals(rewards, fields["trial_ends"], tally.trial_returns)
+    hits, hits_left = np.empty(0), np.zeros(done.shape[1])
+    if has_success:
+        hits, hits_left = _totals(success.astype(bool), done, tally.successes)
+    figures = {"steps": rewards.size, "episodes": len(returns), "trials": len(trials)}
+    if len(returns):
+        figures |= {
+            "return_mean": returns.mean(),
+            "return_std": returns.std(),
+            "return_min": returns.min(),
+            "return_max": returns.max(),
+            "length_mean": lengths.mean(),
+            "termination_rate": np.count_nonzero(fields["terminated"]) / len(returns),
+        }
+    if len(hits):
+        figures["success_rate"] = (hits > 0).mean()
+    if len(trials):
+        figures["trial_return_mean"] = trials.mean()
+    summary = {name: float(value) for name, value in figures.items()}
+    return summary, Tally(return_left, length_left, hits_left, trial_left)

@@ -1,0 +1,64 @@
+"""The ids of a `Collector`'s tasks. None is ever used for two tasks."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from vecexec._base import checks, pickling
+from vecexec._base.pickling import Parcel
+from vecexec._mirror.scan import task_checksum
+from vecexec._sampling.trials import Supply
+
+_DRAWN = 1 << 44  # ids for the tasks of each function, beyond those of sequences
+
+
+class TaskNumbers(NamedTuple):
+    """A task keeps its id for as long as it keeps its place in the sequence.
+
+    Attributes:
+        listed: the checksum and the id of each task of the last sequence.
+        next_id: for the next new task of a sequence.
+        functions: how many task functions there have been. A trial's number is part of the id.
+        function: the last one, unless a checkpoint has been loaded since.
+    """
+
+    listed: tuple[tuple[int, int], ...] = ()
+    next_id: int = 0
+    functions: int = 0
+    function: Any = None
+    has_had_tasks: bool = False
+
+    def next(self, tasks: Any) -> tuple[TaskNumbers, Supply]:
+        """For a call with the user's `tasks`: the numbers after it, and its supply."""
+        if tasks is None:
+            return self, Supply()
+        if callable(tasks):
+            goes_on = self.functions and self.function in (None, tasks)
+            count = self.functions if goes_on else self.functions + 1
+            supply = Supply(draw=Parcel(tasks, "tasks"), first_drawn_id=count * _DRAWN)
+            return self._replace(functions=count, function=tasks, has_had_tasks=True), supply
+        tasks = checks.sequence("tasks", tasks)
+        pickles = pickling.freeze_each(tasks, "tasks[{}]")
+        listed, next_id = [], self.next_id
+        for index, checksum in enumerate(map(task_checksum, tasks, pickles)):
+            if index < len(self.listed) and self.listed[index][0] == checksum:
+                listed.append(self.listed[index])
+            else:
+                listed.append((checksum, next_id))
+                next_id += 1
+        supply = Supply([task_id for _, task_id in listed], pickles)
+        return self._replace(listed=tuple(listed), next_id=next_id, has_had_tasks=True), supply
+
+    def state(self) -> dict[str, Any]:
+        listed = [list(pair) for pair in self.listed]
+        return {"listed": listed, "next_id": self.next_id, "functions": self.functions}
+
+    def loaded(self, state: Any) -> TaskNumbers:
+        try:
+            listed = tuple((int(checksum), int(task_id)) for checksum, task_id in state["listed"])
+            counts = int(state["next_id"]), int(state["functions"])
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(
+                f"state['tasks'] must come from state_dict(), got {checks.shown(state)}."
+            ) from None
+        return TaskNumbers(listed, *counts, has_had_tasks=self.has_had_tasks)

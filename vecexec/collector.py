@@ -1,0 +1,218 @@
+"""`Collector`: a fixed number of steps per call, from envs that run one trial after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from vecexec._base import checks, seeding, trees
+from vecexec._base.trees import Array
+from vecexec._engine.envs import warn
+from vecexec._engine.hooks import Hooks
+from vecexec._sampling.assembly import Assembly, Tally, summarize
+from vecexec._sampling.context import Policy
+from vecexec._sampling.crew import ManyLoops, OneLoop
+from vecexec._sampling.face import BaseSampler, Seeds
+from vecexec._sampling.ledger import Ledger
+from vecexec._sampling.plan import Plan, actors
+from vecexec._sampling.policies import fresh_state
+from vecexec._sampling.runner import Placement, make_source
+from vecexec._sampling.schedule import Schedule
+from vecexec._sampling.supply import TaskNumbers
+from vecexec._sampling.trials import NO_TASK, Supply, TaskBook
+from vecexec._workers.pool import Workers
+from vecexec.protocols import GetState, TaskHook
+from vecexec.rollout import Rollout
+
+STATE_FORMAT = "vecexec.collector"
+STATE_VERSION = 1
+
+# With the policy in workers, a large rollout comes in several runs, as each is held thrice.
+_RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many bytes
+
+
+class Collector(BaseSampler):
+    """Runs `policy(obs, ctx)` in `num_envs` envs, each of which goes from trial to trial.
+
+    Trial `j` of env `i` follows from `(seed, i, j)`. So for unchanged weights, the data depends
+    neither on `workers`, `policy_in` and `schedule`, nor on how the steps are cut into calls.
+
+    Args:
+        trial_length: the episodes of a trial, across which the policy keeps its state.
+        tasks: each trial's task is drawn uniformly from this sequence, or is `tasks(rng)`. It is
+            drawn in the call that holds the trial's first step. Assign to `tasks` to change them.
+
+    The other arguments are those of `Sampler`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Policy,
+        *,
+        num_envs: int,
+        max_path_length: int | None = None,
+        trial_length: int = 1,
+        tasks: Sequence[Any] | Array | Callable[[np.random.Generator], Any] | None = None,
+        workers: Workers = 0,
+        seed: int | None = None,
+        set_task: TaskHook | None = None,
+        timeout: float | None = None,
+        restarts: int = 0,
+        policy_in: Literal["caller", "workers"] = "caller",
+        get_state: GetState | None = None,
+        schedule: Schedule = "lockstep",
+        fixed_batch: bool = False,
+    ) -> None:
+        checks.function("policy", policy, "policy(obs, ctx)")
+        self.policy = policy
+        self.trial_length = checks.integer("trial_length", trial_length)
+        self._seeds = Seeds(seed)
+        self._numbers = TaskNumbers()
+        self._tasks = None
+        self.tasks = tasks
+        hooks = Hooks(set_task, get_state=get_state)
+        source = make_source(env, num_envs, max_path_length, hooks, restarts)
+        if not source.abilities.seeds_rows:
+            raise ValueError(
+                "env must take a seed for each episode, which this batched env does not. "
+                "Step it with an Executor."
+            )
+        self._placement = Placement(workers, policy_in, schedule, fixed_batch)
+        self.num_envs, self.max_path_length = source.size, source.limit
+        self._go_to(np.zeros(source.size, np.int64))
+        kind = ManyLoops if self._placement.distributed else OneLoop
+        self._crew: OneLoop | ManyLoops = kind(source, self._seeds.root, workers, timeout, restarts)
+        super().__init__(self._seeds, self._crew)
+        warn(self._crew.description)
+
+    def _go_to(self, trials: Array) -> None:
+        self._ledger = Ledger.before(trials)
+        self._tally = Tally.of_nothing(len(trials))
+        self._is_there = False  # whether the envs stand where the ledger says
+        self._had_tasks = False  # in the last call
+
+    @property
+    def tasks(self) -> Any:
+        """A sequence, a function of a NumPy generator, or None. For trials yet to start."""
+        return self._tasks
+
+    @tasks.setter
+    def tasks(self, tasks: Any) -> None:
+        if tasks is None and self._numbers.has_had_tasks:
+            raise ValueError(
+                "tasks must be a sequence or a function once envs have had some, got None."
+            )
+        if tasks is not None and not callable(tasks):
+            checks.sequence("tasks", tasks)
+        self._tasks = tasks
+
+    def collect(self, steps: int, *, params: Any = None) -> Rollout:
+        """Take `steps` steps in each env. `params` become `ctx.params`.
+
+        A call that fails has had no effect, and the next one starts from the same place.
+        """
+        steps = checks.integer("steps", steps)
+        with self._seeds.attempt():
+            crew = self._crew
+            crew.supervisor.check_open()
+            observations, actions = crew.description.layouts()
+            size = steps * self.num_envs * (observations.row_size + actions.row_size + 20)
+            checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
+            numbers, supply = self._numbers.next(self._tasks)
+            plan = Plan(
+                actors=actors((self.policy, params)),
+                key=seeding.branch(self._seeds.root, seeding.TRIALS),
+                trial_length=self.trial_length,
+            )
+            plan = self._placement.complete(plan, crew.upkeep, crew.supervisor, self._tasks)
+            is_there = self._is_there and self._had_tasks == (self._tasks is not None)
+            self._is_there = False
+            crew.begin()
+
+            runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if self._placement.distributed else 1
+            assembly = Assembly(steps, self.num_envs, observations)
+            ledger, pickles = self._run(assembly, plan, supply, steps, runs, is_there)
+            rollout, tally = self._rollout(assembly.fields(actions), ledger, pickles)
+
+            self._ledger, self._tally, self._numbers = ledger, tally, numbers
+            self._had_tasks = self._tasks is not None
+            self._is_there = True
+            self._seeds.calls += 1
+            return rollout
+
+    def _run(
+        self, assembly: Assembly, plan: Plan, supply: Supply, steps: int, runs: int, is_there: bool
+    ) -> tuple[Ledger, dict[int, bytes]]:
+        """Fill the assembly. Return where the envs then stand, and all tasks that may have run."""
+        ledger = self._ledger
+        pickles = {NO_TASK: b"", **ledger.pickles, **dict(zip(supply.ids, supply.pickles))}
+        length = math.ceil(steps / runs)
+        for first in range(0, steps, length):
+            count = min(length, steps - first)
+            plan = plan.but(slice=self._seeds.calls * _RUNS + first // length)
+            states = []
+            for share, piece in self._crew.collect(plan, supply, count, ledger, is_there):
+                assembly.add(first, share, piece.grid)
+                pickles |= piece.pickles
+                states += [(slots + share.start, state) for slots, state in piece.states]
+            del piece
+            ledger = ledger.after(assembly.steps(first, first + count), pickles, states)
+            is_there = True
+        return ledger, pickles
+
+    def _rollout(
+        self, fields: dict[str, Any], after: Ledger, pickles: dict[int, bytes]
+    ) -> tuple[Rollout, Tally]:
+        before, actions = self._ledger, self._crew.description.layouts()[1]
+        starts = fields["trial_starts"]
+        ran = {*fields["task_ids"][0].tolist(), *fields["task_ids"][starts].tolist()}
+        book = TaskBook(pickles)
+        previous = actions.zeros(self.num_envs)
+        for array, recent in zip(previous, before.history[-1] if before.history else ()):
+            array[...] = recent[-1] if actions.declared else None
+        carried = trees.apply(lambda sums: np.where(starts[0], 0.0, sums), self._tally)
+        summary, tally = summarize(fields, carried)
+        fresh = fresh_state(self.policy, self.num_envs)
+        rollout = Rollout(
+            **fields,
+            tasks={task_id: book[task_id] for task_id in sorted(ran)},
+            initial_state=before.initial_state(fresh, like=after.states),
+            _before=(
+                actions.tree(previous) if actions.declared else None,
+                before.rewards,
+                before.done,
+            ),
+            _summary=summary,
+        )
+        return rollout, tally
+
+    def sample_tasks(self, n: int, seed: int | None = None) -> Any:
+        """Ask the first env for `n` tasks. A `seed` is passed on, if there is one."""
+        with self._seeds.lock:
+            self._is_there = False  # that env may draw from the streams of its episode
+            return super().sample_tasks(n, seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON-able data, from which a collector on any layout starts the running trials again."""
+        with self._seeds.lock:
+            return {
+                **super().state_dict(),
+                "format": STATE_FORMAT,
+                "version": STATE_VERSION,
+                "trials": self._ledger.trials.tolist(),
+                "tasks": self._numbers.state(),
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
+        given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
+        trials = np.array([checks.integer("each of state['trials']", each, 0) for each in given])
+        numbers = self._numbers.loaded(state.get("tasks"))
+        with self._seeds.lock:
+            self._seeds.load(state)
+            self._numbers = numbers
+            self._go_to(trials)

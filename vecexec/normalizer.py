@@ -1,0 +1,192 @@
+"""Running statistics for observations and rewards, which change only when the trainer says so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.wrappers.utils import RunningMeanStd
+
+from vecexec._base import checks, trees
+from vecexec._base.trees import Array
+from vecexec.paths import Paths
+from vecexec.rollout import Rollout
+
+_VERSION = 1
+_EPSILON = 1e-8
+
+
+def _leaves(tree: Any, name: str = "batch") -> dict[str, Array]:
+    """By their place, as in `batch['at'][0]`."""
+    if isinstance(tree, Mapping | tuple):
+        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        parts = [_leaves(value, f"{name}[{key!r}]") for key, value in items]
+        return {place: leaf for part in parts for place, leaf in part.items()}
+    array = trees.to_numpy(tree)
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise TypeError(f"{name} must be an array of numbers, got {checks.shown(tree)}.")
+    return {name: array}
+
+
+def _saved(statistics: RunningMeanStd) -> dict[str, Any]:
+    mean, var = np.asarray(statistics.mean).tolist(), np.asarray(statistics.var).tolist()
+    return {"mean": mean, "var": var, "count": float(statistics.count)}
+
+
+def _loaded(saved: Any) -> RunningMeanStd:
+    statistics = RunningMeanStd()
+    try:
+        statistics.mean = np.array(saved["mean"], np.float64)
+        statistics.var = np.array(saved["var"], np.float64).reshape(statistics.mean.shape)
+        statistics.count = float(saved["count"])
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"state must come from state_dict(), got {checks.shown(saved)}.") from None
+    return statistics
+
+
+def _check_finite(name: str, values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite, got NaN or infinity. Nothing was updated.")
+
+
+class Normalizer:
+    """Shifts and scales observations to a mean of 0 and a variance of 1, within ±`clip`.
+
+    The policy calls it, and the trainer updates it between calls, so paths stay the same on every
+    layout. It takes arrays, and dicts and tuples of them. Until the first update it only clips.
+    """
+
+    def __init__(self, clip: float = 10.0) -> None:
+        self.clip = checks.number("clip", clip, _EPSILON)
+        self._statistics: dict[str, RunningMeanStd] = {}
+        # Of one observation, as far as calls have shown it before the first update.
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def update(self, batch: Any) -> None:
+        """Add a `Rollout`, `Paths`, or (rows, ...) observations to the statistics."""
+        leading = 2 if isinstance(batch, Rollout) else 1
+        is_known = isinstance(batch, Rollout | Paths)
+        leaves = _leaves(batch.observations if is_known else batch)
+        self._check_places(leaves)
+        rows = {}
+        for place, leaf in leaves.items():
+            shape = leaf.shape[leading:]
+            if place in self._statistics:
+                shape = self._shape(place, leaf)
+            elif not is_known and place in self._shapes:
+                shape = min(shape, self._shapes[place], key=len)
+            rows[place] = leaf.reshape(-1, *shape).astype(np.float64)
+            _check_finite(place, rows[place])
+        for place, values in rows.items():
+            if len(values):
+                new = RunningMeanStd(shape=values.shape[1:])
+                self._statistics.setdefault(place, new).update(values)
+
+    def __call__(self, batch: Any) -> Any:
+        """NumPy arrays of the same shapes: (..., one observation's). Integers become float32."""
+        leaves = _leaves(batch)
+        self._check_places(leaves)
+        results = []
+        for place, leaf in leaves.items():
+            values = leaf
+            if place in self._statistics:
+                self._shape(place, leaf)
+                statistics = self._statistics[place]
+                values = (leaf - statistics.mean) / np.sqrt(statistics.var + _EPSILON)
+            else:
+                self._shapes[place] = min(
+                    leaf.shape[1:], self._shapes.get(place, leaf.shape), key=len
+                )
+            dtype = leaf.dtype if leaf.dtype.kind == "f" else np.float32
+            results.append(np.clip(values.astype(dtype), -self.clip, self.clip))
+        return _rebuilt(batch, iter(results))
+
+    def _check_places(self, leaves: dict[str, Array]) -> None:
+        if self._statistics and leaves.keys() != self._statistics.keys():
+            raise ValueError(f"batch must have {list(self._statistics)}, got {list(leaves)}.")
+
+    def _shape(self, place: str, leaf: Array) -> tuple[int, ...]:
+        shape: tuple[int, ...] = self._statistics[place].mean.shape
+        if leaf.ndim <= len(shape) or leaf.shape[leaf.ndim - len(shape) :] != shape:
+            raise ValueError(
+                f"{place} must have rows of shape {shape}, as the first update had, got an array "
+                f"of shape {leaf.shape}. To update from a rollout, pass the Rollout itself."
+            )
+        return shape
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON-able data."""
+        statistics = {place: _saved(each) for place, each in self._statistics.items()}
+        header = {"format": "vecexec.normalizer", "version": _VERSION}
+        return {**header, "clip": self.clip, "statistics": statistics}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checks.checkpoint(state, "vecexec.normalizer", _VERSION)
+        if not isinstance(state.get("statistics"), Mapping):
+            raise ValueError(f"state must come from state_dict(), got {checks.shown(state)}.")
+        clip = checks.number("state['clip']", state.get("clip"), _EPSILON)
+        self._statistics = {place: _loaded(each) for place, each in state["statistics"].items()}
+        self.clip = clip
+
+
+def _rebuilt(like: Any, leaves: Any) -> Any:
+    if isinstance(like, Mapping):
+        return {key: _rebuilt(value, leaves) for key, value in like.items()}
+    return (
+        tuple(_rebuilt(value, leaves) for value in like)
+        if isinstance(like, tuple)
+        else next(leaves)
+    )
+
+
+class RewardScaler:
+    """Divides rewards by the deviation of their discounted running sum, and clips them, as in PPO.
+
+    That sum runs through a trial, and from one rollout into the next.
+    """
+
+    def __init__(self, discount: float = 0.99, clip: float = 10.0) -> None:
+        self.discount = checks.number("discount", discount, 0, 1)
+        self.clip = checks.number("clip", clip, _EPSILON)
+        self._statistics = RunningMeanStd()
+        self._sums = np.zeros(0)  # of each env, at the end of the last rollout
+
+    def update(self, data: Rollout | Paths) -> None:
+        """Add a collector's next rollout, or some paths, to the statistics."""
+        if not isinstance(data, Rollout | Paths):
+            raise TypeError(f"data must be a Rollout or Paths, got {checks.shown(data)}.")
+        _check_finite("the rewards", data.rewards)
+        if isinstance(data, Rollout):
+            sums = np.empty(data.rewards.shape)
+            running = self._sums if len(self._sums) == len(sums[0]) else 0.0
+            for t, (rewards, starts) in enumerate(zip(data.rewards, data.trial_starts)):
+                running = sums[t] = np.where(starts, 0.0, self.discount * running) + rewards
+            self._sums = sums[-1].copy()
+        else:
+            lengths, sums = data.join_trials().lengths, data.rewards.astype(np.float64)
+            firsts = lengths.cumsum() - lengths
+            for t in range(1, lengths.max(initial=0)):
+                steps = firsts[lengths > t] + t
+                sums[steps] += self.discount * sums[steps - 1]
+        if sums.size:
+            self._statistics.update(sums.ravel())
+
+    def __call__(self, rewards: Any) -> Array:
+        scaled = trees.to_numpy(rewards) / np.sqrt(self._statistics.var + _EPSILON)
+        clipped: Array = np.clip(scaled, -self.clip, self.clip)
+        return clipped
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON-able data."""
+        header = {"format": "vecexec.reward_scaler", "version": _VERSION}
+        settings = {"discount": self.discount, "clip": self.clip}
+        return {**header, **settings, **_saved(self._statistics), "sums": self._sums.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checks.checkpoint(state, "vecexec.reward_scaler", _VERSION)
+        discount = checks.number("state['discount']", state.get("discount"), 0, 1)
+        clip = checks.number("state['clip']", state.get("clip"), _EPSILON)
+        sums = np.array(state.get("sums", ()), np.float64)
+        self._statistics = _loaded(state)
+        self.discount, self.clip, self._sums = discount, clip, sums
