@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from zoo import Script, zeros
 
-from vecexec import MetaEvaluator, random_policy
+from vecexec import Act, MetaEvaluator, random_policy
 from vecexec.envs import PointNavigation
+
+FEW = {"n_test_tasks": 2, "n_exploration_eps": 3, "n_test_episodes": 2, "max_path_length": 2}
 
 
 class Seeker:
@@ -92,3 +94,77 @@ def test_the_figures_match_sums_by_hand():
     assert evaluator.calls == 2
     with pytest.raises(ValueError, match="task_names must have 3"):
         MetaEvaluator(Script, sample_tasks=range, task_names=["a"], **settings)
+
+
+class Paid(PointNavigation):
+    """The reward is the first action times the task."""
+
+    def set_task(self, task):
+        self.factor = task
+
+    def step(self, action):
+        return np.zeros(2, np.float32), float(action[0] * self.factor), False, False, {}
+
+
+def curve(result, name):
+    return [result[f"MetaTest/{name}/ReturnAtPosition/{position}"] for position in range(5)]
+
+
+def test_a_recurrent_policy_keeps_its_state_into_the_test_episodes(workers, policy_in):
+    class Counter:
+        def get_exploration_policy(self):
+            return self
+
+        def initial_state(self, n):
+            return np.zeros((n, 2))
+
+        def __call__(self, obs, ctx):
+            return Act(ctx.state, state=ctx.state + 1)
+
+    settings = {"protocol": "recurrent", "workers": workers, "policy_in": policy_in, **FEW}
+    with MetaEvaluator(Paid, sample_tasks=lambda n: [1, 3], **settings) as evaluator:
+        result = evaluator.evaluate(Counter())
+    assert curve(result, "0") == [1, 5, 9, 13, 17]
+    assert curve(result, "Average") == [2, 10, 18, 26, 34]
+    assert (result["MetaTest/1/AverageReturn"], result["MetaTest/1/NumEpisodes"]) == (45, 2)
+
+
+def test_a_sequential_algorithm_adapts_to_all_of_its_tasks_episodes_so_far(workers, policy_in):
+    class Summer:
+        def get_exploration_policy(self):
+            return lambda obs, ctx: np.ones_like(obs)
+
+        def adapt_policy(self, policy, paths):
+            total = paths.rewards.sum()
+            return lambda obs, ctx: np.full_like(obs, total + ctx.eval)
+
+    settings = {"protocol": "sequential", "workers": workers, "policy_in": policy_in, **FEW}
+    with MetaEvaluator(Paid, sample_tasks=lambda n: [1, 2], **settings) as evaluator:
+        result = evaluator.evaluate(Summer())
+    assert curve(result, "0") == [2, 4, 12, 38, 38]
+    assert curve(result, "1") == [4, 16, 80, 404, 404]
+    assert result["MetaTest/Average/AverageReturn"] == 221
+
+
+@pytest.mark.parametrize("protocol", ["batch", "sequential", "recurrent"])
+def test_a_seed_fixes_tasks_and_episodes(protocol):
+    settings = {"sample_tasks": PointNavigation().sample_tasks, "protocol": protocol, **FEW}
+    with MetaEvaluator(PointNavigation, task_names=str, **settings) as evaluator:
+        first, again, other = (evaluator.evaluate(Algo(False), seed=seed) for seed in (0, 0, 1))
+        assert evaluator.calls == 0
+    assert first == again
+    assert first.keys() != other.keys()
+
+
+def test_a_seed_is_refused_where_it_cannot_fix_the_tasks():
+    def sample_tasks(n):
+        return np.random.normal(size=(n, 2))
+
+    with MetaEvaluator(PointNavigation, sample_tasks=sample_tasks, **FEW) as evaluator:
+        with pytest.raises(ValueError, match="must take an argument seed"):
+            evaluator.evaluate(Algo(False), seed=0)
+        assert evaluator.evaluate(Algo(False))["MetaTest/Average/NumEpisodes"] == 4
+    with MetaEvaluator(PointNavigation, sample_tasks=lambda n: np.eye(2), **FEW) as evaluator:
+        assert evaluator.evaluate(Algo(False), seed=0) == evaluator.evaluate(Algo(False), seed=0)
+    with pytest.raises(ValueError, match="protocol must be one of"):
+        MetaEvaluator(PointNavigation, sample_tasks=sample_tasks, protocol="pearl", **FEW)

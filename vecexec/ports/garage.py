@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vecexec._base import checks, pickling
+from vecexec._base import checks, pickling, seeding
 from vecexec._sampling.demand import Demand
-from vecexec._sampling.plan import Plan, actors
+from vecexec._sampling.plan import Plan, Tasks, actors
 from vecexec._sampling.runner import Runner, RunnerSampler
 from vecexec.paths import Paths
+
+_PROTOCOLS = ("batch", "sequential", "recurrent")
+
+
+class _Outcome(NamedTuple):
+    tested: Paths
+    by_position: list[Paths]  # one episode of each task. Empty where their order means nothing.
 
 
 def _own_copy(policy: Any) -> Any:
@@ -35,31 +44,54 @@ def _summary(paths: Paths, discount: float) -> dict[str, float]:
     return summary
 
 
+def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any:
+    """The tasks that `seed` stands for."""
+    parameter = inspect.signature(sample_tasks).parameters.get("seed")
+    if parameter is not None and parameter.default in (None, parameter.empty):
+        return sample_tasks(count, seed=seed)
+    first, second = (Tasks(sample_tasks(count), "sample_tasks(n)") for _ in range(2))
+    if first.pickles != second.pickles:
+        raise ValueError(
+            "With a seed, sample_tasks must take an argument seed or always give the same tasks, "
+            f"got {checks.shown(first.objects)} and then {checks.shown(second.objects)}."
+        )
+    return first.objects
+
+
 class MetaEvaluator(RunnerSampler):
     """Measures how well an algorithm adapts to tasks from `sample_tasks(n_test_tasks)`.
 
     `task_names` is a name per task, or `f(task) -> name`. Tasks of one name are reported together.
-    `Sampler`'s keyword arguments apply too.
+    `Sampler`'s keyword arguments apply too. The `protocol` is one of:
+
+    - "batch": explore, adapt once, test.
+    - "sequential": adapt after each exploration episode, to all of them so far, as PEARL does.
+    - "recurrent": one trial of exploration and test episodes, through which the policy keeps its
+      state, as in RL² and VariBAD. Nothing is adapted.
     """
 
     def __init__(
         self,
         env: Any,
         *,
-        sample_tasks: Callable[[int], Sequence[Any]],
+        sample_tasks: Callable[..., Sequence[Any]],
         n_test_tasks: int,
         n_exploration_eps: int,
         n_test_episodes: int,
         max_path_length: int | None,
         prefix: str = "MetaTest",
         task_names: Sequence[str] | Callable[[Any], str] | None = None,
+        protocol: Literal["batch", "sequential", "recurrent"] = "batch",
         **settings: Any,
     ) -> None:
         checks.function("sample_tasks", sample_tasks, "sample_tasks(n)")
         self._sample_tasks = sample_tasks
         self._num_tasks = checks.integer("n_test_tasks", n_test_tasks)
-        self._explore = Demand(checks.integer("n_exploration_eps", n_exploration_eps))
-        self._test = Demand(checks.integer("n_test_episodes", n_test_episodes))
+        self._explorations = checks.integer("n_exploration_eps", n_exploration_eps)
+        self._tests = checks.integer("n_test_episodes", n_test_episodes)
+        if protocol not in _PROTOCOLS:
+            raise ValueError(f"protocol must be one of {list(_PROTOCOLS)}, got {protocol!r}.")
+        self._protocol = protocol
         self._prefix = prefix
         self._names: Any = range(n_test_tasks) if task_names is None else task_names
         if not callable(self._names):
@@ -67,34 +99,68 @@ class MetaEvaluator(RunnerSampler):
         self._runner = Runner(env, max_path_length=max_path_length, **settings)
         super().__init__(self._runner)
 
-    def evaluate(self, algo: Any) -> dict[str, float]:
-        """`algo` needs `get_exploration_policy()` and `adapt_policy(policy, paths)`."""
-        for method in ("get_exploration_policy", "adapt_policy"):
+    def evaluate(self, algo: Any, *, seed: int | None = None) -> dict[str, float]:
+        """`algo` needs `get_exploration_policy()`, and to adapt, `adapt_policy(policy, paths)`.
+
+        A `seed` fixes tasks and episodes. The call then neither reads nor advances `calls`.
+        """
+        is_recurrent = self._protocol == "recurrent"
+        for method in ["get_exploration_policy"] + ([] if is_recurrent else ["adapt_policy"]):
             checks.function(f"algo.{method}", getattr(algo, method, None), f"{method}(...)")
         discount = getattr(algo, "discount", None)
         discount = 1.0 if discount is None else checks.number("algo.discount", discount, 0, 1)
+
         count = self._num_tasks
-        tasks = checks.sequence("sample_tasks(n)", self._sample_tasks(count), count, "test task")
+        seeds: Iterator[int | None]
+        if seed is None:
+            tasks, seeds = self._sample_tasks(count), itertools.repeat(None)
+        else:
+            root = checks.integer("seed", seed, 0)
+            tasks = _fixed_tasks(self._sample_tasks, count, root)
+            seeds = (seeding.branch(root, call) for call in itertools.count())
+        tasks = checks.sequence("sample_tasks(n)", tasks, count, "test task")
         names = list(map(str, map(self._names, tasks) if callable(self._names) else self._names))
         if "Average" in names:
             raise ValueError("task_names must not include 'Average', which stands for all tasks.")
-        with self._runner.seeds.attempt():
-            tested = self._adapt_and_test(algo, tasks)
-            labels = np.array(names)[tested.task_ids]
-            groups = {name: tested[labels == name] for name in names} | {"Average": tested}
-            return {
-                f"{self._prefix}/{name}/{figure}": value
-                for name, paths in groups.items()
-                for figure, value in _summary(paths, discount).items()
-            }
 
-    def _adapt_and_test(self, algo: Any, tasks: list[Any]) -> Paths:
+        with self._runner.seeds.attempt():
+            run = self._run_trials if is_recurrent else self._adapt_and_test
+            return self._figures(run(algo, tasks, seeds), names, discount)
+
+    def _figures(self, outcome: _Outcome, names: list[str], discount: float) -> dict[str, float]:
+        labels = np.array(names)
+        groups = {name: labels == name for name in names} | {"Average": np.ones(len(names), bool)}
+        curves = [paths.returns() for paths in outcome.by_position]
+        figures: dict[str, float] = {}
+        for name, has_task in groups.items():
+            summary = _summary(outcome.tested[has_task[outcome.tested.task_ids]], discount)
+            for position, returns in enumerate(curves):
+                summary[f"ReturnAtPosition/{position}"] = float(returns[has_task].mean())
+            figures |= {f"{self._prefix}/{name}/{key}": value for key, value in summary.items()}
+        return figures
+
+    def _run_trials(self, algo: Any, tasks: list[Any], seeds: Iterator[int | None]) -> _Outcome:
+        length = self._explorations + self._tests
+        policy = _own_copy(algo.get_exploration_policy())
+        plan = Plan(actors=actors((policy, None)), trial_length=length, eval=True)
+        paths = self._runner.collect(plan.with_tasks(tasks), Demand(1), next(seeds))
+        by_position = [paths[paths.positions == position] for position in range(length)]
+        return _Outcome(paths[paths.positions >= self._explorations], by_position)
+
+    def _adapt_and_test(self, algo: Any, tasks: list[Any], seeds: Iterator[int | None]) -> _Outcome:
+        is_sequential = self._protocol == "sequential"
         explorer = _own_copy(algo.get_exploration_policy())
         plan = Plan(actors=actors((explorer, None))).with_tasks(tasks)
-        explored = self._runner.collect(plan, self._explore)
-        adapted = [
-            (_own_copy(algo.adapt_policy(_own_copy(explorer), paths)), None)
-            for paths in explored.by_task().values()
-        ]
-        plan = Plan(actors=actors(*adapted), actor_ids=range(len(tasks)), eval=True)
-        return self._runner.collect(plan.with_tasks(tasks), self._test)
+        explored = []
+        for episodes in [1] * self._explorations if is_sequential else [self._explorations]:
+            explored.append(self._runner.collect(plan, Demand(episodes), next(seeds)))
+            adapted = [
+                (_own_copy(algo.adapt_policy(_own_copy(explorer), paths)), None)
+                for paths in Paths.concatenate(explored).by_task().values()
+            ]
+            plan = plan.but(actors=actors(*adapted), actor_ids=range(len(tasks)))
+        tested = self._runner.collect(plan.but(eval=True), Demand(self._tests), next(seeds))
+        if not is_sequential:
+            return _Outcome(tested, [])
+        tests = [tested[tested.episode_ids == episode] for episode in range(self._tests)]
+        return _Outcome(tested, explored + tests)
