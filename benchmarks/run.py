@@ -13,6 +13,7 @@ from pathlib import Path
 import sampling
 import stepping
 import suite
+import training
 
 from vecexec.cli import timing
 
@@ -23,7 +24,7 @@ SECTIONS = {
         *(stepping.stepping, stepping.crowded, stepping.batched, stepping.sb3),
         *(stepping.start_up, stepping.model),
         *(sampling.sampling, sampling.balance, sampling.overlap, sampling.memory, sampling.scaling),
-        sampling.ray,
+        *(training.schedules, training.collector, sampling.ray),
     )
 }
 DOCS = Path(__file__).parent.parent / "docs"

@@ -114,12 +114,12 @@ class Images(PointNavigation):
         return self.reset()[0], 0.0, False, False, {}
 
 
-def _peak(work: Any) -> tuple[int, vecexec.Paths]:
+def peak(work: Any) -> tuple[int, Any]:
     tracemalloc.start()
-    paths = work()
-    peak = tracemalloc.get_traced_memory()[1]
+    result = work()
+    most = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return peak, paths
+    return most, result
 
 
 def memory(rounds: int) -> Table:
@@ -137,9 +137,9 @@ def memory(rounds: int) -> Table:
             with vecexec.Sampler(
                 env, vecexec.random_policy, max_path_length=limit, workers=workers, policy_in=place
             ) as sampler:
-                peak, paths = _peak(functools.partial(sampler.sample, episodes))
+                most, paths = peak(functools.partial(sampler.sample, episodes))
             size = sum(a.nbytes for a in vars(paths).values() if isinstance(a, np.ndarray))
-            column[name] = f"{peak / size:.2f}"
+            column[name] = f"{most / size:.2f}"
     return table
 
 
@@ -161,7 +161,7 @@ def scaling(rounds: int) -> Table:
         )
         call()
         found[name] = timed(call, tasks * episodes * steps)
-        peaks[name] = _peak(call)[0] / (tasks * episodes * steps)
+        peaks[name] = peak(call)[0] / (tasks * episodes * steps)
     rates = timing.interleave(found, rounds // 2, 0.2)
     return {
         f"10× the {name}": {

@@ -1,0 +1,100 @@
+"""Benchmarks of what training loops use: schedules and the collector."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from typing import Any
+
+import workloads
+from sampling import Timed, peak
+from stepping import Table
+from workloads import POINT, timed
+
+import vecexec
+from vecexec.cli import timing
+from vecexec.cli.timing import Ratio
+from vecexec.envs import PointNavigation
+
+
+class Uneven(PointNavigation):
+    """A step takes 1 ms, but 20 ms one time in twenty."""
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.02 if self.np_random.random() < 0.05 else 0.001)
+        return super().step(action)
+
+
+def _waiting(obs: Any, ctx: vecexec.Context) -> Any:
+    """Waits for 4 ms, as a policy on a GPU does."""
+    time.sleep(0.004)
+    return vecexec.random_policy(obs, ctx)
+
+
+def _ratios(
+    rounds: int, env: Any, contenders: dict[str, dict[str, Any]], steps: int, **request: Any
+) -> dict[str, Ratio]:
+    """Of samplers with 8 envs and these settings, to the first of them."""
+    shared = {"policy": vecexec.random_policy, "num_envs": 8, "max_path_length": steps}
+    with contextlib.ExitStack() as stack:
+        calls = {}
+        for name, settings in contenders.items():
+            sampler = stack.enter_context(vecexec.Sampler(env, **shared | settings))
+            calls[name] = timed(functools.partial(sampler.sample, 8, seed=0, **request))
+        rates = timing.interleave(calls, max(rounds // 6, 1), 0)
+    unit, *others = rates
+    return {name: Ratio.of(rates[name], rates[unit]) for name in others}
+
+
+def schedules(rounds: int) -> Table:
+    """Sampling under each schedule, as a share of the speed when nobody waits."""
+    names = ("lockstep", "alternate", "first_ready")
+    slow_policy = {"free": {"workers": 2}}
+    uneven = {"in workers": {"workers": 8, "policy_in": "workers"}}
+    return {
+        "a policy that waits": _ratios(
+            rounds,
+            Timed,
+            slow_policy | {n: {"workers": 2, "policy": _waiting, "schedule": n} for n in names},
+            steps=50,
+            tasks=[0.002],
+        ),
+        "uneven steps": _ratios(
+            rounds, Uneven, uneven | {n: {"workers": 8, "schedule": n} for n in names}, steps=200
+        ),
+    }
+
+
+def collector(rounds: int) -> Table:
+    """`Collector` beside `Sampler` on the same steps, and its peak allocation."""
+    cheetah = "vecexec/HalfCheetahDir-v1"
+    work = {
+        "point ×64": (POINT, 64, 0),
+        "point ×64, policy in workers": (POINT, 64, "auto"),
+        "batched point ×800": (vecexec.Batched(vecexec.envs.BatchedPointNavigation), 800, 0),
+        "batched cheetah ×32": (vecexec.envs.batched(cheetah), 32, 0),
+    }
+    steps = workloads.STEPS
+    table: Table = {"speed, to Sampler's": {}, "peak, to the result": {}}
+    for name, (env, size, workers) in work.items():
+        settings = {"num_envs": size, "max_path_length": steps, "workers": workers}
+        settings["policy_in"] = "workers" if workers else "caller"
+        with (
+            vecexec.Sampler(env, vecexec.random_policy, **settings) as sampler,
+            vecexec.Collector(env, vecexec.random_policy, **settings) as rolling,
+        ):
+            collect = functools.partial(rolling.collect, 2 * steps)
+            calls = {"paths": functools.partial(sampler.sample, 2 * size), "rollout": collect}
+            rates = timing.interleave({k: timed(f) for k, f in calls.items()}, rounds // 2, 0.1)
+            most, rollout = peak(collect)
+        table["speed, to Sampler's"][name] = Ratio.of(rates["rollout"], rates["paths"])
+        table["peak, to the result"][name] = f"{most / _bytes(vars(rollout)):.2f}"
+    return table
+
+
+def _bytes(fields: dict[str, Any]) -> int:
+    return sum(
+        _bytes(value) if isinstance(value, dict) else getattr(value, "nbytes", 0)
+        for value in fields.values()
+    )
