@@ -110,6 +110,28 @@ def test_a_rollout_by_hand():
     assert "8 steps of 2 envs" in repr(second)
 
 
+def test_the_summary_counts_whole_episodes_of_many_envs():
+    with Collector("CartPole-v1", random_policy, num_envs=300, seed=0) as collector:
+        rollouts = [collector.collect(13), collector.collect(40)]
+    ended = np.concatenate([rollout.terminated for rollout in rollouts])
+    lengths = []
+    for column in ended.T:
+        ends = np.flatnonzero(column)
+        lengths += np.diff(ends, prepend=-1)[ends >= 13].tolist()
+    summary = rollouts[1].summary()
+    assert (summary["episodes"], summary["return_max"]) == (len(lengths), max(lengths))
+    assert summary["return_mean"] == summary["length_mean"] == pytest.approx(np.mean(lengths))
+
+
+def test_a_trainers_changes_do_not_reach_what_the_policy_saw():
+    with make() as collector, make() as twin:
+        rollout, expected = collector.collect(9), twin.collect(9)
+    rollout.rewards *= 0.1
+    rollout.observations, rollout.actions = rollout.observations + 1, rollout.actions + 1
+    for name in ("prev_rewards", "prev_actions", "next_observations"):
+        assert_same(getattr(rollout, name), getattr(expected, name))
+
+
 def test_a_trial_that_starts_with_a_call_gets_that_calls_task():
     with Collector(Count, zeros, num_envs=1, max_path_length=2) as collector:
         seen = [collector.collect(2)]

@@ -26,6 +26,7 @@ class Rollout:
     Attributes:
         observations, actions: (steps, envs, ...), nested as their spaces are.
         rewards, terminated, truncated: (steps, envs). Every cell is a real transition.
+        prev_rewards: (steps, envs), what the policy saw as `ctx.prev_reward`.
         trial_starts, trial_ends: (steps, envs), true on a trial's first and last step.
         task_ids: (steps, envs), the keys of `tasks`. -1 where there is no task.
         tasks: the tasks that ran, by id.
@@ -56,6 +57,12 @@ class Rollout:
     _before: tuple[Any, Array, Array]
     _summary: dict[str, float]
 
+    def __post_init__(self) -> None:
+        # Trainers scale the rewards and replace other fields. What is derived must not follow.
+        self.prev_rewards = self._previous(self.rewards, self._before[1])
+        self._observed = self.observations, self.last_observations
+        self._acted = self.actions
+
     def __repr__(self) -> str:
         steps, envs = self.rewards.shape
         figures = ", ".join(
@@ -73,7 +80,7 @@ class Rollout:
             following[np.divmod(cells, seen.shape[1])] = final
             return following
 
-        return trees.apply(shifted, self.observations, self.last_observations, finals)
+        return trees.apply(shifted, *self._observed, finals)
 
     def _previous(self, values: Array, first: Array) -> Array:
         previous = np.empty(values.shape, first.dtype)
@@ -85,12 +92,7 @@ class Rollout:
     def prev_actions(self) -> Any:
         """What the policy saw as `ctx.prev_action`. None if the env declares no action space."""
         first = self._before[0]
-        return None if first is None else trees.apply(self._previous, self.actions, first)
-
-    @functools.cached_property
-    def prev_rewards(self) -> Array:
-        """What the policy saw as `ctx.prev_reward`."""
-        return self._previous(self.rewards, self._before[1])
+        return None if first is None else trees.apply(self._previous, self._acted, first)
 
     @functools.cached_property
     def prev_dones(self) -> Array:

@@ -13,6 +13,8 @@ from vecexec._data.table import Table
 from vecexec._engine.hooks import STATE
 from vecexec._sampling.grid import ARRAYS, Grid
 
+_BLOCK = 8192  # so many cells are summed at once, which keeps the copies small
+
 
 class Assembly:
     """Grids are added as they come, and then dropped, so that no step is held twice for long."""
@@ -112,13 +114,22 @@ class Tally(NamedTuple):
 
 def _totals(values: Any, ends: Array, carried: Array) -> tuple[Array, Array]:
     """The sums of `values` between `ends`, and each env's sum since its last one."""
-    sums, left = [], np.empty(len(carried))
-    for env, start in enumerate(carried):
-        cuts = np.concatenate([[0], ends[:, env].nonzero()[0] + 1])
-        found = np.add.reduceat(np.append(values[:, env], 0.0), cuts)
-        found[0] += start
-        sums.append(found[:-1])
-        left[env] = found[-1]
+    steps, envs = ends.shape
+    width = max(1, _BLOCK // steps)
+    sums, left = [], np.empty(envs)
+    for first in range(0, envs, width):
+        span = slice(first, first + width)
+        # A row for each env. The zero after its steps ensures that it has an unfinished sum.
+        rows = np.zeros((len(carried[span]), steps + 1))
+        rows[:, :-1] = values[:, span].T
+        rows[:, 0] += carried[span]
+        starts = np.ones(rows.shape, bool)
+        starts[:, 1:] = ends[:, span].T
+        cuts = np.flatnonzero(starts)
+        found = np.add.reduceat(rows.ravel(), cuts)
+        is_unfinished = np.append(cuts[1:] % (steps + 1) == 0, True)
+        sums.append(found[~is_unfinished])
+        left[span] = found[is_unfinished]
     return np.concatenate(sums), left
 
 
