@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 import signal
 import tracemalloc
 
@@ -121,6 +122,68 @@ def test_the_summary_counts_whole_episodes_of_many_envs():
     summary = rollouts[1].summary()
     assert (summary["episodes"], summary["return_max"]) == (len(lengths), max(lengths))
     assert summary["return_mean"] == summary["length_mean"] == pytest.approx(np.mean(lengths))
+
+
+def test_a_task_function_may_draw_from_a_generator_that_it_holds(workers, policy_in):
+    def drawn(**layout):
+        env = vecexec.envs.PointNavigation()
+        with make(
+            tasks=lambda rng: env.np_random.uniform() + random.random(), **layout
+        ) as collector:
+            return joined([collector.collect(20), collector.collect(20)])[1]
+
+    tasks = drawn(workers=workers, policy_in=policy_in)
+    assert tasks == drawn()
+    assert len(set(tasks.values())) == len(tasks) > 5
+
+
+def test_a_task_function_that_counts_is_refused(workers, policy_in):
+    seen = []
+    with make(workers=workers, policy_in=policy_in) as collector:
+        collector.tasks = lambda rng: seen.append(0) or len(seen)
+        with pytest.raises(EnvError, match="same task for the same rng"):
+            collector.collect(3)
+        collector.tasks = TASKS["list"]
+        assert_same(joined([collector.collect(40)]), reference("list"))
+
+
+def test_a_trial_that_is_given_up_within_a_rollout_is_truncated(monkeypatch, tmp_path, keep):
+    class Drifting(Count):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            if obs[0] == 6 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            return np.array([obs[0], os.getpid()], obs.dtype), *rest
+
+    monkeypatch.setattr(vecexec.collector, "_LEAST_RUN", 1)
+    monkeypatch.setattr(vecexec.collector, "_RUNS", 4)
+    settings = {"workers": 1, "policy_in": "workers", "restarts": 1, "max_path_length": 9}
+    rollout = keep(Collector(Drifting, zeros, num_envs=1, **settings)).collect(16)
+    assert np.flatnonzero(rollout.trial_starts).tolist() == [0, 4, 13]
+    assert np.flatnonzero(rollout.trial_ends & rollout.truncated).tolist() == [3, 12]
+    assert rollout.next_observations[3, 0, 0] == 4
+    assert rollout.summary()["length_mean"] == 6.5
+
+
+def test_a_resumed_collector_neither_forgets_tasks_nor_reuses_their_ids():
+    with make(tasks=lambda rng: 1) as collector:
+        before, state = collector.collect(1), collector.state_dict()
+        collector.load_state_dict(state)
+        collector.tasks = lambda rng: 2
+        assert collector.collect(1).tasks.keys().isdisjoint(before.tasks)
+    with Collector(Count, zeros, num_envs=5) as collector:
+        collector.load_state_dict(state)
+        with pytest.raises(ValueError, match="tasks must be set"):
+            collector.collect(1)
+        with pytest.raises(AttributeError):
+            collector.trial_length = 3
+
+
+def test_the_tasks_in_the_context_are_not_taken_for_an_array(keep):
+    collector = keep(make(policy=lambda obs, ctx: np.array(ctx.tasks)[ctx.task]))
+    with pytest.raises(PolicyError, match="maps ids to tasks"):
+        collector.collect(1)
 
 
 def test_a_trainers_changes_do_not_reach_what_the_policy_saw():

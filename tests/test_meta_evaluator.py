@@ -135,6 +135,7 @@ def test_a_sequential_algorithm_adapts_to_all_of_its_tasks_episodes_so_far(worke
             return lambda obs, ctx: np.ones_like(obs)
 
         def adapt_policy(self, policy, paths):
+            assert paths.episode_ids.tolist() == list(range(len(paths)))
             total = paths.rewards.sum()
             return lambda obs, ctx: np.full_like(obs, total + ctx.eval)
 
@@ -148,7 +149,10 @@ def test_a_sequential_algorithm_adapts_to_all_of_its_tasks_episodes_so_far(worke
 
 @pytest.mark.parametrize("protocol", ["batch", "sequential", "recurrent"])
 def test_a_seed_fixes_tasks_and_episodes(protocol):
-    settings = {"sample_tasks": PointNavigation().sample_tasks, "protocol": protocol, **FEW}
+    def sample_tasks(n, seed=0):
+        return PointNavigation().sample_tasks(n, seed)
+
+    settings = {"sample_tasks": sample_tasks, "protocol": protocol, **FEW}
     with MetaEvaluator(PointNavigation, task_names=str, **settings) as evaluator:
         first, again, other = (evaluator.evaluate(Algo(False), seed=seed) for seed in (0, 0, 1))
         assert evaluator.calls == 0

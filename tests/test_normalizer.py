@@ -53,14 +53,16 @@ def test_it_is_frozen_while_data_is_collected_and_follows_into_workers(workers, 
     assert train(workers=workers, policy_in=policy_in) == train()
 
 
-def test_an_array_of_steps_and_envs_is_understood_or_refused():
-    data, told, untold = np.ones((5, 4, 3)), Normalizer(), Normalizer()
-    told(data[0])
-    for normalizer in (told, untold):
-        normalizer.update(data)
-    assert told(data[0]).shape == (4, 3)
+def test_the_first_update_alone_says_what_an_observation_is():
+    data, normalizer = np.random.default_rng(0).normal([0, 50], 1, (500, 2)), Normalizer()
+    normalizer(data[0])
+    normalizer.update(data)
+    np.testing.assert_allclose(normalizer(data).mean(0), 0, atol=1e-4)
+    by_steps_and_envs, misled = data.reshape(50, 10, 2), Normalizer()
+    normalizer.update(by_steps_and_envs)
+    misled.update(by_steps_and_envs)
     with pytest.raises(ValueError, match="pass the Rollout itself"):
-        untold(data[0])
+        misled(by_steps_and_envs[0])
 
 
 def test_rewards_are_scaled_by_the_spread_of_their_running_sum():

@@ -34,6 +34,10 @@ STATE_VERSION = 1
 _RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many bytes
 
 
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if hasattr(leaf, "detach") else leaf
+
+
 class Collector(BaseSampler):
     """Runs `policy(obs, ctx)` in `num_envs` envs, each of which goes from trial to trial.
 
@@ -69,7 +73,7 @@ class Collector(BaseSampler):
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
-        self.trial_length = checks.integer("trial_length", trial_length)
+        self._trial_length = checks.integer("trial_length", trial_length)
         self._seeds = Seeds(seed)
         self._numbers = TaskNumbers()
         self._tasks = None
@@ -82,7 +86,7 @@ class Collector(BaseSampler):
                 "Step it with an Executor."
             )
         self._placement = Placement(workers, policy_in, schedule, fixed_batch)
-        self.num_envs, self.max_path_length = source.size, source.limit
+        self._source = source
         self._go_to(np.zeros(source.size, np.int64))
         kind = ManyLoops if self._placement.distributed else OneLoop
         self._crew: OneLoop | ManyLoops = kind(source, self._seeds.root, workers, timeout, restarts)
@@ -94,6 +98,18 @@ class Collector(BaseSampler):
         self._tally = Tally.of_nothing(len(trials))
         self._is_there = False  # whether the envs stand where the ledger says
         self._had_tasks = False  # in the last call
+
+    @property
+    def num_envs(self) -> int:
+        return self._source.size
+
+    @property
+    def max_path_length(self) -> int | None:
+        return self._source.limit
+
+    @property
+    def trial_length(self) -> int:
+        return self._trial_length
 
     @property
     def tasks(self) -> Any:
@@ -177,10 +193,11 @@ class Collector(BaseSampler):
         carried = trees.apply(lambda sums: np.where(starts[0], 0.0, sums), self._tally)
         summary, tally = summarize(fields, carried)
         fresh = fresh_state(self.policy, self.num_envs)
+        initial_state = before.initial_state(fresh, like=after.states)
         rollout = Rollout(
             **fields,
             tasks={task_id: book[task_id] for task_id in sorted(ran)},
-            initial_state=before.initial_state(fresh, like=after.states),
+            initial_state=trees.apply(_detached, initial_state),
             _before=(
                 actions.tree(previous) if actions.declared else None,
                 before.rewards,
@@ -211,7 +228,7 @@ class Collector(BaseSampler):
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
         trials = np.array([checks.integer("each of state['trials']", each, 0) for each in given])
-        numbers = self._numbers.loaded(state.get("tasks"))
+        numbers = self._numbers.loaded(state.get("tasks"), self._tasks)
         with self._seeds.lock:
             self._seeds.load(state)
             self._numbers = numbers

@@ -60,11 +60,12 @@ class Normalizer:
     def __init__(self, clip: float = 10.0) -> None:
         self.clip = checks.number("clip", clip, _EPSILON)
         self._statistics: dict[str, RunningMeanStd] = {}
-        # Of one observation, as far as calls have shown it before the first update.
-        self._shapes: dict[str, tuple[int, ...]] = {}
 
     def update(self, batch: Any) -> None:
-        """Add a `Rollout`, `Paths`, or (rows, ...) observations to the statistics."""
+        """Add a `Rollout`, `Paths`, or (rows, ...) observations to the statistics.
+
+        The first update says what shape one observation has.
+        """
         leading = 2 if isinstance(batch, Rollout) else 1
         is_known = isinstance(batch, Rollout | Paths)
         leaves = _leaves(batch.observations if is_known else batch)
@@ -74,8 +75,6 @@ class Normalizer:
             shape = leaf.shape[leading:]
             if place in self._statistics:
                 shape = self._shape(place, leaf)
-            elif not is_known and place in self._shapes:
-                shape = min(shape, self._shapes[place], key=len)
             rows[place] = leaf.reshape(-1, *shape).astype(np.float64)
             _check_finite(place, rows[place])
         for place, values in rows.items():
@@ -94,10 +93,6 @@ class Normalizer:
                 self._shape(place, leaf)
                 statistics = self._statistics[place]
                 values = (leaf - statistics.mean) / np.sqrt(statistics.var + _EPSILON)
-            else:
-                self._shapes[place] = min(
-                    leaf.shape[1:], self._shapes.get(place, leaf.shape), key=len
-                )
             dtype = leaf.dtype if leaf.dtype.kind == "f" else np.float32
             results.append(np.clip(values.astype(dtype), -self.clip, self.clip))
         return _rebuilt(batch, iter(results))

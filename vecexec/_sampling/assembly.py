@@ -41,6 +41,10 @@ class Assembly:
         for name, table in self._infos.items():
             table.extend(grid.infos(name))
         whole = self._whole = self._whole or Grid(*self._shape, self._layout)
+        if first:
+            self._end_abandoned_trials(
+                whole, first - 1, share.start + grid.trial_starts[0].nonzero()[0]
+            )
         where = slice(steps.start, steps.stop), slice(share.start, share.stop)
         for name in ARRAYS:
             getattr(whole, name)[where] = getattr(grid, name)
@@ -49,6 +53,13 @@ class Assembly:
         for array, values in zip(whole.last, grid.last):
             array[where[1]] = values
         whole.put_actions(where, grid.actions, leading=2)
+
+    def _end_abandoned_trials(self, whole: Grid, step: int, envs: Array) -> None:
+        """These envs start trials after `step`. After a failed replay, their last had not ended."""
+        cut = envs[~(whole.terminated[step, envs] | whole.truncated[step, envs])]
+        whole.truncated[step, cut] = True
+        whole.trial_ends[step, envs] = True
+        self._finals.append((step * self._shape[1] + cut, [array[cut] for array in whole.last]))
 
     def steps(self, first: int, stop: int) -> Grid:
         """A view of the latest steps, which all envs have taken."""

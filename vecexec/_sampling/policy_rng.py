@@ -19,6 +19,14 @@ from vecexec._mirror.survey import generators_of
 T = TypeVar("T")
 
 
+def shared_generators() -> list[Any]:
+    """Those of the whole process, but for NumPy's."""
+    shared = [generators.process_wide("random")]
+    if torch := sys.modules.get("torch"):
+        shared += [torch.default_generator, *torch.cuda.default_generators]
+    return shared
+
+
 class PolicyStreams:
     def __init__(self) -> None:
         self._policy: Any = None
@@ -33,9 +41,7 @@ class PolicyStreams:
 
     def run(self, key: int, function: Callable[..., T], *args: Any) -> T:
         """Call `function` with generators that follow from `key`."""
-        shared = [generators.process_wide("random")]
-        if torch := sys.modules.get("torch"):
-            shared += [torch.default_generator, *torch.cuda.default_generators]
+        shared = shared_generators()
         states = [(each, generators.get_state(each)) for each in (*shared, *self._own)]
         try:
             for index, generator in enumerate(shared):

@@ -19,7 +19,7 @@ class TaskNumbers(NamedTuple):
         listed: the checksum and the id of each task of the last sequence.
         next_id: for the next new task of a sequence.
         functions: how many task functions there have been. A trial's number is part of the id.
-        function: the last one, unless a checkpoint has been loaded since.
+        function: the last one, if it is known.
     """
 
     listed: tuple[tuple[int, int], ...] = ()
@@ -30,6 +30,8 @@ class TaskNumbers(NamedTuple):
 
     def next(self, tasks: Any) -> tuple[TaskNumbers, Supply]:
         """For a call with the user's `tasks`: the numbers after it, and its supply."""
+        if tasks is None and self.has_had_tasks:
+            raise ValueError("tasks must be set, as the checkpoint's collector had some, got None.")
         if tasks is None:
             return self, Supply()
         if callable(tasks):
@@ -53,7 +55,8 @@ class TaskNumbers(NamedTuple):
         listed = [list(pair) for pair in self.listed]
         return {"listed": listed, "next_id": self.next_id, "functions": self.functions}
 
-    def loaded(self, state: Any) -> TaskNumbers:
+    def loaded(self, state: Any, tasks: Any) -> TaskNumbers:
+        """`tasks` are the user's, which stand for those that the checkpoint's collector had."""
         try:
             listed = tuple((int(checksum), int(task_id)) for checksum, task_id in state["listed"])
             counts = int(state["next_id"]), int(state["functions"])
@@ -61,4 +64,5 @@ class TaskNumbers(NamedTuple):
             raise ValueError(
                 f"state['tasks'] must come from state_dict(), got {checks.shown(state)}."
             ) from None
-        return TaskNumbers(listed, *counts, has_had_tasks=self.has_had_tasks)
+        function = tasks if callable(tasks) else None
+        return TaskNumbers(listed, *counts, function, self.has_had_tasks or any(counts))

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import pickling, seeding
+from vecexec._base import seeding
 from vecexec._base.pickling import Parcel
 from vecexec._base.trees import Array
 from vecexec._engine.engine import Engine
-from vecexec._engine.global_rng import Streams
 from vecexec._engine.source import Source
 from vecexec._mirror import residence
+from vecexec._sampling.drawing import Drawing
 from vecexec._sampling.grid import Grid, NoSink
 from vecexec._sampling.loop import Loop, Run
 from vecexec._sampling.plan import Lane, Plan
@@ -76,6 +76,11 @@ class TaskBook(Mapping[int, Any]):
             self._opened[task_id] = residence.load(data)
         return self._opened[task_id]
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(
+            "In a collector, ctx.tasks maps ids to tasks. Use [ctx.tasks[k] for k in ctx.task]."
+        )
+
     def __iter__(self) -> Any:
         return iter(self.pickles)
 
@@ -89,8 +94,6 @@ class Trials:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self._indices = np.array(loop.engine.indices)
-        self._streams = Streams()
-        self._streams.add(0)
         self.describe, self.close, self.sample_tasks = loop.describe, loop.close, loop.sample_tasks
 
     def catch_up(self, plan: Plan, progress: Progress, endless: bool) -> None:
@@ -128,6 +131,7 @@ class Trials:
         if not supply.ids and supply.draw is None:
             self._book.pickles[NO_TASK] = b""
         self._supply = supply
+        self._drawing: Drawing | None = None
         self._drawn: dict[int, bytes] = {}
         loop.change(plan.but(tasks=self._book))
         grid = Grid(steps, engine.size, engine.observations)
@@ -160,21 +164,14 @@ class Trials:
         assert supply.draw is not None
         index, trial = int(self._indices[slot]), int(self._next_trials[slot])
         try:
-            function = supply.draw.open(residence.load_policy)
-            task = self._streams.lend(self._call_seeded, function, key)
-            data = pickling.freeze(task, "what tasks(rng) returns")
+            self._drawing = self._drawing or Drawing(supply.draw.open(residence.load_policy))
+            data = self._drawing.draw(key)
         except USER_ERRORS as error:
             failure = EnvError(f"got no task for its trial {trial}, as tasks(rng) failed", index)
             raise failure.caused_by(error) from error
         task_id = supply.first_drawn_id + trial * engine.source.size + index
         self._book.pickles[task_id] = self._drawn[task_id] = data
         return task_id
-
-    def _call_seeded(self, function: Callable[[np.random.Generator], Any], key: int) -> Any:
-        """Also for a function that draws from `np.random`, as many `sample_tasks` do."""
-        self._streams.reseed(0, key)
-        self._streams.install(0)
-        return function(np.random.default_rng(key))
 
     def _lanes(self, slots: Array, task_ids: list[int], endless: bool) -> list[Lane]:
         """Without tasks to set, one lane serves for good, and all resets can ride with steps."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -46,8 +47,7 @@ def _summary(paths: Paths, discount: float) -> dict[str, float]:
 
 def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any:
     """The tasks that `seed` stands for."""
-    parameter = inspect.signature(sample_tasks).parameters.get("seed")
-    if parameter is not None and parameter.default in (None, parameter.empty):
+    if "seed" in inspect.signature(sample_tasks).parameters:
         return sample_tasks(count, seed=seed)
     first, second = (Tasks(sample_tasks(count), "sample_tasks(n)") for _ in range(2))
     if first.pickles != second.pickles:
@@ -151,9 +151,11 @@ class MetaEvaluator(RunnerSampler):
         is_sequential = self._protocol == "sequential"
         explorer = _own_copy(algo.get_exploration_policy())
         plan = Plan(actors=actors((explorer, None))).with_tasks(tasks)
-        explored = []
+        explored: list[Paths] = []
         for episodes in [1] * self._explorations if is_sequential else [self._explorations]:
-            explored.append(self._runner.collect(plan, Demand(episodes), next(seeds)))
+            latest = self._runner.collect(plan, Demand(episodes), next(seeds))
+            numbers = latest.episode_ids + len(explored)
+            explored.append(dataclasses.replace(latest, episode_ids=numbers, trial_ids=numbers))
             adapted = [
                 (_own_copy(algo.adapt_policy(_own_copy(explorer), paths)), None)
                 for paths in Paths.concatenate(explored).by_task().values()
