@@ -172,3 +172,21 @@ def test_a_seed_is_refused_where_it_cannot_fix_the_tasks():
         assert evaluator.evaluate(Algo(False), seed=0) == evaluator.evaluate(Algo(False), seed=0)
     with pytest.raises(ValueError, match="protocol must be one of"):
         MetaEvaluator(PointNavigation, sample_tasks=sample_tasks, protocol="pearl", **FEW)
+
+
+def test_the_constructors_seed_covers_the_tasks_unless_they_have_their_own_generator():
+    def names(sample_tasks):
+        settings = {"sample_tasks": sample_tasks, "task_names": str, "seed": 0, **FEW}
+        with MetaEvaluator(PointNavigation, **settings) as evaluator:
+            return [list(evaluator.evaluate(Algo(False))) for _ in range(2)]
+
+    first, second = names(PointNavigation().sample_tasks)
+    assert [first, second] == names(PointNavigation().sample_tasks)
+    assert first != second
+
+    own = np.random.default_rng(5)
+
+    def sample_tasks(n, seed=None):
+        return (own if seed is None else np.random.default_rng(seed)).normal(size=(n, 2))
+
+    assert str(np.random.default_rng(5).normal(size=2)) in names(sample_tasks)[0][0]

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vecexec._base import checks, pickling, seeding
+from vecexec._mirror.survey import generators_of
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, Tasks, actors
 from vecexec._sampling.runner import Runner, RunnerSampler
@@ -45,9 +46,22 @@ def _summary(paths: Paths, discount: float) -> dict[str, float]:
     return summary
 
 
+def _needs_seed(sample_tasks: Callable[..., Any]) -> bool:
+    """Whether it takes one, and has neither a seed nor a generator of its own to go by."""
+    parameter = _seed_parameter(sample_tasks)
+    return parameter is not None and parameter.default is None and not generators_of(sample_tasks)
+
+
+def _seed_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+    try:
+        return inspect.signature(function).parameters.get("seed")
+    except ValueError:  # a built-in without a signature
+        return None
+
+
 def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any:
     """The tasks that `seed` stands for."""
-    if "seed" in inspect.signature(sample_tasks).parameters:
+    if _seed_parameter(sample_tasks) is not None:
         return sample_tasks(count, seed=seed)
     first, second = (Tasks(sample_tasks(count), "sample_tasks(n)") for _ in range(2))
     if first.pickles != second.pickles:
@@ -86,6 +100,7 @@ class MetaEvaluator(RunnerSampler):
     ) -> None:
         checks.function("sample_tasks", sample_tasks, "sample_tasks(n)")
         self._sample_tasks = sample_tasks
+        self._seeds_tasks = settings.get("seed") is not None and _needs_seed(sample_tasks)
         self._num_tasks = checks.integer("n_test_tasks", n_test_tasks)
         self._explorations = checks.integer("n_exploration_eps", n_exploration_eps)
         self._tests = checks.integer("n_test_episodes", n_test_episodes)
@@ -113,7 +128,7 @@ class MetaEvaluator(RunnerSampler):
         count = self._num_tasks
         seeds: Iterator[int | None]
         if seed is None:
-            tasks, seeds = self._sample_tasks(count), itertools.repeat(None)
+            tasks, seeds = self._next_tasks(), itertools.repeat(None)
         else:
             root = checks.integer("seed", seed, 0)
             tasks = _fixed_tasks(self._sample_tasks, count, root)
@@ -126,6 +141,12 @@ class MetaEvaluator(RunnerSampler):
         with self._runner.seeds.attempt():
             run = self._run_trials if is_recurrent else self._adapt_and_test
             return self._figures(run(algo, tasks, seeds), names, discount)
+
+    def _next_tasks(self) -> Any:
+        if not self._seeds_tasks:
+            return self._sample_tasks(self._num_tasks)
+        key = seeding.branch(self._runner.seeds.root, seeding.TASKS, self.calls)
+        return self._sample_tasks(self._num_tasks, seed=seeding.env_seed(key))
 
     def _figures(self, outcome: _Outcome, names: list[str], discount: float) -> dict[str, float]:
         labels = np.array(names)
