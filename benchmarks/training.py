@@ -96,5 +96,6 @@ def collector(rounds: int) -> Table:
 def _bytes(fields: dict[str, Any]) -> int:
     return sum(
         _bytes(value) if isinstance(value, dict) else getattr(value, "nbytes", 0)
-        for value in fields.values()
+        for name, value in fields.items()
+        if not str(name).startswith("_")  # another name of an array that is counted
     )

@@ -175,14 +175,19 @@ def test_a_seed_is_refused_where_it_cannot_fix_the_tasks():
 
 
 def test_the_constructors_seed_covers_the_tasks_unless_they_have_their_own_generator():
-    def names(sample_tasks):
+    def names(sample_tasks, protocol="sequential"):
         settings = {"sample_tasks": sample_tasks, "task_names": str, "seed": 0, **FEW}
-        with MetaEvaluator(PointNavigation, **settings) as evaluator:
+        with MetaEvaluator(PointNavigation, protocol=protocol, **settings) as evaluator:
             return [list(evaluator.evaluate(Algo(False))) for _ in range(2)]
 
     first, second = names(PointNavigation().sample_tasks)
     assert [first, second] == names(PointNavigation().sample_tasks)
     assert first != second
+
+    np.random.seed(3)
+    released = PointNavigation().sample_tasks(2)
+    np.random.seed(3)
+    assert str(released[0]) in names(PointNavigation().sample_tasks, "batch")[0][0]
 
     own = np.random.default_rng(5)
 

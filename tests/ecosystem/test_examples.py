@@ -11,6 +11,13 @@ pytest.importorskip("matplotlib")
 pytest.importorskip("torch")
 
 
+def output_of(name, folder, *arguments):
+    script = ROOT / "examples" / f"{name}.py"
+    out = subprocess.check_output([sys.executable, script, *arguments], cwd=folder, text=True)
+    assert (folder / f"{name}.png").stat().st_size > 5000
+    return out
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("name", "learned"),
@@ -22,10 +29,17 @@ pytest.importorskip("torch")
             lambda untrained, nominal, randomized: randomized > nominal > untrained,
         ),
         ("promp_loop", lambda first, before, after: after > max(first, before) + 1),
+        ("rl2_gridworld", lambda share: share > 0.9),
+        ("rl2_cheetah", lambda backward, forward: min(backward, forward) > 400),
+        ("pearl_point", lambda first, adapted: adapted > first + 2),
     ],
 )
 def test_example(name, learned, tmp_path):
-    script = ROOT / "examples" / f"{name}.py"
-    out = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    out = output_of(name, tmp_path)
     assert learned(*map(float, re.findall(r"-?[\d.]+", out.splitlines()[-1])))
-    assert (tmp_path / f"{name}.png").stat().st_size > 5000
+
+
+@pytest.mark.parametrize("name", ["rl2_gridworld", "rl2_cheetah", "pearl_point"])
+def test_a_few_iterations(name, tmp_path):
+    out = output_of(name, tmp_path, "--iterations", "2")
+    assert "of them collecting" in out and "nan" not in out

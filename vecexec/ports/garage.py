@@ -100,7 +100,9 @@ class MetaEvaluator(RunnerSampler):
     ) -> None:
         checks.function("sample_tasks", sample_tasks, "sample_tasks(n)")
         self._sample_tasks = sample_tasks
-        self._seeds_tasks = settings.get("seed") is not None and _needs_seed(sample_tasks)
+        # Programs under "batch" seed `np.random` for their tasks, and must keep getting those.
+        is_seeded = protocol != "batch" and settings.get("seed") is not None
+        self._seeds_tasks = is_seeded and _needs_seed(sample_tasks)
         self._num_tasks = checks.integer("n_test_tasks", n_test_tasks)
         self._explorations = checks.integer("n_exploration_eps", n_exploration_eps)
         self._tests = checks.integer("n_test_episodes", n_test_episodes)
