@@ -2,7 +2,7 @@ import pytest
 from helpers import run
 
 import vecexec
-from vecexec._os import limits
+from vecexec._os.posix import limits
 from vecexec.cli import main
 
 

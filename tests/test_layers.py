@@ -30,10 +30,10 @@ PORTABLE |= {"getcwd"}
 # The private names of other libraries and of named tuples that we use.
 FOREIGN = {"_make", "_replace", "_asdict", "_rand", "_current_frames", "_get_obs"}
 FOREIGN |= {"_set_task_called", "_getframe", "_get_or_create_tracker_id"}
-FOREIGN |= {"_DYNAMIC_CLASS_TRACKER_BY_ID"}
+FOREIGN |= {"_DYNAMIC_CLASS_TRACKER_BY_ID", "_is_owned", "_fields"}
 
 MODULES = {
-    str(file.relative_to(PACKAGE).with_suffix("")): ast.parse(file.read_text())
+    file.relative_to(PACKAGE).with_suffix("").as_posix(): ast.parse(file.read_bytes())
     for file in sorted(PACKAGE.rglob("*.py"))
 }
 

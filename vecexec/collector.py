@@ -23,6 +23,7 @@ from vecexec._sampling.runner import Placement, make_source
 from vecexec._sampling.schedule import Schedule
 from vecexec._sampling.supply import TaskNumbers
 from vecexec._sampling.trials import NO_TASK, Supply, TaskBook
+from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
 from vecexec.protocols import GetState, TaskHook
 from vecexec.rollout import Rollout
@@ -66,6 +67,8 @@ class Collector(BaseSampler):
         set_task: TaskHook | None = None,
         timeout: float | None = None,
         restarts: int = 0,
+        start_timeout: float | None = None,
+        close_timeout: float | None = None,
         policy_in: Literal["caller", "workers"] = "caller",
         get_state: GetState | None = None,
         schedule: Schedule = "lockstep",
@@ -89,7 +92,8 @@ class Collector(BaseSampler):
         self._source = source
         self._go_to(np.zeros(source.size, np.int64))
         kind = ManyLoops if self._placement.distributed else OneLoop
-        self._crew: OneLoop | ManyLoops = kind(source, self._seeds.root, workers, timeout, restarts)
+        limits = Limits(timeout, restarts, start_timeout, close_timeout)
+        self._crew: OneLoop | ManyLoops = kind(source, self._seeds.root, workers, limits)
         super().__init__(self._seeds, self._crew)
         warn(self._crew.description)
 
@@ -133,32 +137,36 @@ class Collector(BaseSampler):
         """
         steps = checks.integer("steps", steps)
         with self._seeds.attempt():
-            crew = self._crew
-            crew.supervisor.check_open()
-            observations, actions = crew.description.layouts()
-            size = steps * self.num_envs * (observations.row_size + actions.row_size + 20)
-            checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
-            numbers, supply = self._numbers.next(self._tasks)
-            plan = Plan(
-                actors=actors((self.policy, params)),
-                key=seeding.branch(self._seeds.root, seeding.TRIALS),
-                trial_length=self.trial_length,
-            )
-            plan = self._placement.complete(plan, crew.upkeep, crew.supervisor, self._tasks)
-            is_there = self._is_there and self._had_tasks == (self._tasks is not None)
-            self._is_there = False
-            crew.begin()
-
-            runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if self._placement.distributed else 1
-            assembly = Assembly(steps, self.num_envs, observations)
-            ledger, pickles = self._run(assembly, plan, supply, steps, runs, is_there)
-            rollout, tally = self._rollout(assembly.fields(actions), ledger, pickles)
-
+            with self._crew.supervisor.serving():
+                rollout, ledger, tally, numbers = self._collect(steps, params)
             self._ledger, self._tally, self._numbers = ledger, tally, numbers
             self._had_tasks = self._tasks is not None
             self._is_there = True
             self._seeds.calls += 1
             return rollout
+
+    def _collect(self, steps: int, params: Any) -> tuple[Rollout, Ledger, Tally, TaskNumbers]:
+        """Return the rollout, and what the collector is to hold afterwards."""
+        crew = self._crew
+        observations, actions = crew.description.layouts()
+        size = steps * self.num_envs * (observations.row_size + actions.row_size + 20)
+        checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
+        numbers, supply = self._numbers.next(self._tasks)
+        plan = Plan(
+            actors=actors((self.policy, params)),
+            key=seeding.branch(self._seeds.root, seeding.TRIALS),
+            trial_length=self.trial_length,
+        )
+        plan = self._placement.complete(plan, crew.upkeep, crew.supervisor, self._tasks)
+        is_there = self._is_there and self._had_tasks == (self._tasks is not None)
+        self._is_there = False
+        crew.begin()
+
+        runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if self._placement.distributed else 1
+        assembly = Assembly(steps, self.num_envs, observations)
+        ledger, pickles = self._run(assembly, plan, supply, steps, runs, is_there)
+        rollout, tally = self._rollout(assembly.fields(actions), ledger, pickles)
+        return rollout, ledger, tally, numbers
 
     def _run(
         self, assembly: Assembly, plan: Plan, supply: Supply, steps: int, runs: int, is_there: bool
@@ -233,3 +241,8 @@ class Collector(BaseSampler):
             self._seeds.load(state)
             self._numbers = numbers
             self._go_to(trials)
+
+    def close(self) -> None:
+        """Close the envs and the collector's own workers. `state_dict` still works."""
+        super().close()
+        self._go_to(self._ledger.trials)

@@ -6,7 +6,9 @@ import contextlib
 import traceback
 from typing import Any, TypeVar
 
+from vecexec import _os
 from vecexec._base import pickling
+from vecexec._base.heartbeat import in_worker
 
 # What user code may raise. An env that calls sys.exit must not end the training run.
 USER_ERRORS = (Exception, SystemExit)
@@ -45,6 +47,9 @@ class _UserCodeError(VecExecError):
     original_traceback: str = ""
 
     def caused_by(self: _E, original: BaseException) -> _E:
+        """What the trainer's signal handler has raised is nobody's fault, and is raised as it is."""
+        if not in_worker() and _os.raised_by_handler(original):
+            raise original
         self.original_type = type(original).__name__
         self.original_traceback = "".join(traceback.format_exception(original))
         with contextlib.suppress(Exception):

@@ -36,6 +36,8 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         set_task: `hook(env, task)` in place of the env's `set_task`. It may return another env.
         timeout: seconds that one env call may take in a worker.
         restarts: lost workers to replace without raising. An undisturbed call renews them.
+        start_timeout: seconds that a worker may take to start, to build one env or to unpickle.
+        close_timeout: seconds that one env's `close` may take in a worker. 10 by default.
     """
 
     def __init__(
@@ -51,6 +53,8 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
         timeout: float | None = None,
         restarts: int = 0,
+        start_timeout: float | None = None,
+        close_timeout: float | None = None,
     ) -> None:
         try:
             self.autoreset_mode = AutoresetMode(autoreset_mode)
@@ -70,6 +74,8 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             set_task=set_task,
             timeout=timeout,
             restarts=restarts,
+            start_timeout=start_timeout,
+            close_timeout=close_timeout,
             rule=self._rule,
         )
         super().__init__(self._engine, num_tasks)
@@ -127,7 +133,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         seeds_rows, resets_rows = engine.source.abilities
         if masked and not (resets_rows and (seed is None or seeds_rows)):
             raise ValueError("This batched env can be reset this way only as a whole, got a mask.")
-        with engine.lock:
+        with engine.serving():
             abandon = not (masked and self._used_send)
             infos = face.reset(engine, rows, seeds, options, abandon)
             self._follow_spaces()
@@ -139,9 +145,15 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Batch:
         engine = self._engine
-        with engine.lock:
-            step = engine.step_again(actions)
-            if step is None:
+        supervisor = engine.supervisor
+        try:  # as `serving` does, without the cost of a generator
+            with supervisor.lock:
+                step = engine.step_again(actions)
+        except BaseException as error:
+            supervisor.end_call(error)
+            raise
+        if step is None or supervisor.closed:
+            with engine.serving():
                 face.send(engine, actions, self._rule)
                 step = engine.receive()
         return self._batch(step)
@@ -149,13 +161,13 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     def step_async(self, actions: Any) -> None:
         """Start a step in the workers, and return."""
         engine = self._engine
-        with engine.lock:
+        with engine.serving():
             face.send(engine, actions, self._rule)
             self._used_send = False
 
     def step_wait(self) -> Batch:
         """Finish the step that `step_async` started."""
-        with self._engine.lock:
+        with self._engine.serving():
             return self._batch(face.finish_step(self._engine))
 
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
@@ -169,9 +181,9 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         ids = None if env_ids is None else checks.indices("env_ids", env_ids, self.num_envs)
         if ids is not None and len(ids) < self.num_envs:
             self._check_steps_some("env_ids must be None", len(ids))
-        with engine.lock:
+        with engine.serving():
             if ids is not None and not len(ids):
-                face.check_no_actions(engine, actions)
+                face.check_no_actions(actions)
                 return
             engine.remember_envs_in_flight()
             face.send(engine, actions, self._rule, ids)
@@ -185,8 +197,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         """
         min_envs = checks.optional_integer("min_envs", min_envs)
         engine = self._engine
-        with engine.lock:
-            engine.supervisor.check_open()
+        with engine.serving():
             count = len(engine.roster.in_flight())
             if not count:
                 raise StateError("No env is in flight. Call send(actions, env_ids) first.")

@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
+from vecexec import _os
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
 
@@ -106,18 +107,18 @@ def save(file: File, fields: dict[str, Any]) -> None:
     if not isinstance(file, str | os.PathLike):
         np.savez(file, **arrays)
         return
-    target = Path(file).resolve()
+    target = Path(file).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"file must be in a folder that exists, got {os.fspath(file)!r}.")
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
-    try:
-        with open(draft, "xb") as stream:
-            np.savez(stream, **arrays)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    if target.is_dir():
+        raise IsADirectoryError(f"file must be a file, got the folder {os.fspath(file)!r}.")
+    if target.exists() and not target.is_file():
+        raise ValueError(
+            f"file must be a regular file or a new one, got {os.fspath(file)!r}. To write to a "
+            "pipe or a device, open it and pass the stream."
+        )
+    with _os.replacing(target) as stream:
+        np.savez(stream, **arrays)
 
 
 @contextlib.contextmanager
@@ -135,8 +136,9 @@ def reading(file: File) -> Iterator[None]:
 
 def load(file: File) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        named = isinstance(file, str | os.PathLike)
-        stream: Any = stack.enter_context(open(file, "rb")) if named else file  # type: ignore[arg-type]
+        stream: Any = file
+        if isinstance(file, str | os.PathLike):
+            stream = stack.enter_context(Path(file).expanduser().open("rb"))
         start = stream.read(4)
         if len(start) < 4:
             raise EOFError(f"it has {len(start)} bytes")

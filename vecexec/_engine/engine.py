@@ -27,6 +27,7 @@ from vecexec._engine.source import Source
 from vecexec._engine.spaces import Spaces
 from vecexec._engine.step import Step
 from vecexec._engine.upkeep import Upkeep
+from vecexec._workers.limits import NO_LIMITS, Limits
 from vecexec._workers.member import Call, Member
 from vecexec._workers.pool import Workers
 from vecexec._workers.supervisor import Supervisor
@@ -37,8 +38,8 @@ _dtype_of = operator.attrgetter("dtype")
 class Engine:
     """The source's envs, or only those in `part`. Rows count from the first of them.
 
-    With `seeded`, each env's first reset is seeded from `root`. A face holds `lock` around each of
-    the user's calls, and starts each with `begin`.
+    With `seeded`, each env's first reset is seeded from `root`. A face has `serving()` around
+    each of the user's calls, and starts each with `begin`.
     """
 
     description: Description
@@ -50,8 +51,7 @@ class Engine:
         source: Source,
         root: int,
         workers: Workers = 0,
-        timeout: float | None = None,
-        restarts: int = 0,
+        limits: Limits = NO_LIMITS,
         *,
         seeded: bool = False,
         part: range | None = None,
@@ -61,23 +61,24 @@ class Engine:
         self.root = root
         self.indices = part or range(source.size)
         self.size = len(self.indices)
-        self.supervisor = Supervisor(self.size, workers, timeout, restarts, self._set_up)
-        self.lock = self.supervisor.lock
+        self.supervisor = Supervisor(self.size, workers, limits, self._set_up)
+        self.serving = self.supervisor.serving
         self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
         self.journal = Journal()
         self.upkeep = Upkeep(source, self.supervisor)
         self.roster = Roster(self.size)
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.members, generation)
-        self._timed_steps = TIMED_STEPS * bool(
-            self.supervisor.remote and not timeout and not restarts
-        )
+        has_choice = bool(self.supervisor.remote) and not limits.need_subprocesses
+        self._timed_steps = TIMED_STEPS if has_choice else 0
         self._spare: Flight | None = None  # the last one received, if it can be used again
         self._steady: Flight | None = None  # the same, if `step_again` may use it
+        held = "_seating", "_spare", "_steady", "_stopwatch", "roster", "journal", "upkeep"
+        self.supervisor.drop_at_close(self, *held)
 
         self.supervisor.start()
         self._stopwatch = Stopwatch(self.roster.results) if self._timed_steps else None
-        if restarts:
+        if limits.restarts:
             self.remember_envs_in_flight()
 
     def begin(self) -> None:
@@ -94,7 +95,6 @@ class Engine:
         self.roster.interrupted = True
 
     def close(self) -> None:
-        self._steady = None
         self.supervisor.close()
 
     # Stepping
@@ -107,6 +107,8 @@ class Engine:
         `inputs` are the leaves of their actions, and for the rule PLANNED their next episodes.
         With `raw_infos`, `Step.infos.table().rows()` will be the envs' dicts as they were.
         """
+        if self.supervisor.closed:  # by another thread, which waits for this call to end
+            self.supervisor.check_open()
         if self._stopwatch is not None:
             self._stopwatch.start()
         seating, flight = self._seating, self._spare
@@ -160,7 +162,7 @@ class Engine:
         shape and dtype. There is then nothing to check or to work out. Otherwise this does nothing.
         """
         flight = self._steady
-        if flight is None or type(actions) is not np.ndarray:
+        if flight is None or type(actions) is not np.ndarray or self.supervisor.closed:
             return None
         array = flight.inputs[0]
         if actions.shape != array.shape or actions.dtype != array.dtype:
@@ -280,7 +282,7 @@ class Engine:
         Arguments and results are copies.
         """
         request = pickling.freeze((function, args), f"each argument for {doing}")
-        with self.lock:
+        with self.serving():
             self.begin()
             self.roster.check_idle(rows)
             self.send_along(argument=args)
@@ -357,7 +359,7 @@ class Engine:
                 (edited,) = supervisor.call_each("edit", {member: (edits,)}, start_up=True)
                 self._note_spaces(member, edited.spaces)
         self.upkeep.catch_up(members)
-        if self.roster.before is not None and supervisor.restarts:
+        if self.roster.before is not None and supervisor.limits.restarts:
             last = self.roster.snapshot()
             spans = [slice(member.share.start, member.share.stop) for member in members]
             prepare("take_over", [(trees.take(last, span),) for span in spans])

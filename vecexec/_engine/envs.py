@@ -8,8 +8,9 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from vecexec import _os
 from vecexec._base import checks, trees
-from vecexec._base.heartbeat import HEARTBEAT
+from vecexec._base.heartbeat import CLOSING, HEARTBEAT
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
@@ -55,6 +56,7 @@ class Envs(abc.ABC):
         self.share = share
         self.streams = streams
         self.envs: list[Any] = []
+        self._unclosed = enumerate(self.envs)
         # Rows whose next reset gets a seed of ours, unless it brings one.
         self.first_seeds: dict[int, int] = {}
         # What tasks have made of rows' spaces, until the shard has reported it.
@@ -100,13 +102,16 @@ class Envs(abc.ABC):
         return results
 
     def close(self) -> None:
-        envs, self.envs = self.envs, []
-        for row, env in enumerate(envs):
+        """A call that is interrupted, or that interrupts another, closes no env a second time."""
+        for row, env in self._unclosed:
             try:
-                with self.calling(row, "close"):
+                with HEARTBEAT.marked(CLOSING, self.share[row] + 1), self.calling(row, "close"):
                     getattr(env, "close", lambda: None)()
             except EnvError as error:
                 logging.getLogger("vecexec").warning("%s", error)
+            except _os.Overdue:
+                continue  # the caller has warned of it
+        self.envs.clear()
 
     @contextlib.contextmanager
     def calling(self, row: int, doing: str) -> Iterator[None]:

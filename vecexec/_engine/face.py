@@ -18,6 +18,7 @@ from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Rule
 from vecexec._engine.source import Source
 from vecexec._engine.step import Step
+from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
 from vecexec.errors import StateError
 from vecexec.protocols import TaskHook
@@ -36,6 +37,8 @@ def make_engine(
     set_task: TaskHook | None = None,
     timeout: float | None = None,
     restarts: int = 0,
+    start_timeout: float | None = None,
+    close_timeout: float | None = None,
     rule: Rule = SAME_STEP,
     native: bool = False,
 ) -> Engine:
@@ -47,7 +50,8 @@ def make_engine(
             f"an Executor with autoreset_mode=NEXT_STEP, got {rule.name}."
         )
     root = seeding.root(seed)
-    return Engine(source, root, workers, timeout, restarts, seeded=seed is not None)
+    limits = Limits(timeout, restarts, start_timeout, close_timeout)
+    return Engine(source, root, workers, limits, seeded=seed is not None)
 
 
 class BaseExecutor:
@@ -114,7 +118,7 @@ def fan_out(executor: BaseExecutor, tasks: dict[int, Any], width: int) -> None:
     every_task = map(tasks.get, range(engine.size // width))
     frozen = pickling.freeze_each(every_task, "tasks[{}]")
     rows = [row for k in tasks for row in range(k * width, (k + 1) * width)]
-    with engine.lock:
+    with engine.serving():
         engine.begin()
         engine.roster.check_idle(rows)
         engine.send_along(tasks=list(tasks.values()))
@@ -129,7 +133,7 @@ def set_attribute(engine: Engine, rows: list[int], name: str, values: Sequence[A
     if engine.source.batched:
         raise TypeError("set_attr is for single envs, but env is Batched. Use set_tasks.")
     frozen = pickling.freeze_each(values, "values")
-    with engine.lock:
+    with engine.serving():
         engine.begin()
         engine.roster.check_idle(rows)
         engine.send_along(argument=values)
@@ -173,9 +177,8 @@ def send(
     engine.send(arrays, rule, None if count == engine.size else rows, raw_infos)
 
 
-def check_no_actions(engine: Engine, actions: Any) -> None:
+def check_no_actions(actions: Any) -> None:
     """For a step of no envs, whose actions may be empty in any shape."""
-    engine.supervisor.check_open()
     sizes: list[int] = []
     trees.apply(lambda leaf: sizes.append(operator.length_hint(leaf, 1)), actions)
     if any(sizes):
@@ -184,7 +187,6 @@ def check_no_actions(engine: Engine, actions: Any) -> None:
 
 def finish_step(engine: Engine) -> Step:
     """The second half of a step of all envs."""
-    engine.supervisor.check_open()
     count = len(engine.roster.in_flight())
     if not count:
         raise StateError("No step is under way. Call step_async(actions) first.")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import generators, machine, seeding
-from vecexec._base.heartbeat import in_worker
+from vecexec._base.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
@@ -96,7 +96,8 @@ class Shard:
         crowded = machine.CROWDED.set(in_worker() or len(share) < source.size)
         try:
             key = seeding.branch(root, seeding.CONSTRUCTORS)
-            self._description = self._streams.lend(self.envs.build, key)
+            with HEARTBEAT.marked(STARTING):
+                self._description = self._streams.lend(self.envs.build, key)
         except BaseException:
             self.close()
             raise

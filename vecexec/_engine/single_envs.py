@@ -182,6 +182,11 @@ class SingleEnvs(Envs):
         self._dict_packer = DictPacker()
         self.streams.be_lazy()
 
+    def close(self) -> None:
+        for slot in getattr(self, "_slots", ()):
+            slot.env = None  # a loop that a signal handler has interrupted must not go on
+        super().close()
+
     def code(self) -> list[Any]:
         layers = (layer for env in self.envs for layer in gym_compat.layers(env))
         classes = dict.fromkeys(map(type, layers))

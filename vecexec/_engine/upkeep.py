@@ -19,7 +19,7 @@ from vecexec._mirror.update import update
 from vecexec._workers.member import Member, RemoteMember
 from vecexec._workers.supervisor import Supervisor
 from vecexec._workers.surroundings import Surroundings
-from vecexec._workers.transport import Worker
+from vecexec._workers.worker import Worker
 
 _serials = itertools.count()
 

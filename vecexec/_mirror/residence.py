@@ -15,7 +15,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from vecexec._base import own_code, pickling
-from vecexec._base.heartbeat import in_worker
+from vecexec._base.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._mirror import items
 from vecexec._mirror.entries import Key, Offer, Owner
 from vecexec._mirror.items import ABSENT
@@ -68,7 +68,8 @@ def load_factory(data: bytes) -> Any:
     """Unpickle code that envs will run."""
     if not in_worker():
         return pickling.loads(data)
-    value = pickling.loads(data, ToStay())
+    with HEARTBEAT.marked(STARTING):
+        value = pickling.loads(data, ToStay())
     for key, known in KNOWN.items():
         if known.mine is None and (found := look_up(key)) is not ABSENT:
             KNOWN[key] = known._replace(mine=digest_of(found, known.offer))
@@ -79,13 +80,18 @@ def load_factory(data: bytes) -> Any:
 
 def load(data: bytes) -> Any:
     """Unpickle a value for envs. A function alone keeps the globals that it was sent with."""
-    has_code = in_worker() and pickling.has_classes(data)
-    return load_factory(data) if has_code else pickling.loads(data)
+    if not in_worker():
+        return pickling.loads(data)
+    with HEARTBEAT.marked(STARTING):
+        return load_factory(data) if pickling.has_classes(data) else pickling.loads(data)
 
 
 def load_policy(data: bytes) -> Any:
     """Its classes and their globals are all new, unless envs use them too."""
-    return pickling.loads(data, _ForOneCall()) if in_worker() else pickling.loads(data)
+    if not in_worker():
+        return pickling.loads(data)
+    with HEARTBEAT.marked(STARTING):
+        return pickling.loads(data, _ForOneCall())
 
 
 def script_attribute(name: str) -> Any:

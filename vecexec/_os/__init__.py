@@ -1,30 +1,43 @@
-"""Every system call. The rest of the library uses the names below, which a port must provide."""
+"""Every system call. The rest of the library uses only the names below.
 
+`posix/` and `windows/` have the same modules with the same names in them. What the two systems share
+lies beside them.
+"""
+
+import sys
+
+from vecexec._os.handlers import Overdue, raised_by_handler, signal_name, undisturbed
 from vecexec._os.kinship import (
     authentication_key,
     change_environment,
     change_folder,
     environment,
+    launch_command,
     reduce_for_worker,
+    search_path,
     spare_others_shared_memory,
     use_authentication_key,
     working_folder,
 )
-from vecexec._os.limits import cores, memory
+from vecexec._os.network import same_host
 from vecexec._os.pipes import Channel, Poller
-from vecexec._os.process import (
-    Process,
-    after_fork,
-    launch_command,
-    search_path,
-    signal_name,
-    start_as_worker,
-)
-from vecexec._os.shared_memory import Arena, Region
+from vecexec._os.saving import replacing
+
+if sys.platform == "win32":
+    from vecexec._os.windows.limits import cores, cores_of_thread, memory
+    from vecexec._os.windows.process import Process, after_fork, start_as_worker
+    from vecexec._os.windows.shared_memory import Arena, Region
+    from vecexec._os.windows.signals import interrupt_main, on_interrupt
+else:
+    from vecexec._os.posix.limits import cores, cores_of_thread, memory
+    from vecexec._os.posix.process import Process, after_fork, start_as_worker
+    from vecexec._os.posix.shared_memory import Arena, Region
+    from vecexec._os.posix.signals import interrupt_main, on_interrupt
 
 __all__ = [
     "Arena",
     "Channel",
+    "Overdue",
     "Poller",
     "Process",
     "Region",
@@ -33,14 +46,21 @@ __all__ = [
     "change_environment",
     "change_folder",
     "cores",
+    "cores_of_thread",
     "environment",
+    "interrupt_main",
     "launch_command",
     "memory",
+    "on_interrupt",
+    "raised_by_handler",
     "reduce_for_worker",
+    "replacing",
+    "same_host",
     "search_path",
     "signal_name",
     "spare_others_shared_memory",
     "start_as_worker",
+    "undisturbed",
     "use_authentication_key",
     "working_folder",
 ]

@@ -5,10 +5,54 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import socket
+import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping
-from multiprocessing import context, resource_tracker, shared_memory
-from typing import Any
+from multiprocessing import context, reduction, resource_tracker, shared_memory, spawn
+from typing import Any, NamedTuple
+
+# It imports nothing before it has its search path, as `-c` would look in the working folder first.
+_BOOT = (
+    "import sys; given, sys.path[:] = sys.argv[1:3], sys.argv[3:]; {first}; "
+    "from vecexec._workers.child import main; main([*map(int, given[0].split())], given[1])"
+)
+
+
+class Command(NamedTuple):
+    interpreter: list[str]  # with our own flags, such as `-O`
+    path: list[str]
+
+    def line(self, inherited: list[int], note: str, first: str) -> list[str]:
+        """A worker runs the statement `first`, and then `main(inherited, note)`."""
+        boot, numbers = _BOOT.format(first=first), " ".join(map(str, inherited))
+        return [*self.interpreter, "-c", boot, numbers, note, *self.path]
+
+
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def launch_command() -> Command:
+    """The standard library comes first in the path.
+
+    The caller may have imported its parts before it moved to a folder with a `types.py`.
+    """
+    flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
+    executable = os.fsdecode(spawn.get_executable())
+    return Command([executable, *flags], [sysconfig.get_path("stdlib"), *search_path()])
+
+
+def read_report(lifeline: socket.socket) -> str:
+    """What a worker that was asked for its stack writes in the next moment."""
+    report = b""
+    with contextlib.suppress(OSError):
+        lifeline.settimeout(0.5)
+        while data := lifeline.recv(1 << 16):
+            report += data
+            lifeline.settimeout(0.02)
+    return report.decode(errors="replace")
 
 
 def working_folder() -> str | None:
@@ -32,13 +76,13 @@ def use_authentication_key(key: bytes) -> None:
     multiprocessing.current_process().authkey = key
 
 
-def pose_as_child(index: int, lifeline: int) -> None:
+def pose_as_child(index: int, sentinel: int) -> None:
     """Envs ask `multiprocessing` who they are, to choose a port or to keep quiet."""
     process: Any = multiprocessing.process
     me = process.current_process()
     me.name = f"VecexecWorker-{index + 1}"
     vars(me)["_identity"] = (index + 1,)
-    parent = vars(process)["_ParentProcess"]("MainProcess", os.getppid(), lifeline)
+    parent = vars(process)["_ParentProcess"]("MainProcess", os.getppid(), sentinel)
     vars(process)["_parent_process"] = parent
 
 
@@ -68,6 +112,30 @@ def spare_others_shared_memory() -> None:
     vars(shared_memory)["resource_tracker"] = _TrackerOfOwnSegments()
 
 
+class _Spawn:
+    """Stands for the child that `multiprocessing` is spawning. Only Windows asks anything of it."""
+
+    def duplicate_for_child(self, handle: int) -> _Handle:
+        return _Handle(handle)
+
+
+class _Handle(int):
+    """One of the caller's handles, which becomes one of the worker's when it is unpickled."""
+
+    def __reduce__(self) -> Any:
+        return _take_handle, (os.getpid(), int(self))
+
+
+def _take_handle(pid: int, handle: int) -> int:
+    windows: Any = reduction
+    api = vars(windows)["_winapi"]
+    owner = api.OpenProcess(api.PROCESS_DUP_HANDLE, False, pid)
+    try:
+        return int(windows.duplicate(handle, source_process=owner))
+    finally:
+        api.CloseHandle(owner)
+
+
 def reduce_for_worker(value: Any) -> Any:
     """`reducer_override` for the objects of `multiprocessing`.
 
@@ -79,10 +147,10 @@ def reduce_for_worker(value: Any) -> Any:
         raise TypeError(f"a {kind.__name__} of multiprocessing cannot go to a worker")
     if kind.__module__ != "multiprocessing.synchronize":
         return NotImplemented
-    if "_semlock" in fields and fields["_semlock"].name is None:
+    if "_semlock" in fields and fields["_semlock"].name is None and sys.platform != "win32":
         raise TypeError(f'a {kind.__name__} must come from multiprocessing.get_context("spawn")')
     spawning: Any = context
-    spawning.set_spawning_popen(object())
+    spawning.set_spawning_popen(_Spawn())
     try:
         return value.__reduce_ex__(5)
     finally:

@@ -26,6 +26,10 @@ class Changes(NamedTuple):
 class Background(DistributedLoop):
     """Env `i` runs the episodes of task `i`. A new worker replays those under way."""
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.supervisor.drop_at_close(self, "_calls", "_changes", "_history", "_options")
+
     @property
     def keeps_calls(self) -> bool:  # type: ignore[override]
         return bool(getattr(self, "_calls", ()))
@@ -43,7 +47,8 @@ class Background(DistributedLoop):
         self._changes = Changes({}, None)
         self._calls: list[Call] = []
         members = self.supervisor.members
-        self.supervisor.call_each("start", {m: (plan, self._lanes(m, 0)) for m in members})
+        arguments = {member: (plan, self._lanes(member, 0)) for member in members}
+        self.supervisor.call_each("start", arguments, start_up=True)
         self.plan = plan
 
     @property
@@ -98,6 +103,7 @@ class Background(DistributedLoop):
             self._episodes[env] += over
             self._steps[env] = 0 if over else self._steps[env] + length
         self._history.append(self._changes)
-        needed = math.ceil(self._steps.max() / self._slice_steps) if self.supervisor.restarts else 0
+        replays = self.supervisor.limits.restarts > 0
+        needed = math.ceil(self._steps.max() / self._slice_steps) if replays else 0
         while len(self._history) > needed:
             self._history.popleft()

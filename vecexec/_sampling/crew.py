@@ -13,6 +13,7 @@ from vecexec._sampling.ledger import Ledger
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.trials import Piece, Supply, Trials, make_trials
+from vecexec._workers.limits import Limits
 from vecexec._workers.member import Member
 from vecexec._workers.pool import Workers
 
@@ -24,13 +25,12 @@ def _is_endless(supply: Supply) -> bool:
 
 
 class OneLoop:
-    def __init__(
-        self, source: Source, root: int, workers: Workers, timeout: float | None, restarts: int
-    ) -> None:
-        self._engine = Engine(source, root, workers, timeout, restarts)
+    def __init__(self, source: Source, root: int, workers: Workers, limits: Limits) -> None:
+        self._engine = Engine(source, root, workers, limits)
         self._trials = Trials(Loop(self._engine))
         self.supervisor, self.upkeep = self._engine.supervisor, self._engine.upkeep
-        self.description, self.sample_tasks = self._engine.description, self._trials.sample_tasks
+        self.description, self.sample_tasks = self._engine.description, self._engine.sample_tasks
+        self.supervisor.drop_at_close(self, "_trials", "upkeep")
 
     def begin(self) -> None:
         """Start one of the user's calls."""

@@ -16,6 +16,7 @@ from vecexec._engine.upkeep import Upkeep
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.recording import Recording
+from vecexec._workers.limits import Limits
 from vecexec._workers.member import Call, Member
 from vecexec._workers.pool import Workers
 from vecexec._workers.supervisor import Supervisor
@@ -77,15 +78,14 @@ class DistributedLoop:
     keeps_calls = False  # whether calls stay open between the user's
     make_member: Callable[..., Any] = staticmethod(_make_loop)
 
-    def __init__(
-        self, source: Source, root: int, workers: Workers, timeout: float | None, restarts: int
-    ) -> None:
+    def __init__(self, source: Source, root: int, workers: Workers, limits: Limits) -> None:
         self.source = source
         self.plan: Plan | None = None  # once every member has it
         self._root = root
         self._generation = 0
-        self.supervisor = Supervisor(source.size, workers, timeout, restarts, self.set_up)
+        self.supervisor = Supervisor(source.size, workers, limits, self.set_up)
         self.upkeep = Upkeep(source, self.supervisor)
+        self.supervisor.drop_at_close(self, "plan", "upkeep")
         self.supervisor.start()
 
     def set_up(self, members: list[Member]) -> None:
@@ -103,9 +103,10 @@ class DistributedLoop:
             supervisor.broadcast(members, "start", self.plan)
 
     def sample_tasks(self, *args: Any) -> Any:
-        self.supervisor.begin(keep_calls=self.keeps_calls)
-        first = self.supervisor.members[0]
-        return self.supervisor.call_each("sample_tasks", {first: args})[0]
+        with self.supervisor.serving():
+            self.supervisor.begin(keep_calls=self.keeps_calls)
+            first = self.supervisor.members[0]
+            return self.supervisor.call_each("sample_tasks", {first: args})[0]
 
     def start(self, plan: Plan) -> None:
         self.plan = None

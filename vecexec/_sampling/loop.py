@@ -24,7 +24,7 @@ from vecexec._sampling.recording import Recording
 from vecexec._sampling.schedule import SCHEDULES
 from vecexec._sampling.sink import Decision, Pending, Sink
 from vecexec._sampling.starter import Starter
-from vecexec.errors import EnvError
+from vecexec.errors import EnvError, StateError
 
 _END_DRAW = -2  # policies' draws count up from 1
 _NOBODY = np.empty(0, np.intp)
@@ -62,6 +62,8 @@ class Loop:
         self.engine = engine
         self._edition = 0
         self._streams: PolicyStreams | None = None
+        held = "episodes", "policies", "_starter", "_schedule", "_streams"
+        engine.supervisor.drop_at_close(self, *held)
 
     def describe(self) -> Description:
         return self.engine.description
@@ -141,7 +143,9 @@ class Loop:
             running = episodes.running.nonzero()[0]
             run.sink.begin(episodes, running, None)
             self._make_ready(running)
-            while not HEARTBEAT.cancelled():
+            while True:
+                if HEARTBEAT.cancelled():
+                    raise StateError("The call was cancelled, as its sampler was closed.")
                 if self._changed:
                     self._start_episodes()
                 if not len(self._ready) and not self._pending:

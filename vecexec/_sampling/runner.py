@@ -19,6 +19,7 @@ from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.recording import Recording
 from vecexec._sampling.schedule import SCHEDULES, Schedule
+from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers, count_processes
 from vecexec._workers.supervisor import Supervisor
 from vecexec.errors import StateError
@@ -114,6 +115,8 @@ class Runner:
         set_task: TaskHook | None = None,
         timeout: float | None = None,
         restarts: int = 0,
+        start_timeout: float | None = None,
+        close_timeout: float | None = None,
         policy_in: Literal["caller", "workers"] = "caller",
         init_state: InitState | None = None,
         get_state: GetState | None = None,
@@ -123,28 +126,26 @@ class Runner:
         self.seeds = Seeds(seed)
         self._placement = Placement(workers, policy_in, schedule, fixed_batch)
         self.hooks = Hooks(set_task, init_state, get_state)
-        self._settings = workers, timeout, restarts
+        self._settings = workers, Limits(timeout, restarts, start_timeout, close_timeout)
         self.num_envs = default_num_envs(env, workers) if num_envs is None else num_envs
         self.max_path_length = max_path_length
         self._build(env)
         warn(self.description)
 
     def _build(self, env: Any) -> None:
-        restarts = self._settings[2]
+        restarts = self._settings[1].restarts
         source = make_source(env, self.num_envs, self.max_path_length, self.hooks, restarts)
         self._loop: Loop | DistributedLoop
-        self.supervisor: Supervisor
         schedule = self._placement.schedule
         if schedule != "lockstep" and not source.abilities.seeds_rows:
             raise ValueError(f'schedule must be "lockstep" for this batched env, got {schedule!r}.')
         if self._placement.distributed:
             self._loop = DistributedLoop(source, self.seeds.root, *self._settings)
-            self.supervisor, self._upkeep = self._loop.supervisor, self._loop.upkeep
-            self.description = self._loop.description
+            self._owner: Engine | DistributedLoop = self._loop
         else:
             self._loop = Loop(Engine(source, self.seeds.root, *self._settings))
-            self.supervisor, self._upkeep = self._loop.engine.supervisor, self._loop.engine.upkeep
-            self.description = self._loop.describe()
+            self._owner = self._loop.engine
+        self.supervisor, self.description = self._owner.supervisor, self._owner.description
         self.sample_tasks = self._loop.sample_tasks
         self._env = env
         self._source = source
@@ -155,10 +156,11 @@ class Runner:
         old = self.supervisor
         old.check_open()
         self._build(self._env if env is None else env)
+        if old.closed:  # meanwhile
+            self.supervisor.close()
         old.close()
 
     def _check(self, plan: Plan) -> None:
-        self.supervisor.check_open()
         if plan.tasks is None and self.has_tasks:
             raise StateError(
                 "This sampler's envs hold tasks from an earlier call, so they are no longer as "
@@ -177,6 +179,12 @@ class Runner:
         self, plan: Plan, demand: Demand, seed: int | None = None, progress: bool = False
     ) -> Paths:
         """Run a plan, inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
+        with self.supervisor.serving():
+            paths = self._collect(plan, demand, seed, progress)
+        self.seeds.calls += seed is None
+        return paths
+
+    def _collect(self, plan: Plan, demand: Demand, seed: int | None, progress: bool) -> Paths:
         self._check(plan)
         observations, actions = self.description.layouts()
         demand.check_size(plan, observations.row_size + actions.row_size)
@@ -184,7 +192,7 @@ class Runner:
         if isinstance(demand.options, bytes) and self.supervisor.remote:
             tasks = [*(tasks or ()), pickling.loads(demand.options)]
         plan = plan.but(key=self.seeds.key(seed))
-        plan = self._placement.complete(plan, self._upkeep, self.supervisor, tasks)
+        plan = self._placement.complete(plan, self._owner.upkeep, self.supervisor, tasks)
         recording = Recording(observations, actions)
         self._loop.start(plan)
         self.has_tasks |= plan.tasks is not None
@@ -192,11 +200,9 @@ class Runner:
             for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
                 self._loop.run(lanes, recording, update)
         if plan.tasks is not None:
-            self._upkeep.overlook()
+            self._owner.upkeep.overlook()
         index = demand.select(plan, recording.index())
-        paths = recording.paths(index, plan.trial_length)
-        self.seeds.calls += seed is None
-        return paths
+        return recording.paths(index, plan.trial_length)
 
 
 class RunnerSampler(BaseSampler):

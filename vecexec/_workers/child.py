@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import sys
 import threading
 
 from vecexec import _os
 from vecexec._base import heartbeat
+from vecexec._base.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
 from vecexec._mirror import residence
 from vecexec._workers import records
 from vecexec._workers.host import Host
 
 
-def main(requests: int, replies: int, lifeline: int, arena: int, index: int) -> None:
-    _os.start_as_worker(requests, replies, lifeline, arena, index)
-    beats = _os.Region(arena, 0, (index + 1) * heartbeat.SIZE)
-    heartbeat.HEARTBEAT.cells = memoryview(beats.buffer)[-heartbeat.SIZE :].cast("q")
+def note_for(place: int, heartbeats: _os.Region) -> str:
+    """What `main` must know, as an argument on a command line."""
+    return pickle.dumps((place, heartbeats)).hex()
 
-    channel = _os.Channel(requests, replies)
+
+def cells_at(place: int, heartbeats: _os.Region) -> memoryview:
+    start = place * heartbeat.SIZE
+    return memoryview(heartbeats.buffer)[start : start + heartbeat.SIZE].cast("q")
+
+
+def main(inherited: list[int], note: str) -> None:
+    place, heartbeats = pickle.loads(bytes.fromhex(note))
+    cells = HEARTBEAT.cells = cells_at(place, heartbeats)
+    channel = _os.Channel(*_os.start_as_worker(inherited, place))
     sending = threading.RLock()  # an env's threads may log
     poller = _os.Poller()
-    poller.watch_reader(requests)
+    poller.watch_reader(channel.reader)
 
     def answer(number: int, message: bytearray) -> None:
-        reply = host.serve(number, message)
-        with sending:
-            channel.send(number, reply)
+        if cells[CANCELLED] != EVERYTHING:
+            reply = host.serve(number, message)
+            with sending:
+                channel.send(number, reply)
 
     def send_record(record: bytes) -> None:
         with sending:
@@ -35,12 +46,12 @@ def main(requests: int, replies: int, lifeline: int, arena: int, index: int) -> 
     host = Host(send_record)
     vars(sys.modules["__main__"])["__getattr__"] = residence.script_attribute
 
-    with contextlib.closing(host), contextlib.suppress(BrokenPipeError):
-        while True:
+    # A caller that died before the lifeline was armed shows as the channel's end too.
+    with contextlib.closing(host), contextlib.suppress(ConnectionError):
+        while not channel.ended:
             if not poller.spin(channel.read):
-                ((_, flags),) = poller.wait(None)
-                # A caller that died before the lifeline was armed shows as a hang-up too.
-                if flags & poller.HUNG_UP:
-                    break
+                poller.wait(None)
                 channel.read()
             channel.parse(answer)
+    cells[CLOSING] = EXITING
+    HEARTBEAT.beat()

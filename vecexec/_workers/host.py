@@ -13,12 +13,14 @@ from __future__ import annotations
 
 import pickle
 import struct
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from vecexec import _os
 from vecexec._base import pickling
-from vecexec._base.heartbeat import HEARTBEAT
+from vecexec._base.heartbeat import HEARTBEAT, STARTING
 from vecexec._workers.records import Forwarder
 from vecexec._workers.surroundings import Follower, Surroundings
 
@@ -35,6 +37,7 @@ def address(key: int) -> bytes:
 class Host:
     def __init__(self, send_record: Callable[[bytes], None]) -> None:
         _os.spare_others_shared_memory()
+        _os.on_interrupt(_give_up)
         self._follower = Follower(Forwarder(send_record))
         self._objects: dict[int, Any] = {HOST: self}
         # The last request, if it was a signal, and its receiver and handler.
@@ -51,7 +54,8 @@ class Host:
                 if type(result) is bytes:
                     return result
             else:
-                key, method, args = pickle.loads(message)
+                with HEARTBEAT.marked(STARTING):
+                    key, method, args = pickle.loads(message)
                 result = getattr(self._objects[key], method)(*args)
         except BaseException as error:
             return pickling.dumps((error, None))
@@ -98,5 +102,12 @@ class Host:
 
     def close(self) -> None:
         self._rest()
-        for key in self._objects.keys() - {HOST}:
+        for key in sorted(self._objects.keys() - {HOST}):
             self.drop(key)
+
+
+def _give_up(number: int, frame: FrameType | None) -> None:
+    """The caller is tired of waiting. The work may have ended meanwhile."""
+    working = Host.serve.__code__, Host.close.__code__
+    if any(each.f_code in working for each, _ in traceback.walk_stack(frame)):
+        raise _os.Overdue

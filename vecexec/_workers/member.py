@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import pickle
 from collections.abc import Callable
 from typing import Any
 
 from vecexec._base import pickling
 from vecexec._workers import host
-from vecexec._workers.transport import Request, Transport, Worker
+from vecexec._workers.limits import Limits
+from vecexec._workers.transport import Transport
+from vecexec._workers.worker import Request, Worker
 
 _NOT_RUN = object()
 
@@ -40,8 +41,8 @@ class RemoteCall(Request):
 
     __slots__ = ("member",)
 
-    def __init__(self, member: RemoteMember, message: Any, patience: float) -> None:
-        super().__init__(member.worker, message, patience)
+    def __init__(self, member: RemoteMember, message: Any, start_up: bool = False) -> None:
+        super().__init__(member.worker, message, member.limits, start_up)
         self.member = member
 
     def result(self) -> Any:
@@ -79,9 +80,9 @@ class LocalMember:
         return LocalCall(getattr(self.hosted, method), args)
 
     def close(self) -> None:
-        hosted, self.hosted = self.hosted, None
-        if hosted is not None:
+        if (hosted := self.hosted) is not None:
             hosted.close()
+        self.hosted = None
 
 
 class RemoteMember:
@@ -95,12 +96,12 @@ class RemoteMember:
         transport: Transport,
         place: int,
         key: int,
-        timeout: float | None,
+        limits: Limits,
         open_calls: dict[RemoteCall, None],
     ) -> None:
         self.share = share
         self._address = host.address(key)
-        self._patience = timeout or 0.0
+        self.limits = limits
         self._open_calls = open_calls  # those of all members of a supervisor, oldest first
         self._transport = transport
         self._place = place
@@ -122,12 +123,12 @@ class RemoteMember:
 
         Args:
             plain: the arguments are built-in types and arrays, for which pickle is quicker.
-            start_up: no timeout applies.
+            start_up: `start_timeout` applies in place of `timeout`.
         """
         return self.send(self._pickle(method, args, plain), start_up)
 
     def send(self, message: Any, start_up: bool = False) -> RemoteCall:
-        call = RemoteCall(self, message, math.inf if start_up else self._patience)
+        call = RemoteCall(self, message, start_up)
         self._open_calls[call] = None
         self._transport.send((call,))
         return call
@@ -138,11 +139,11 @@ class RemoteMember:
 
     def request(self, method: str, args: tuple[Any, ...], plain: bool) -> RemoteCall:
         """A call as `call` makes it, but left for `Supervisor.send`."""
-        return RemoteCall(self, self._pickle(method, args, plain), self._patience)
+        return RemoteCall(self, self._pickle(method, args, plain))
 
     def signal(self, signal: bytes) -> RemoteCall:
         """A signal for the hosted object, for `Supervisor.send`. Nothing is pickled."""
-        return RemoteCall(self, self._address + signal, self._patience)
+        return RemoteCall(self, self._address + signal)
 
 
 Member = LocalMember | RemoteMember

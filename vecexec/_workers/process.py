@@ -11,12 +11,16 @@ from typing import Any
 
 from vecexec import _os
 from vecexec._base import checks, heartbeat, machine
-from vecexec._workers import records
+from vecexec._workers import child
 from vecexec._workers.pool import Pool
-from vecexec._workers.transport import Request, Transport, Worker
+from vecexec._workers.transport import Transport
+from vecexec._workers.worker import Request, Worker, see_off
 from vecexec.errors import WorkerDied
 
 _INTERPRETER_SIZE = 40 << 20
+_DESCENDANTS_GRACE = (
+    1.0  # seconds between asking what envs have left running to end, and killing it
+)
 
 
 def _death(code: int) -> WorkerDied:
@@ -52,10 +56,10 @@ class ProcessWorker(Worker):
         self.pid = process.pid
         self.channel = _os.Channel(process.reader, process.writer, stuck=self.flush)
         self.transmit = self.channel.send
-        self.cells = cells  # of its heartbeat
+        self.cells = cells
         self._board = board
-        board.owners[process.reader] = self
-        board.poller.watch_reader(process.reader)
+        board.owners[self.channel.reader] = self
+        board.poller.watch_reader(self.channel.reader)
 
     def flush(self) -> None:
         """Write what the pipe takes, and have it polled for as long as there is more."""
@@ -63,7 +67,7 @@ class ProcessWorker(Worker):
         try:
             if self.fault is None:
                 channel.flush()
-        except BrokenPipeError:
+        except ConnectionError:
             self.hung_up()
         if channel.outbox and self.fault is None:
             board.backlog.add(self)
@@ -73,25 +77,11 @@ class ProcessWorker(Worker):
             board.unplug(channel.writer, self)
             board.backlog.discard(self)
 
-    def drain(self) -> None:
-        """While it closes: take its log records, and drop replies, which may be cut short."""
-
-        def deliver(number: int, message: bytearray) -> None:
-            if number == records.NUMBER:
-                self.deliver(number, message)
-
-        if self.channel.read():
-            self.channel.parse(deliver)
-
     def hung_up(self) -> None:
         code = self.process.exit_code(0.5)
         self.lose(WorkerDied("closed its pipe and was killed.") if code is None else _death(code))
 
-    def cancel(self, number: int) -> None:
-        if self.fault is None:
-            self.cells[heartbeat.CANCELLED] = number
-
-    def beats(self) -> int:
+    def check(self) -> None:
         # The pipe alone proves nothing: a child of the worker may hold it open.
         code = self.process.exit_code()
         if code is not None:
@@ -99,13 +89,35 @@ class ProcessWorker(Worker):
         else:  # finish what Ctrl-C may have cut short
             self.channel.parse(self.deliver)
             self.flush()
-        return self.cells[heartbeat.BEATS]
+
+    def listen(self) -> None:
+        """The cells are in shared memory."""
+
+    def cancel(self, number: int) -> None:
+        if self.fault is None and self.cells[heartbeat.CANCELLED] != heartbeat.EVERYTHING:
+            self.cells[heartbeat.CANCELLED] = number
+
+    def interrupt(self) -> None:
+        self.process.interrupt()
 
     def stopped(self) -> bool:
         return self.process.stopped()
 
     def stack(self) -> str:
         return self.process.stack()
+
+    def dismiss(self) -> None:
+        self.pending.clear()  # so that no reply is delivered, as it may be cut short
+        self._board.unplug(self.channel.writer, self)
+        self.channel.hang_up()
+
+    def has_left(self) -> bool:
+        code = self.process.exit_code()
+        while self.channel.read():  # its last log records
+            self.channel.parse(self.deliver)
+        if code:
+            self.lose(_death(code))
+        return code is not None
 
     def kill(self) -> None:
         if self._board.owners.get(self.channel.reader) is self:
@@ -115,37 +127,23 @@ class ProcessWorker(Worker):
         self._board.unplug(self.channel.reader, self)
         self.process.exit_code(1.0)
         self.process.release()
-
-
-def _wait_for_exits(workers: list[ProcessWorker], seconds: float) -> list[ProcessWorker]:
-    """Return those that still run after `seconds`."""
-    deadline = time.monotonic() + seconds
-    while True:
-        running = [worker for worker in workers if worker.process.exit_code() is None]
-        for worker in workers:
-            worker.drain()
-        if not running or time.monotonic() > deadline:
-            return running
-        running[0].process.exit_code(0.002)
+        self.channel.outbox.clear()
+        self.cells = memoryview(bytearray(self.cells)).cast("q")  # lets go of the shared memory
 
 
 def _end(workers: dict[int, Any], arena: _os.Arena) -> None:
-    """Ask, terminate, kill: all within 5 s."""
-    running: list[ProcessWorker] = [w for w in workers.values() if w.fault is None]
+    everyone: list[ProcessWorker] = list(workers.values())
     try:
-        for worker in running:
-            worker.cancel(next(iter(worker.pending), 0))
-            worker.process.hang_up()
-        for worker in _wait_for_exits(running, 2.5):
-            worker.process.terminate()
-        for worker in _wait_for_exits(running, 0.5):
-            worker.process.kill()
-        _wait_for_exits(running, 0.5)
+        see_off(everyone)
+        processes = [worker.process for worker in everyone if worker.fault is None]
+        for process in processes:
+            process.terminate_descendants()
+        deadline = time.monotonic() + _DESCENDANTS_GRACE
+        while any(each.has_descendants() for each in processes) and time.monotonic() < deadline:
+            time.sleep(0.002)
     finally:
-        for worker in workers.values():
-            worker.process.release()
-            worker.cells.release()
-            worker.fault = worker.fault or WorkerDied("was closed with its pool.")
+        for worker in everyone:
+            worker.lose(WorkerDied("was closed with its pool."))
         workers.clear()
         arena.close()
 
@@ -160,28 +158,27 @@ class ProcessTransport(Transport):
             raise TypeError(f"env must map strings to strings, got {env}.")
         self._origin = self.environment(), _os.launch_command()  # for replacements too
         self._arena = _os.Arena()
-        self._heartbeats = memoryview(self._arena.allocate(n * heartbeat.SIZE).buffer)
+        self._heartbeats = self._arena.allocate(n * heartbeat.SIZE)
         self._board = _Switchboard(self.backlog)
         self._finalizer = weakref.finalize(self, _end, self.workers, self._arena)
         _TRANSPORTS.add(self)
-        try:
-            for index in range(n):
-                self.worker(index)
-        except BaseException:
-            self.close()
-            raise
 
-    def launch(self, index: int) -> Worker:
-        if index in self.workers:
-            self.workers[index].kill()  # Ctrl-C may have cut that short
-        start = index * heartbeat.SIZE
-        cells = self._heartbeats[start : start + heartbeat.SIZE].cast("q")
-        cells[heartbeat.CANCELLED] = 0
-        process = _os.Process(self._arena.descriptor, index, *self._origin)
-        return ProcessWorker(process, cells, self._board)
+    def worker(self, place: int) -> Worker:
+        """Whenever Ctrl-C strikes, a process that was started is among `workers`."""
+        self.check_free()
+        return _os.undisturbed(super().worker, place)
+
+    def launch(self, place: int) -> Worker:
+        if place in self.workers:
+            self.workers[place].kill()  # Ctrl-C may have cut that short
+        cells = child.cells_at(place, self._heartbeats)
+        cells[:] = heartbeat.private_cells()
+        note = child.note_for(place, self._heartbeats)
+        return ProcessWorker(_os.Process(self._arena, note, *self._origin), cells, self._board)
 
     def environment(self) -> dict[str, str]:
-        variables = _os.environment() | self._env
+        callers = _os.environment()
+        variables = callers | machine.unbound(callers) | self._env
         return variables | machine.thread_limits(variables)
 
     def fetch(self, request: Request) -> None:
@@ -210,7 +207,7 @@ class ProcessTransport(Transport):
                 elif channel.read():
                     channel.parse(worker.deliver)
                     midway = midway or bool(channel.inbox)
-                else:
+                elif channel.ended:
                     worker.hung_up()
             if not midway:
                 break
@@ -223,15 +220,17 @@ class ProcessTransport(Transport):
         return None
 
     def shut_down(self) -> None:
-        self._finalizer()
-        self._board.owners.clear()
-        self.backlog.clear()
-        self._heartbeats.release()
+        if self._finalizer.alive:
+            try:
+                _end(self.workers, self._arena)
+            finally:
+                vars(self).pop("_heartbeats", None)
+            self._finalizer.detach()
 
     def _disown(self) -> None:
         self._finalizer.detach()
         self.closed = "belongs to the process that this one was forked from"
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         for worker in self.workers.values():
             if isinstance(worker, ProcessWorker):
                 worker.process.disown()
@@ -242,6 +241,12 @@ class ProcessPool(Pool):
 
     def __init__(self, n: int, env: Mapping[str, str] | None = None) -> None:
         super().__init__(ProcessTransport(n, env))
+        try:
+            for place in range(n):
+                self._transport.worker(place)
+        except BaseException:
+            self.close()
+            raise
 
 
 _TRANSPORTS: weakref.WeakSet[ProcessTransport] = weakref.WeakSet()

@@ -2,71 +2,40 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
-import sys
-import threading
 import time
-import traceback
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from vecexec._base import checks, pickling
-from vecexec._base.heartbeat import BEATS, CANCELLED, HEARTBEAT
+from vecexec._base.heartbeat import EVERYTHING
 from vecexec._base.machine import thread_limits
-from vecexec._workers import records
-from vecexec._workers.host import Host
-from vecexec._workers.local_ray import confined
+from vecexec._workers import ray_connection, records
 from vecexec._workers.pool import Pool
-from vecexec._workers.transport import Request, Transport, Worker
+from vecexec._workers.ray_actor import PERIOD, Actor, Mailbox, Orders, Pulse
+from vecexec._workers.transport import Transport
+from vecexec._workers.worker import Request, Worker, see_off
 from vecexec.errors import WorkerDied
 
 
-class _Actor:
-    """`probe` runs in a concurrency group of its own, so it answers while `serve` is busy."""
-
-    def __init__(self) -> None:
-        self._records: list[bytes] = []
-        self._host = Host(self._records.append)
-        self._thread = 0
-
-    def serve(self, number: int, message: bytes) -> bytes | list[bytes]:
-        """The reply, after any log records. Ray has a quicker way for plain bytes."""
-        self._thread = threading.get_ident()
-        reply = self._host.serve(number, message)
-        logged = [self._records.pop(0) for _ in range(len(self._records))]
-        return [*logged, reply] if logged else reply
-
-    def probe(self, cancel: int = 0, stack: bool = False) -> tuple[int, int, str]:
-        HEARTBEAT.cells[CANCELLED] = cancel or HEARTBEAT.cells[CANCELLED]
-        frame = sys._current_frames().get(self._thread) if stack else None
-        return (
-            os.getpid(),
-            HEARTBEAT.cells[BEATS],
-            "".join(traceback.format_stack(frame) if frame else ""),
-        )
-
-    def close(self) -> None:
-        self._host.close()
-
-
 class RayWorker(Worker):
-    def __init__(self, ray: Any, options: dict[str, Any], start_timeout: float) -> None:
+    lag = 3 * PERIOD
+
+    def __init__(self, ray: Any, options: dict[str, Any], cores: int, start_timeout: float) -> None:
         super().__init__()
         self._ray = ray
-        self.actor = ray.remote(concurrency_groups={"probe": 1})(_Actor).options(**options).remote()
+        self._mailbox = Mailbox()
+        self._orders = Orders()
+        self._next_listen = 0.0
+        self._actor = ray.remote(Actor).options(**options).remote(self._mailbox, cores)
+        self._greeting = self._actor.pid.remote()
+        self._farewell: Any = None
         self.replies: dict[Any, int] = {}
         self.transmit = self._transmit
-        self.probe = self._ask()
-        self._beats = 0
         self._deadline = time.monotonic() + start_timeout
         wanted = {key: value for key, value in options.items() if key != "runtime_env"}
         self._unplaced = f"was not started within {start_timeout:g} s. It asks Ray for {wanted}"
-
-    def _ask(self, **kwargs: Any) -> Any:
-        return self.actor.probe.options(concurrency_group="probe").remote(**kwargs)
 
     def fetch(self, ref: Any) -> Any:
         try:
@@ -74,51 +43,82 @@ class RayWorker(Worker):
         except self._ray.exceptions.RayError as error:
             self.lose(WorkerDied(f"was lost by Ray: {error}"))
 
+    def _is_ready(self, ref: Any) -> bool:
+        return bool(self._ray.wait([ref], timeout=0)[0])
+
     def _transmit(self, number: int, message: Any) -> None:
-        self.replies[self.actor.serve.remote(number, message)] = number
+        self.replies[self._actor.serve.remote(number, message)] = number
 
-    def cancel(self, number: int) -> None:
-        if self._ray.is_initialized():
-            self._ask(cancel=number)
+    def _order(self, **changes: Any) -> None:
+        orders = self._orders._replace(**changes)
+        if orders != self._orders and self.fault is None and self._ray.is_initialized():
+            self._mailbox.put(orders)
+            self._orders = orders
 
-    def beats(self) -> int:
-        if self._ray.wait([self.probe], timeout=0)[0] and (answer := self.fetch(self.probe)):
-            self.pid, self._beats, _ = answer
-            self.probe = self._ask()
-        elif self.pid is None and time.monotonic() > self._deadline:
+    def check(self) -> None:
+        """Once it is up, its death shows in its replies."""
+        if self.pid is not None:
+            return
+        if self._is_ready(self._greeting):
+            self.pid = self.fetch(self._greeting)
+        elif time.monotonic() > self._deadline:
             free = self._ray.available_resources()
             self.lose(WorkerDied(f"{self._unplaced}, and the cluster has {free} free."))
-        return self._beats
+
+    def listen(self) -> None:
+        if time.monotonic() >= self._next_listen:
+            self._next_listen = time.monotonic() + PERIOD
+            if pulse := self._mailbox.get(Pulse):
+                self.cells = memoryview(pulse.cells).cast("q")
+
+    def cancel(self, number: int) -> None:
+        if self._orders.cancelled != EVERYTHING:
+            self._order(cancelled=number)
+
+    def interrupt(self) -> None:
+        self._order(interrupts=self._orders.interrupts + 1)
 
     def stack(self) -> str:
-        with contextlib.suppress(self._ray.exceptions.RayError):
-            return str(self._ray.get(self._ask(stack=True), timeout=1)[2])
+        self._order(wants_stack=True)
+        for _ in range(10):
+            time.sleep(PERIOD)
+            pulse: Pulse | None = self._mailbox.get(Pulse)
+            if pulse and pulse.stack:
+                return pulse.stack
         return "The actor did not report its stack."
+
+    def dismiss(self) -> None:
+        self.pending.clear()
+        if self._farewell is None:
+            self._farewell = self._actor.close.remote()
+
+    def has_left(self) -> bool:
+        if self.pid is None:  # it was never placed
+            return True
+        if not self._is_ready(self._farewell):
+            return False
+        records.ARRIVED.extend(self.fetch(self._farewell) or ())
+        return True
 
     def kill(self) -> None:
         self.replies.clear()
-        self._ray.kill(self.actor)
-
-
-# The ids of the pools that use a Ray connection of our making. The last one to close ends it.
-_users: set[int] = set()
+        if self._ray.is_initialized():
+            self._ray.kill(self._actor)
+            self._mailbox.remove()
 
 
 def _end(ray: Any, workers: dict[int, Any], pool_id: int, pid: int) -> None:
-    last = _users == {pool_id}
-    _users.discard(pool_id)
-    if os.getpid() != pid or not ray.is_initialized():
+    if os.getpid() != pid:
         return
-    running = [worker for worker in workers.values() if worker.fault is None and worker.pid]
-    for worker in running:
-        worker.cancel(next(iter(worker.pending), 0))
-    if running:
-        closing = [worker.actor.close.remote() for worker in running]
-        ray.wait(closing, num_returns=len(closing), timeout=2.5)
-    for worker in workers.values():
-        worker.lose(WorkerDied("was closed with its pool."))
-    if last:
-        ray.shutdown()
+    everyone = list(workers.values())
+    try:
+        if ray.is_initialized():
+            see_off(everyone)
+    finally:
+        for worker in everyone:
+            worker.lose(WorkerDied("was closed with its pool."))
+        workers.clear()
+        ray_connection.leave(ray, pool_id)
 
 
 class RayTransport(Transport):
@@ -127,31 +127,20 @@ class RayTransport(Transport):
     ) -> None:
         super().__init__("RayPool", n)
         self._start_timeout = checks.number("start_timeout", start_timeout)
+        options = {"num_cpus": 1, **options}
+        self._cores = max(1, int(checks.number("num_cpus", options["num_cpus"] or 0)))
+        self._ray = ray = ray_connection.import_ray()
+        self._ending = ray, self.workers, id(self), os.getpid()
+        self._finalizer = weakref.finalize(self, _end, *self._ending)
         try:
-            import ray
-        except ImportError as error:
-            raise ImportError("RayPool needs Ray: install vecexec's `ray` extra.") from error
-        self._ray = ray
-        connecting = not ray.is_initialized()
-        if connecting and address is not None:
-            ray.init(address)
-        elif connecting:
-            with confined():
-                cpus = n * math.ceil(options.get("num_cpus", 1) or 1)
-                ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level="warning")
-        if connecting or _users:
-            _users.add(id(self))
-        runtime_env = dict(options.get("runtime_env") or {})
-        given = dict(runtime_env.get("env_vars") or {})
-        runtime_env["env_vars"] = {**thread_limits({**os.environ, **given}), **given}
-        self._options = {"num_cpus": 1, **options, "runtime_env": runtime_env}
-        self._finalizer = weakref.finalize(self, _end, ray, self.workers, id(self), os.getpid())
-        try:
-            workers = [self.worker(index) for index in range(n)]
-            for worker in workers:
+            self._options = ray_connection.join(ray, id(self), address, n * self._cores, options)
+            runtime_env = self._options["runtime_env"]
+            given = dict(runtime_env.get("env_vars") or {})
+            runtime_env["env_vars"] = thread_limits({**os.environ, **given}, self._cores) | given
+            for worker in [self.worker(place) for place in range(n)]:
                 while worker.pid is None and worker.fault is None:
                     time.sleep(0.01)
-                    worker.beats()
+                    worker.check()
                 if worker.fault is not None:
                     raise ValueError(f"RayPool({n}) cannot be placed. {worker.fault}")
         except BaseException:
@@ -170,8 +159,8 @@ class RayTransport(Transport):
     def fetch(self, request: Request) -> None:
         """Ray has nothing quicker than `wait`."""
 
-    def launch(self, index: int) -> Worker:
-        return RayWorker(self._ray, self._options, self._start_timeout)
+    def launch(self, place: int) -> Worker:
+        return RayWorker(self._ray, self._options, self._cores, self._start_timeout)
 
     def publish(self, request: tuple[Any, ...]) -> Any:
         self.check_open()
@@ -191,12 +180,14 @@ class RayTransport(Transport):
                     *logged, reply = answer if type(answer) is list else [answer]
                     records.ARRIVED.extend(logged)
                     worker.deliver(number, reply)
-                    worker.pid = worker.pid or (worker.fetch(worker.probe) or [None])[0]
+                    worker.check()
                 worker.replies.pop(first, None)
         return bool(ready)
 
     def shut_down(self) -> None:
-        self._finalizer()
+        if self._finalizer.alive:
+            _end(*self._ending)
+            self._finalizer.detach()
 
 
 class RayPool(Pool):

@@ -2,73 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import logging
-import os
 import pickle
 import threading
-import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks
 from vecexec._workers import records
+from vecexec._workers.holdings import Holdings
 from vecexec._workers.host import HOST
+from vecexec._workers.limits import GRACE, Limits
 from vecexec._workers.member import Call, LocalCall, LocalMember, Member, RemoteCall, RemoteMember
 from vecexec._workers.pool import Pool, Workers, count_processes, transport_of
 from vecexec._workers.process import ProcessTransport
 from vecexec._workers.surroundings import Surroundings
-from vecexec._workers.transport import TICK, Request, Transport, Worker
+from vecexec._workers.transport import TICK, is_held_here
+from vecexec._workers.worker import Interest, Request
 from vecexec.errors import StateError, WorkerLost
 
 log = logging.getLogger("vecexec")
-
-# How long work that nobody awaits any more may stay silent before it counts as hung.
-_GRACE = 3.0
-
-_keys = itertools.count(HOST + 1)
-
-
-class _Holdings:
-    """What a supervisor must give back. It is kept apart, so that a finalizer can do that."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.key = next(_keys)
-        self.transport: Transport | None = None
-        self.owns_transport = False
-        self.local: LocalMember | None = None
-        self.remote: list[RemoteMember] = []
-        self.region: _os.Region | None = None
-
-    def workers(self) -> list[Worker]:
-        return [member.worker for member in self.remote if hasattr(member, "worker")]
-
-    def release(self) -> None:
-        if os.getpid() != self.pid:  # a forked child must leave its parent's things alone
-            return
-        try:
-            if self.local is not None:
-                self.local.close()
-        finally:
-            if self.transport is not None and self.owns_transport:
-                self.transport.close()
-            elif self.transport is not None:
-                self._leave(self.transport)
-            if self.region is not None:
-                self.region.release()
-            self.region = None
-
-    def _leave(self, transport: Transport) -> None:
-        requests = transport.drop(self.workers(), self.key)
-        deadline = time.monotonic() + _GRACE
-        while requests and time.monotonic() < deadline and not transport.closed:
-            transport.wait(requests, None)
-            requests = [request for request in requests if not request.over]
-        records.hand_on()
 
 
 class Supervisor:
@@ -79,37 +36,32 @@ class Supervisor:
     """
 
     def __init__(
-        self,
-        size: int,
-        workers: Workers,
-        timeout: float | None,
-        restarts: int,
-        set_up: Callable[[list[Member]], None],
+        self, size: int, workers: Workers, limits: Limits, set_up: Callable[[list[Member]], None]
     ) -> None:
         processes = min(count_processes(workers), size)
-        self.timeout = None if timeout is None else checks.number("timeout", timeout, 1e-3)
-        self.restarts = checks.integer("restarts", restarts, 0)
-        guarded = timeout is not None or restarts > 0
-        if guarded and processes == 0:
+        self.limits = limits = limits.checked()
+        if limits.need_subprocesses and processes == 0:
             raise ValueError(
-                "timeout and restarts need subprocesses, got workers=0: an env in the calling "
-                'process can be neither interrupted nor replaced. Pass workers=1 or "auto".'
+                "timeout and restarts need subprocesses, as does start_timeout, got workers=0: an "
+                "env in the calling process can be neither interrupted nor replaced. Pass "
+                'workers=1 or "auto".'
             )
-        self.lock = threading.RLock()  # for the owner, around each of the user's calls
+        self.lock = threading.RLock()  # held during each of the user's calls
         self.closed = False
         # Whether the user's current call has had a restart, after which it goes on.
         self.restarted = False
         self.restarts_spent = 0
         self._setting_up = False
-        self._open_calls: dict[RemoteCall, None] = {}
         self._set_up = weakref.WeakMethod(set_up)  # so that a dropped owner is closed at once
-        self._held = held = _Holdings()
+        self._ballast: list[tuple[weakref.ref[Any], tuple[str, ...]]] = []
+        self._held = held = Holdings(limits)
+        self._open_calls = held.open_calls
         self._finalizer = weakref.finalize(self, held.release)
 
         parts = max(processes, 1)
         cuts = [size * i // parts for i in range(parts + 1)]
         shares = [range(start, stop) for start, stop in itertools.pairwise(cuts)]
-        if processes == 0 or (workers == "auto" and not guarded):
+        if processes == 0 or (workers == "auto" and not limits.need_subprocesses):
             held.local = LocalMember(shares.pop(0))
         if shares:
             held.owns_transport = not isinstance(workers, Pool)
@@ -118,9 +70,10 @@ class Supervisor:
                 if isinstance(workers, Pool)
                 else ProcessTransport(len(shares))
             )
+            places = self._transport.move_in(held.key, shares, limits)
             held.remote = [
-                RemoteMember(share, self._transport, i, held.key, self.timeout, self._open_calls)
-                for i, share in enumerate(shares)
+                RemoteMember(share, self._transport, place, held.key, limits, self._open_calls)
+                for place, share in zip(places, shares)
             ]
         self.local = held.local
         self.remote = held.remote
@@ -134,7 +87,10 @@ class Supervisor:
 
     def start(self) -> None:
         try:
-            self.begin()
+            with self.serving():
+                for member in self.remote:  # they start up while the owner gets ready
+                    member.connect()
+                self.begin()
         except BaseException:
             self.close()
             raise
@@ -144,15 +100,71 @@ class Supervisor:
         self._held.region = self._transport.share(size) if self.remote else None
         return self._held.region
 
+    # The user's calls, and closing
+
     def check_open(self) -> None:
         if self.closed:
             raise StateError("This object is closed. Make a new one.")
 
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around each of the user's calls."""
+        try:
+            with self.lock:
+                self.check_open()
+                if self.remote:
+                    self._transport.check_free()
+                yield
+        except BaseException as error:
+            self.end_call(error)
+            raise
+        self.end_call()
+
+    def end_call(self, error: BaseException | None = None) -> None:
+        """If `close` has cut a call short, finish that, and raise in place of what came of it."""
+        pool_is_closed = bool(error is not None and self.remote and self._transport.closed)
+        if not self.closed and not pool_is_closed:
+            return
+        if self.closed:
+            self.close()
+        if error is None or (isinstance(error, Exception) and not _os.raised_by_handler(error)):
+            try:
+                self.check_open()
+                self._transport.check_open()
+            except StateError as closed:
+                raise closed from None
+
+    def drop_at_close(self, owner: object, *names: str) -> None:
+        """These attributes hold memory or descriptors, and are deleted once no call needs them."""
+        self._ballast.append((weakref.ref(owner), names))
+
     def close(self) -> None:
-        """Does not take the lock, so another thread can end a call that hangs."""
+        """From any thread or signal handler, at any moment. A call under way raises.
+
+        The workers come first, which ends a call that waits for them. The envs in this process are
+        closed when another thread's call has ended. A handler cannot wait for the call that it has
+        interrupted, so it closes them at once. What is left over, `end_call` does.
+        """
         self.closed = True
-        self.abandon()
-        self._finalizer()
+        held = self._held
+        if held.are_inherited or not self._finalizer.alive:
+            return
+        is_in_call = is_held_here(self.lock)
+        try:
+            held.release_workers()
+        finally:
+            if has_lock := self.lock.acquire(timeout=self.limits.to_stop):
+                try:
+                    held.release_local()
+                finally:
+                    self.lock.release()
+        if has_lock and not is_in_call:
+            held.release_memory()
+            for owner, names in self._ballast:
+                for name in names:
+                    getattr(owner(), "__dict__", {}).pop(name, None)
+            if not self.remote or not is_held_here(self._transport.lock):
+                self._finalizer.detach()
 
     # Calling members
 
@@ -188,7 +200,7 @@ class Supervisor:
         *args: Any,
         if_vacant: bool = False,
     ) -> list[Any]:
-        """`Host.run` in these members' workers. It may import, so no timeout applies."""
+        """`Host.run` in these members' workers. It may import, so it is start-up."""
         request = HOST, "run", (surroundings, if_vacant, function, *args)
         message = self._transport.publish(request) if members else None
         return self.gather([member.send(message, start_up=True) for member in members])
@@ -203,7 +215,8 @@ class Supervisor:
         if self._open_calls and self._transport.backlog:
             for call in self._open_calls:
                 while call.worker in self._transport.backlog and not call.over:
-                    self._transport.wait((call,), self.timeout)
+                    self.check_open()
+                    self._transport.wait((call,))
 
     def gather(self, calls: Collection[Call]) -> list[Any]:
         """Results in order, so that of several errors the same is raised on every layout."""
@@ -226,7 +239,8 @@ class Supervisor:
         """Wait until `call` is answered. Return whether a member was replaced meanwhile."""
         replaced = False
         while call.reply is None:
-            news = self._transport.wait((call,), self.timeout)
+            self.check_open()
+            news = self._transport.wait((call,))
             records.hand_on()
             if call.reply is None and (not news or call.worker.fault is not None):
                 replaced |= self._look_after(others, TICK)
@@ -239,10 +253,7 @@ class Supervisor:
 
     def abandon(self) -> None:
         """Tell the workers that the open calls are no longer wanted."""
-        for call in tuple(self._open_calls):
-            if not call.over and not self._transport.closed:
-                call.patience = 0.0
-                call.worker.cancel(call.number)
+        self._held.cancel(Interest.NOTHING)
 
     # Faults
 
@@ -269,13 +280,19 @@ class Supervisor:
     def _settle(self) -> None:
         """Wait out calls that an error or Ctrl-C left running. Kill our workers if they hang."""
         self.abandon()
-        timeout = self.timeout or (_GRACE if self._held.owns_transport else None)
+        limits = self.limits
+        if self._held.owns_transport:
+            patience = limits.timeout or GRACE
+            limits = limits._replace(timeout=patience, start_timeout=patience)
+        for call in self._open_calls:
+            call.limits = limits
         ping = pickle.dumps((HOST, "ping", ()))
         busy = {call.member for call in self._open_calls if call.reply is None}
-        pings = {member: Request(member.worker, ping) for member in busy}
+        pings = {member: Request(member.worker, ping, limits) for member in busy}
         self._transport.send(list(pings.values()))
         while waiting := [request for request in pings.values() if not request.over]:
-            self._transport.wait(waiting, timeout)
+            self.check_open()
+            self._transport.wait(waiting)
         for member, request in pings.items():
             if request.reply is None and member not in self._missing:
                 log.warning("Replacing a worker. %s", self._note_loss(member))
@@ -283,9 +300,10 @@ class Supervisor:
 
     def _look_after(self, calls: Collection[Call], seconds: float) -> bool:
         """Wait for news of `calls`, and deal with lost workers. Return whether there were any."""
+        self.check_open()
         waiting = [call for call in calls if isinstance(call, RemoteCall) and call.reply is None]
         if waiting:
-            self._transport.wait(waiting, self.timeout, seconds)
+            self._transport.wait(waiting, seconds)
             records.hand_on()
         replaced = False
         for call in waiting:
@@ -296,6 +314,7 @@ class Supervisor:
 
     def _restart(self, member: RemoteMember) -> None:
         """Replace a lost member and make its open calls again, or raise the loss."""
+        self.check_open()
         fault = self._note_loss(member)
         if self._setting_up:
             raise fault  # for `_revive`, which starts over
@@ -332,8 +351,8 @@ class Supervisor:
         return fault
 
     def _spend_restart(self, fault: WorkerLost) -> None:
-        self.restarted = self.restarts_spent < self.restarts
+        self.restarted = self.restarts_spent < self.limits.restarts
         if not self.restarted:
             raise fault
         self.restarts_spent += 1
-        log.warning("Restart %d of %d. %s", self.restarts_spent, self.restarts, fault)
+        log.warning("Restart %d of %d. %s", self.restarts_spent, self.limits.restarts, fault)

@@ -37,7 +37,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
     def reset(self) -> Any:
         engine, everyone = self._engine, np.arange(self.num_envs)
         options = [each or None for each in self._options]
-        with engine.lock:
+        with engine.serving():
             infos = face.reset(engine, everyone, self._seeds, options)
             self.reset_infos = as_table(infos, self.num_envs).rows()
             self._reset_seeds()
@@ -45,12 +45,12 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
             return engine.observations.batch(engine.observe(everyone))
 
     def step_async(self, actions: Any) -> None:
-        with self._engine.lock:
+        with self._engine.serving():
             face.send(self._engine, actions, SAME_STEP, raw_infos=True)
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         engine = self._engine
-        with engine.lock:
+        with engine.serving():
             step = face.finish_step(engine)
         infos = as_table(step.infos, self.num_envs).rows()
         for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist()):

@@ -10,10 +10,11 @@ from typing import Any
 
 import gymnasium
 
+from vecexec._workers.limits import Limits
 from vecexec.envs.catalog import batched
 from vecexec.executor import Executor
 
-_OF_THE_EXECUTOR = ("workers", "seed", "autoreset_mode", "timeout", "restarts")
+_OF_THE_EXECUTOR = ("workers", "seed", "autoreset_mode", *Limits._fields)
 
 
 def _make(env_id: str, num_envs: int, **kwargs: Any) -> Executor:

@@ -21,6 +21,7 @@ from vecexec._sampling.context import Act, Context
 from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Lane, Plan, actors
+from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
 
 _log = logging.getLogger("vecexec")
@@ -60,7 +61,7 @@ class _MetaExecutor(face.BaseExecutor):
     def reset(self) -> list[Any]:
         nothing = [None] * self.num_envs
         engine, everyone = self._engine, np.arange(self.num_envs)
-        with engine.lock:
+        with engine.serving():
             face.reset(engine, everyone, nothing, nothing)
             return list(engine.observations.rows(engine.observe(everyone)))
 
@@ -70,7 +71,7 @@ class _MetaExecutor(face.BaseExecutor):
         if not engine.actions.simple:
             rows = checks.sequence("actions", actions, self.num_envs)
             actions = engine.actions.join(rows)
-        with engine.lock:
+        with engine.serving():
             face.send(engine, actions, SAME_STEP, raw_infos=True)
             step = engine.receive()
             self.final_observations = face.final_observations(engine, step).tolist()
@@ -122,7 +123,7 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
 
 
 class MetaParallelEnvExecutor(_MetaExecutor):
-    """ProMP's executor over workers. `set_task`, `timeout` and `restarts` are `Executor`'s."""
+    """ProMP's executor over workers. `set_task`, `restarts` and the timeouts are `Executor`'s."""
 
     def __init__(
         self,
@@ -201,7 +202,7 @@ class MetaSampler(BaseSampler):
         self.envs_per_task = self.batch_size if envs_per_task is None else envs_per_task
         self.meta_batch_size, self.max_path_length = meta_batch_size, max_path_length
         self.total_timesteps_sampled = 0
-        if not parallel and (found := sorted(settings.keys() & {"workers", "timeout", "restarts"})):
+        if not parallel and (found := sorted(settings.keys() & {"workers", *Limits._fields})):
             raise ValueError(f"{found[0]} needs subprocesses, got parallel=False.")
         executor = MetaParallelEnvExecutor if parallel else MetaIterativeEnvExecutor
         self.vec_env = executor(
@@ -232,7 +233,7 @@ class MetaSampler(BaseSampler):
             for row in range(min(width, self.batch_size))
         ]
         engine = self._loop.engine
-        with self._seeds.attempt(), engine.lock:
+        with self._seeds.attempt(), engine.serving():
             plan = Plan(actors=actors((policy, None)), num_tasks=tasks, key=self._seeds.key())
             if engine.supervisor.remote:
                 engine.upkeep.look()

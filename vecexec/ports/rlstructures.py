@@ -15,6 +15,7 @@ from vecexec._sampling.context import Policy
 from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.plan import Plan, Tasks, actors, freeze_options
 from vecexec._sampling.runner import make_source
+from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers, count_processes
 from vecexec.errors import StateError
 from vecexec.paths import Paths
@@ -44,6 +45,8 @@ class Batcher(BaseSampler):
         set_task: TaskHook | None = None,
         timeout: float | None = None,
         restarts: int = 0,
+        start_timeout: float | None = None,
+        close_timeout: float | None = None,
         policy_in: str = "workers",
         get_state: GetState | None = None,
     ) -> None:
@@ -64,7 +67,10 @@ class Batcher(BaseSampler):
         self._autoreset = autoreset
         self._due = "reset"  # the method to call next
         self._tasks: Tasks | None = None
-        self._loops = Background(source, self._seeds.root, workers, timeout, restarts)
+        limits = Limits(timeout, restarts, start_timeout, close_timeout)
+        self._loops = Background(source, self._seeds.root, workers, limits)
+        self._serving = self._loops.supervisor.serving
+        self._loops.supervisor.drop_at_close(self, "_actors", "_briefing", "_tasks")
         super().__init__(self._seeds, self._loops)
         steps = (
             self.n_timesteps if autoreset else min(self.n_timesteps, source.limit or sys.maxsize)
@@ -87,7 +93,7 @@ class Batcher(BaseSampler):
     def update(self, params: Any) -> None:
         """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
         sealed = actors((self.policy, params)).sealed()
-        with self._seeds.lock:
+        with self._serving():
             self._actors, self._briefing = sealed, self._loops.upkeep.freeze((self.policy, params))
 
     def _batch(self, name: str, entries: Any) -> Any:
@@ -97,7 +103,6 @@ class Batcher(BaseSampler):
         return trees.stack(trees.snapshot(checks.sequence(name, entries, self.n_elems())))
 
     def _expect(self, method: str) -> None:
-        self._loops.supervisor.check_open()
         if self._due != method:
             raise StateError(f"Call {self._due}() before {method}().")
 
@@ -117,7 +122,7 @@ class Batcher(BaseSampler):
         entries = [None] * size if env_info is None else checks.sequence("env_info", env_info, size)
         options = [freeze_options(entry, "each entry of env_info") for entry in entries]
         given = None if tasks is None else Tasks(checks.sequence("tasks", tasks, size))
-        with self._seeds.attempt():
+        with self._seeds.attempt(), self._serving():
             self._due = "reset"
             self._tasks = given or self._tasks
             upkeep = self._loops.upkeep
@@ -139,7 +144,7 @@ class Batcher(BaseSampler):
     def execute(self, agent_info: Any = None) -> None:
         """Start the next slice and return. A new `agent_info` holds from here on."""
         batch = None if agent_info is None else self._batch("agent_info", agent_info)
-        with self._seeds.lock:
+        with self._serving():
             self._expect("execute")
             if not self._loops.running:
                 raise StateError("All episodes have ended. Call reset() before execute().")
@@ -151,7 +156,7 @@ class Batcher(BaseSampler):
 
     def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:
         """The slice and the number of envs still running, or `(None, None)` if it is not ready."""
-        with self._seeds.lock:
+        with self._serving():
             self._expect("get")
             self._due = "reset"
             if not blocking and not self._loops.ready():

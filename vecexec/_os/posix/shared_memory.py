@@ -5,7 +5,12 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import sys
 import tempfile
+
+from vecexec._os.posix.pipes import reserve_standard_streams
+
+assert sys.platform != "win32"
 
 
 class Region:
@@ -13,6 +18,7 @@ class Region:
 
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         self._place = descriptor, offset, size
+        reserve_standard_streams()  # as `mmap` takes a descriptor of its own
         self.buffer = mmap.mmap(descriptor, size, offset=offset)
 
     def __reduce__(self) -> tuple[type[Region], tuple[int, int, int]]:
@@ -28,6 +34,7 @@ class Arena:
     """A sparse file that workers inherit. No offset is used twice, so late writes harm nobody."""
 
     def __init__(self) -> None:
+        reserve_standard_streams()
         try:
             self.descriptor = os.memfd_create("vecexec")
         except (AttributeError, OSError):

@@ -1,0 +1,15 @@
+"""Names of machines."""
+
+from __future__ import annotations
+
+import socket
+
+
+def same_host(name: str, address: str) -> bool:
+    """Whether `name` may stand for the machine that has the IP `address`."""
+    if name in (address, "localhost", "127.0.0.1"):
+        return True
+    try:
+        return address in {entry[4][0] for entry in socket.getaddrinfo(name, None)}
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""Linux and macOS. What Linux alone has is used where it is found."""

@@ -1,0 +1,176 @@
+"""Starting, signalling and reaping a worker process, and what that process does first."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import fcntl
+import io
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+
+from vecexec._os import kinship
+from vecexec._os.posix import limits, signals
+from vecexec._os.posix.pipes import End, reserve_standard_streams
+from vecexec._os.posix.shared_memory import Arena
+
+assert sys.platform != "win32"
+
+
+def after_fork(function: Callable[[], None]) -> None:
+    """Have `function` called in each child that this process forks."""
+    os.register_at_fork(after_in_child=function)
+
+
+def _pipe() -> tuple[End, End]:
+    reader, writer = os.pipe()
+    with contextlib.suppress(AttributeError, OSError):
+        fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 1 << 18)
+    return io.FileIO(reader, "r"), io.FileIO(writer, "w")
+
+
+class Process:
+    """A fresh interpreter in a process group of its own, out of reach of the terminal's Ctrl-C.
+
+    Not a session: Linux schedules those apart, and `sched_yield` then stops helping.
+
+    It has a pipe each way, and a lifeline: a socket whose closing kills it. Make it inside
+    `undisturbed`, as this changes the signal mask and the affinity of its thread.
+    """
+
+    def __init__(
+        self,
+        arena: Arena,
+        note: str,
+        environment: Mapping[str, str],
+        command: kinship.Command,
+    ) -> None:
+        reserve_standard_streams()
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.HELD)
+        limits.unbind_thread()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            requests, self.writer = _pipe()
+            theirs.enter_context(requests)
+            ours.enter_context(self.writer)
+            self.reader, replies = _pipe()
+            theirs.enter_context(replies)
+            ours.enter_context(self.reader)
+            self._lifeline, far_end = socket.socketpair()
+            theirs.enter_context(far_end)
+            ours.enter_context(self._lifeline)
+            for pipe in (self.reader, self.writer):
+                os.set_blocking(pipe.fileno(), False)
+            inherited = [requests.fileno(), replies.fileno(), far_end.fileno(), arena.descriptor]
+            self._popen = subprocess.Popen(
+                command.line(inherited, note, first="import os; os.setpgid(0, 0)"),
+                stdin=subprocess.DEVNULL,
+                pass_fds=inherited,
+                env=environment,
+            )
+            self.pid = self._popen.pid
+            ours.pop_all()
+
+    def exit_code(self, seconds: float = 0.0) -> int | None:
+        """None if it still runs after `seconds`. Negative for a signal."""
+        # Popen's lock stays taken if Ctrl-C strikes inside poll(), so we reap by ourselves.
+        popen = self._popen
+        while popen.returncode is None:
+            try:
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
+            except ChildProcessError:  # reaped by someone else
+                pid, status = self.pid, 0 if self.writer.closed else 255 << 8
+            if pid:
+                popen.returncode = os.waitstatus_to_exitcode(status)
+            elif seconds <= 0:
+                break
+            else:
+                select.select([], [], [], 0.002)
+                seconds -= 0.002
+        return popen.returncode
+
+    def stopped(self) -> bool:
+        with contextlib.suppress(AttributeError, ChildProcessError):
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
+
+    def stack(self) -> str:
+        """Have `faulthandler` report, which works even while C code holds the GIL."""
+        if self.stopped():
+            return "The process was stopped by a signal."
+        self._signal(signals.STACK)
+        return kinship.read_report(self._lifeline)
+
+    def interrupt(self) -> None:
+        """Have it run the handler of `on_interrupt`."""
+        self._signal(signals.INTERRUPT)
+
+    def terminate_descendants(self) -> None:
+        """Once it has exited, ask what it started and left running to end."""
+        self._signal_group(signal.SIGTERM)
+
+    def has_descendants(self) -> bool:
+        return self._signal_group(0)
+
+    def kill(self) -> None:
+        """The worker, and whatever it has started."""
+        self._signal_group(signal.SIGKILL)
+        self._signal(signal.SIGKILL)  # it may not have its group yet
+
+    def _signal(self, number: int) -> None:
+        if self.exit_code() is None:
+            os.kill(self.pid, number)
+
+    def _signal_group(self, number: int) -> bool:
+        """Return whether the group has a process."""
+        try:
+            os.killpg(self.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def release(self) -> None:
+        for end in (self.writer, self.reader, self._lifeline):
+            end.close()
+
+    def disown(self) -> None:
+        """In a fork of the caller, let go without touching the process."""
+        self._popen.returncode = 0
+        self.release()
+
+
+def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
+    """The other half of `Process`. Return the ends for requests and for replies."""
+    requests, replies, lifeline, _ = inherited
+    reserve_standard_streams()
+    for descriptor in inherited:
+        os.set_inheritable(descriptor, False)
+    os.set_blocking(requests, False)
+    _die_with_caller(lifeline)
+    kinship.pose_as_child(index, lifeline)
+    with contextlib.suppress(RuntimeError):  # no stderr
+        faulthandler.enable()
+    faulthandler.register(signals.STACK, lifeline)
+    signals.leave_to_trainer()
+    return io.FileIO(requests, "r", closefd=False), io.FileIO(replies, "w", closefd=False)
+
+
+def _die_with_caller(lifeline: int) -> None:
+    """End this process group when the caller's end of `lifeline` closes.
+
+    A thread cannot do that while an env is stuck in C with the GIL. Linux can be told to send the
+    signal itself. Elsewhere a shell waits for that, in a group of its own.
+    """
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        return
+    script = f"trap '' TERM INT HUP USR1 USR2; read _; kill -s KILL -- -{os.getpid()}"
+    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+    actions = [(os.POSIX_SPAWN_DUP2, lifeline, 0), *quiet]
+    os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=actions, setpgroup=0)

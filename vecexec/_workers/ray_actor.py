@@ -1,0 +1,111 @@
+"""A worker's side of a Ray actor.
+
+Envs run in the actor's main thread, as some set signal handlers. Ray allows that only if the actor
+does one thing at a time, so a busy one cannot be asked how it is. Instead, a thread of ours swaps
+notes with the caller through Ray's key-value store.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NamedTuple
+
+from vecexec import _os
+from vecexec._base import machine
+from vecexec._base.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
+from vecexec._workers.host import Host
+
+PERIOD = 0.1  # seconds between notes
+
+
+class Orders(NamedTuple):
+    cancelled: int = 0
+    interrupts: int = 0  # asked for so far
+    wants_stack: bool = False
+
+
+class Pulse(NamedTuple):
+    cells: bytes
+    stack: str
+
+
+class Mailbox:
+    """The latest note of each kind between one actor and the caller."""
+
+    def __init__(self) -> None:
+        self._name = f"vecexec/{os.urandom(16).hex()}/"
+
+    def put(self, note: Orders | Pulse) -> None:
+        self._store("put", self._name + type(note).__name__, pickle.dumps(note))
+
+    def get(self, kind: type) -> Any:
+        data = self._store("get", self._name + kind.__name__)
+        return data and pickle.loads(data)
+
+    def remove(self) -> None:
+        self._store("del", self._name, del_by_prefix=True)
+
+    @staticmethod
+    def _store(verb: str, *args: Any, **kwargs: Any) -> Any:
+        from ray.experimental import internal_kv
+
+        return getattr(internal_kv, f"_internal_kv_{verb}")(*args, **kwargs)
+
+
+class Actor:
+    def __init__(self, mailbox: Mailbox, cores: int) -> None:
+        machine.own_cores(cores)
+        self._records: list[bytes] = []
+        self._host = Host(self._records.append)
+        self._is_busy = False
+        threading.Thread(target=self._swap_notes, args=(mailbox,), daemon=True).start()
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def serve(self, number: int, message: bytes) -> bytes | list[bytes]:
+        """The reply, after any log records. Ray has a quicker way for plain bytes."""
+        if HEARTBEAT.cells[CANCELLED] == EVERYTHING:
+            return b""
+        self._is_busy = True
+        reply = self._host.serve(number, message)
+        self._is_busy = False
+        return [*self._logged(), reply] if self._records else reply
+
+    def close(self) -> list[bytes]:
+        """Return the last log records."""
+        self._is_busy = True
+        self._host.close()
+        HEARTBEAT.cells[CLOSING] = EXITING
+        self._is_busy = False
+        return self._logged()
+
+    def _logged(self) -> list[bytes]:
+        return [self._records.pop(0) for _ in range(len(self._records))]
+
+    def _swap_notes(self, mailbox: Mailbox) -> None:
+        last = Orders()
+        while True:
+            time.sleep(PERIOD)
+            if self._is_busy:
+                with contextlib.suppress(Exception):  # Ray's store may be away for a moment
+                    last = _obey(mailbox, last)
+
+
+def _obey(mailbox: Mailbox, last: Orders) -> Orders:
+    orders: Orders = mailbox.get(Orders) or last
+    HEARTBEAT.cells[CANCELLED] = orders.cancelled
+    stack = ""
+    if orders.wants_stack:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        stack = "".join(traceback.format_stack(frame))
+    mailbox.put(Pulse(HEARTBEAT.cells.tobytes(), stack))
+    if orders.interrupts > last.interrupts:
+        _os.interrupt_main()
+    return orders

@@ -1,0 +1,109 @@
+"""Finding the Ray that a pool's actors are to run on, and leaving it again."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from typing import Any
+
+from vecexec import _os
+from vecexec._workers.local_ray import confined
+
+# Parts of a `runtime_env` that may name local files, which Ray uploads only when it connects.
+_UPLOADED = ("working_dir", "py_modules")
+
+
+@dataclasses.dataclass
+class _Connection:
+    """One of our making. The last pool that uses it ends it."""
+
+    address: str | None  # None for a private Ray
+    uploads: dict[str, Any]
+    pools: set[int]
+
+
+_ours: list[_Connection] = []
+
+
+def import_ray() -> Any:
+    if sys.platform == "win32":
+        raise ValueError("RayPool does not run on Windows. Pass a number of workers instead.")
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError("RayPool needs Ray: install vecexec's `ray` extra.") from error
+    return ray
+
+
+def join(
+    ray: Any, pool_id: int, address: str | None, cores: int, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Connect if need be, and return the options that the pool's actors get."""
+    if address is not None and not isinstance(address, str):
+        raise TypeError(f"address must be a string or None, got {address!r}.")
+    _refuse_client(ray, address)
+    runtime_env = dict(options.get("runtime_env") or {})
+    uploads = {key: runtime_env.pop(key) for key in _UPLOADED if _is_local(runtime_env.get(key))}
+    if not ray.is_initialized():
+        _ours[:] = [_connect(ray, address, cores, uploads)]
+    else:
+        _check_address(ray, address)
+        if uploads and not (_ours and uploads.items() <= _ours[0].uploads.items()):
+            raise ValueError(
+                f"runtime_env must not name local files once Ray is up, got {uploads}. Pass those "
+                "to ray.init(runtime_env=...), or to the first pool."
+            )
+    options = {**options, "runtime_env": runtime_env}
+    for connection in _ours:
+        connection.pools.add(pool_id)
+        if connection.address is None:  # there, pools need not compete for the first one's cores
+            options["num_cpus"] = 0
+    return options
+
+
+def leave(ray: Any, pool_id: int) -> None:
+    if _ours and pool_id in _ours[0].pools:
+        _ours[0].pools.remove(pool_id)
+        if not _ours[0].pools:
+            _ours.clear()
+            ray.shutdown()
+
+
+def _connect(ray: Any, address: str | None, cores: int, uploads: dict[str, Any]) -> _Connection:
+    settings = {"runtime_env": dict(uploads) or None}
+    if address not in (None, "local"):
+        ray.init(address, **settings)
+        return _Connection(address, uploads, set())
+    with confined():
+        ray.init(
+            "local", num_cpus=cores, include_dashboard=False, logging_level="warning", **settings
+        )
+    return _Connection(None, uploads, set())
+
+
+def _is_local(entries: Any) -> bool:
+    entries = entries if isinstance(entries, list | tuple) else [entries] if entries else []
+    return any("://" not in str(entry) or isinstance(entry, os.PathLike) for entry in entries)
+
+
+def _refuse_client(ray: Any, address: str | None) -> None:
+    if "://" in (address or "") or ray.util.client.ray.is_connected():
+        got = repr(address) if address else "a connection through Ray Client"
+        raise ValueError(
+            f'address must be "host:port" of the cluster\'s head, or "auto", got {got}. Run the '
+            "script on one of the cluster's nodes, for example with `ray job submit`."
+        )
+
+
+def _check_address(ray: Any, address: str | None) -> None:
+    if address in (None, "auto") or (_ours and address == (_ours[0].address or "local")):
+        return
+    current = ray.get_runtime_context().gcs_address
+    name, _, port = str(address).rpartition(":")
+    host, _, current_port = current.rpartition(":")
+    if port != current_port or not _os.same_host(name.strip("[]"), host.strip("[]")):
+        raise ValueError(
+            f"address must be None or {current!r}, as this process is connected to that Ray "
+            f"already, got {address!r}."
+        )

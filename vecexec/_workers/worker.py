@@ -1,0 +1,241 @@
+"""One worker as the caller sees it: its requests, and whether it is dead or has been silent."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from vecexec._base.heartbeat import BEATS, CLOSING, EVERYTHING, EXITING, STARTING, private_cells
+from vecexec._workers import records
+from vecexec._workers.limits import NO_LIMITS, Limits
+from vecexec.errors import WorkerDied, WorkerLost, WorkerTimeout
+
+log = logging.getLogger("vecexec")
+
+_LAST_CHANCE = 1.0  # seconds between interrupting a worker that is to end, and killing it
+
+
+class Interest(enum.Enum):
+    """What a request's sender wants of it."""
+
+    RESULT = enum.auto()
+    NOTHING = enum.auto()  # it was abandoned
+    CLOSURE = enum.auto()  # the sender is closing, and waits for it to be over
+
+
+class Request:
+    """A message for one worker. It is answered when `reply` is set.
+
+    With `start_up`, all of it falls under `limits.start_timeout`.
+    """
+
+    __slots__ = ("interest", "limits", "message", "number", "reply", "start_up", "worker")
+
+    def __init__(
+        self, worker: Worker, message: Any, limits: Limits = NO_LIMITS, start_up: bool = False
+    ) -> None:
+        self.worker = worker
+        self.message = message
+        self.limits = limits
+        self.start_up = start_up
+        self.interest = Interest.RESULT
+        self.number = 0  # given when it is sent
+        self.reply: bytes | bytearray | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.reply is not None or self.worker.fault is not None
+
+
+class Tenant(NamedTuple):
+    """One user of a worker."""
+
+    share: range
+    limits: Limits
+
+
+class Worker(abc.ABC):
+    """One process, which answers numbered requests in order. Once lost, it stays lost.
+
+    Attributes:
+        transmit: starts a request on its way, given its number and message. It does not block.
+        cells: those of its heartbeat, as of the last `listen`.
+        tenants: by their keys.
+    """
+
+    transmit: Callable[[int, Any], None]
+    lag = 0.0  # seconds by which `cells` may be behind
+
+    def __init__(self) -> None:
+        self.pid: int | None = None
+        self.fault: WorkerLost | None = None
+        self.pending: dict[int, Request] = {}
+        self.cells = private_cells()
+        self.tenants: dict[int, Tenant] = {}
+        self._last_sign: object = None
+        self._quiet_since = 0.0
+        self._overdue = False
+        self._interrupted = False
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Set `fault` if it turns out to be dead."""
+
+    @abc.abstractmethod
+    def listen(self) -> None:
+        """Bring `cells` up to date."""
+
+    @abc.abstractmethod
+    def cancel(self, number: int) -> None:
+        """Ask that a request end early."""
+
+    @abc.abstractmethod
+    def interrupt(self) -> None:
+        """Raise an exception in what it is doing, if that is Python code."""
+
+    @abc.abstractmethod
+    def stack(self) -> str:
+        """Where the worker is now."""
+
+    @abc.abstractmethod
+    def dismiss(self) -> None:
+        """Ask it to close its objects. Safe to repeat."""
+
+    @abc.abstractmethod
+    def has_left(self) -> bool:
+        """After `dismiss`, whether it is through. Sets `fault` if it died instead."""
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """End the process and free what belongs to it."""
+
+    def stopped(self) -> bool:
+        """Whether the process is suspended, which no slow start-up explains."""
+        return False
+
+    def current(self) -> Request | None:
+        """The request that it is at."""
+        return next(iter(self.pending.values()), None)
+
+    def deliver(self, number: int, reply: bytes | bytearray) -> None:
+        """Safe to repeat. Also forgets earlier requests, which Ctrl-C kept from being sent."""
+        pending = self.pending
+        if number in pending:
+            pending[number].reply = reply
+            while len(pending) > 1 and (first := next(iter(pending))) != number:
+                del pending[first]
+            del pending[number]
+        elif number == records.NUMBER:
+            records.ARRIVED.append(reply)
+
+    def lose(self, fault: WorkerLost) -> None:
+        self.fault = self.fault or fault
+        self.pending.clear()
+        self.kill()
+
+    # Silence
+
+    def watch(self) -> None:
+        """Lose the worker if it is dead, or silent for longer than its current request may be."""
+        self.check()
+        request = self.current()
+        if request is None:
+            return
+        limits = request.limits
+        if request.interest is not Interest.RESULT:
+            self.cancel(request.number)  # another user's may have taken its place in the cell
+        if request.interest is Interest.CLOSURE:
+            self.hurry(limits, limits.to_close if len(self.tenants) > 1 else _LAST_CHANCE)
+        elif limits.timeout is not None or limits.start_timeout is not None:
+            self._time(request)
+
+    def _time(self, request: Request) -> None:
+        quiet = self._silence()
+        name = "start_timeout" if request.start_up or self.cells[STARTING] else "timeout"
+        if getattr(request.limits, name) is None and self.stopped():
+            name = "start_timeout" if name == "timeout" else "timeout"
+        limit = getattr(request.limits, name) or math.inf
+        if self._is_overdue(quiet > limit):
+            stack = self.stack()
+            what = "no call" if name == "timeout" else "no part of its start-up"
+            fault = WorkerTimeout(f"finished {what} for {limit:g} s and was killed.\n{stack}")
+            fault.stack = stack
+            self.lose(fault)
+
+    def hurry(self, limits: Limits, last_chance: float) -> None:
+        """While it closes envs: interrupt a call that takes too long, and kill it if that fails."""
+        quiet = self._silence()
+        closing = self.cells[CLOSING]
+        limit = limits.to_close if closing else limits.to_stop
+        if not self._is_overdue(quiet > (last_chance if self._interrupted else limit)):
+            return
+        if closing == EXITING:
+            what = "A worker has closed its envs, but did not exit"
+        elif closing:
+            what = f"The close() of env {closing - 1} did not end"
+        else:
+            what = f"A call in the worker with {self.envs()} did not end"
+        what += f" within {limit:g} s"
+        if self._interrupted or closing == EXITING:
+            log.warning("%s. The worker with %s is killed.", what, self.envs())
+            self.lose(WorkerDied("was killed, as one of its envs kept it from closing."))
+        else:
+            log.warning("%s, and is interrupted. Pass close_timeout= to wait longer.", what)
+            self._interrupted = True
+            self._quiet_since = time.monotonic()
+            self.interrupt()
+
+    def _silence(self) -> float:
+        """Seconds since it was first seen as it is now."""
+        self.listen()
+        now = time.monotonic()
+        sign = self.cells[BEATS], next(iter(self.pending), None)
+        if sign != self._last_sign:
+            self._last_sign = sign
+            self._quiet_since = now
+            self._interrupted = False
+        return now - self._quiet_since - self.lag
+
+    def _is_overdue(self, is_late: bool) -> bool:
+        """Late twice in a row, since the whole job may just have woken from a suspension."""
+        was_late, self._overdue = self._overdue, is_late
+        return is_late and was_late
+
+    def envs(self) -> str:
+        """For messages."""
+        shares = [tenant.share for tenant in list(self.tenants.values())]
+        return " and ".join(f"envs {share[0]} to {share[-1]}" for share in shares) or "no envs"
+
+
+def see_off(workers: Iterable[Worker]) -> None:
+    """Have these close their objects, and wait for as long as they keep doing so."""
+    staying = [worker for worker in workers if worker.fault is None]
+    for worker in staying:
+        worker.cancel(EVERYTHING)
+        worker.dismiss()
+    try:
+        while staying := [worker for worker in staying if not _is_through(worker)]:
+            for worker in staying:
+                limits = [tenant.limits for tenant in list(worker.tenants.values())]
+                longest = max(limits, key=lambda each: each.to_close, default=NO_LIMITS)
+                worker.hurry(longest, _LAST_CHANCE)
+            time.sleep(0.002)
+    except BaseException:
+        for worker in staying:
+            if worker.fault is None and worker.tenants:
+                log.warning("close() was cut short. The worker with %s is killed.", worker.envs())
+        raise
+
+
+def _is_through(worker: Worker) -> bool:
+    if worker.fault is not None:
+        return True
+    has_left = worker.has_left()
+    if worker.fault is not None and worker.tenants and worker.cells[CLOSING] != EXITING:
+        log.warning("Not all of %s were closed. %s", worker.envs(), worker.fault)
+    return has_left or worker.fault is not None
