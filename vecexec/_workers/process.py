@@ -18,9 +18,8 @@ from vecexec._workers.worker import Request, Worker, see_off
 from vecexec.errors import WorkerDied
 
 _INTERPRETER_SIZE = 40 << 20
-_DESCENDANTS_GRACE = (
-    1.0  # seconds between asking what envs have left running to end, and killing it
-)
+# Seconds between asking what envs have left running to end, and killing it.
+_DESCENDANTS_GRACE = 1.0
 
 
 def _death(code: int) -> WorkerDied:
