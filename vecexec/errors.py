@@ -47,7 +47,7 @@ class _UserCodeError(VecExecError):
     original_traceback: str = ""
 
     def caused_by(self: _E, original: BaseException) -> _E:
-        """What the trainer's signal handler has raised is nobody's fault, and is raised as it is."""
+        """What the trainer's signal handler raises is nobody's fault, and is raised as it is."""
         if not in_worker() and _os.raised_by_handler(original):
             raise original
         self.original_type = type(original).__name__

@@ -1,7 +1,7 @@
 """Every system call. The rest of the library uses only the names below.
 
-`posix/` and `windows/` have the same modules with the same names in them. What the two systems share
-lies beside them.
+`posix/` and `windows/` have the same modules with the same names in them. What the two systems
+share lies beside them.
 """
 
 import sys

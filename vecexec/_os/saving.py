@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -27,7 +28,7 @@ def replacing(target: Path) -> Iterator[IO[bytes]]:
         stack.callback(draft.unlink, missing_ok=True)
         if unnamed is None:
             stack.enter_context(_removed_if_ended(draft))
-        with unnamed or open(draft, "xb", opener=lambda *args: os.open(*args, mode)) as stream:
+        with unnamed or open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

@@ -19,6 +19,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from vecexec import _os
 from vecexec._base.pickling import Parcel
 from vecexec._engine import gym_compat
+from vecexec._workers.limits import NO_LIMITS
 from vecexec._workers.member import Member
 from vecexec._workers.supervisor import Supervisor
 from vecexec.executor import Executor
@@ -110,7 +111,7 @@ class Limit:
 
     def __init__(self, factory: Callable[[], Any], size: int) -> None:
         self._factory = Parcel(factory, "env")
-        self._supervisor = Supervisor(size, "auto", None, 0, self._set_up)
+        self._supervisor = Supervisor(size, "auto", NO_LIMITS, self._set_up)
         self._supervisor.start()
 
     def _set_up(self, members: list[Member]) -> None:
