@@ -72,5 +72,5 @@ def test_auto_respects_cgroup_quotas(membership, files, cores, tmp_path, monkeyp
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(8)), raising=False)
     assert limits.cores() == cores

@@ -235,12 +235,12 @@ class Collector(BaseSampler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
-        trials = np.array([checks.integer("each of state['trials']", each, 0) for each in given])
+        trials = [checks.integer("each of state['trials']", each, 0) for each in given]
         numbers = self._numbers.loaded(state.get("tasks"), self._tasks)
         with self._seeds.lock:
             self._seeds.load(state)
             self._numbers = numbers
-            self._go_to(trials)
+            self._go_to(np.array(trials, np.int64))
 
     def close(self) -> None:
         """Close the envs and the collector's own workers. `state_dict` still works."""

@@ -54,7 +54,7 @@ def env_seed(key: int) -> int:
 
 def children(keys: NDArray[np.uint64], indices: NDArray[np.int64]) -> NDArray[np.uint64]:
     """`child` for arrays."""
-    x: NDArray[np.uint64] = indices.view(_U) * _GAMMA_U
+    x: NDArray[np.uint64] = indices.astype(_U) * _GAMMA_U
     x += _GAMMA_U
     x += keys
     return _mix(x)

@@ -29,6 +29,7 @@ class Stopwatch:
     def stop(self, whole: bool) -> Stopwatch | None:
         """Call after each step, which is `whole` if it was of all envs. None: that is enough."""
         spent = self._spent + perf_counter() - self._start
+        self._spent = 0.0
         self._steps += 1
         if whole:
             self._speedups.append(sum(self._results.seconds.tolist()) / spent)

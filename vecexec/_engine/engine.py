@@ -167,6 +167,8 @@ class Engine:
         array = flight.inputs[0]
         if actions.shape != array.shape or actions.dtype != array.dtype:
             return None
+        if self._stopwatch is not None:
+            self._stopwatch.start()
         self._steady = None
         self.roster.interrupted = True
         array[...] = actions
@@ -177,6 +179,8 @@ class Engine:
             self._take_stock(flight, step)
         else:
             self._steady = flight
+        if self._stopwatch is not None:
+            self._stopwatch = self._stopwatch.stop(whole=True)
         self.roster.interrupted = False
         return step
 
@@ -192,9 +196,8 @@ class Engine:
                 unused = table.agreed.form is None or not self.roster.flights
                 if unused and type(infos) is Records and table.agree(infos.form):
                     self._spare = None
-        watched = self._stopwatch is not None or self.roster.before is not None
         waits_for_reset = flight.rule is DISABLED and step.done is not None
-        if flight.repeatable and not watched and not waits_for_reset:
+        if flight.repeatable and self.roster.before is None and not waits_for_reset:
             self._steady = self._spare
 
     def observe(self, rows: Array) -> list[Array]:

@@ -38,7 +38,7 @@ class Seating:
         self._region = supervisor.share(Buffers.size(observations, actions, size))
         self.shared = self._region is not None
         self.buffers = Buffers(observations, actions, size, self._region)
-        self.all_rows = np.arange(size)
+        self.all_rows = np.arange(size, dtype=np.intp)
         self.all_rows.flags.writeable = False
         self._starts = np.array([member.share.start for member in self._members])
         self._results = [self.buffers.results.part(member.share) for member in self._members]

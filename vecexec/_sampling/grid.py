@@ -86,7 +86,7 @@ class Grid:
             self.task_ids[where] = episodes.task
         else:
             if self._in_lockstep >= 0:
-                self._cells += np.arange(self._in_lockstep * envs).tobytes()
+                self._cells += np.arange(self._in_lockstep * envs, dtype=np.intp).tobytes()
                 self._in_lockstep = -1
             where = self._taken[slots], slots
             self._cells += (where[0] * envs + slots).tobytes()

@@ -38,7 +38,7 @@ class Ledger:
     def before(trials: Array) -> Ledger:
         """Each env is about to start the trial of this number."""
         size = len(trials)
-        steps, task_ids = np.zeros(size, np.int64), np.full(size, NO_TASK)
+        steps, task_ids = np.zeros(size, np.int64), np.full(size, NO_TASK, np.int64)
         return Ledger(trials, steps, task_ids, np.zeros(size), np.zeros(size, bool))
 
     def after(self, grid: Grid, pickles: dict[int, bytes], states: States) -> Ledger:

@@ -279,7 +279,7 @@ class Loop:
                 starter.due = [slot for slot in due if not budget[slot]]
                 due = [slot for slot in due if budget[slot]]
             if due:
-                slots = np.array(due)
+                slots = np.array(due, np.intp)
                 self._observed = _NOBODY, []
                 self._begun(slots, starter.reset(slots))
                 self._make_ready(slots)

@@ -68,8 +68,9 @@ class Recording:
         engine, first = episodes.engine, self._count_paths()
         if len(self._open) != engine.size:
             self._open = np.zeros(engine.size, np.int32)
-        seeded = engine.source.abilities.seeds_rows
-        seeds = seeding.env_seeds(episodes.key[slots]) if seeded else np.full(len(slots), -1)
+        seeds = seeding.env_seeds(episodes.key[slots])
+        if not engine.source.abilities.seeds_rows:
+            seeds.fill(-1)
         self._tasks += episodes.task[slots].tobytes()
         self._episodes += episodes.episode[slots].tobytes()
         self._seeds += seeds.tobytes()

@@ -93,7 +93,7 @@ class Trials:
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self._indices = np.array(loop.engine.indices)
+        self._indices = np.array(loop.engine.indices, np.int64)
         self.describe, self.close, self.sample_tasks = loop.describe, loop.close, loop.sample_tasks
 
     def catch_up(self, plan: Plan, progress: Progress, endless: bool) -> None:

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -36,7 +37,6 @@ def _connection(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tup
     theirs.enter_context(far)
     for end in (near, far):
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    far.set_inheritable(True)
     return near, far
 
 
@@ -61,21 +61,23 @@ class Process:
                 end.setblocking(False)
             self._job = Job()
             ours.callback(self._job.close)
-            inherited = [requests.fileno(), replies.fileno(), far_end.fileno()]
-            line = command.line(inherited, note, first="pass")
+            line = command.line([], note, first="pass")
             if line[0] == sys.executable and sys.prefix != sys.base_prefix:
                 # A virtual environment's python.exe would start the real one as its child.
                 environment = {**environment, "__PYVENV_LAUNCHER__": sys.executable}
                 line[0] = vars(sys)["_base_executable"]
             self._popen = subprocess.Popen(
                 line,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 env=environment,
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
-                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": inherited}),
             )
             self.pid = self._popen.pid
             self._job.add(self.pid)  # before its first request, so before any env exists
+            # Sockets cannot be relied on to be inherited. They are copied into a process that runs.
+            assert self._popen.stdin is not None
+            with self._popen.stdin as stdin:
+                pickle.dump([end.share(self.pid) for end in (requests, replies, far_end)], stdin)
             ours.pop_all()
 
     def exit_code(self, seconds: float = 0.0) -> int | None:
@@ -121,10 +123,11 @@ class Process:
 
 def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
     """The other half of `Process`. Return the ends for requests and for replies."""
-    requests, replies, lifeline = ends = [socket.socket(fileno=handle) for handle in inherited]
+    ends = [socket.fromshare(data) for data in pickle.load(sys.stdin.buffer)]
+    requests, replies, lifeline = ends
     for end in ends:
         end.set_inheritable(False)
-    requests.setblocking(False)
+        end.setblocking(end is not requests)
     atexit.register(replies.close)  # or Windows drops what the caller has not yet read
     atexit.register(requests.close)
     caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, os.getppid())
