@@ -11,11 +11,18 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import psutil
-from zoo import Walk
+import pytest
+from zoo import WINDOWS, Walk
 
 import vecexec
 
 ROOT = Path(__file__).parent.parent
+# For a script whose Ctrl-C must reach nothing but itself.
+OWN_TERMINAL = (
+    {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+)
+
+posix_only = pytest.mark.skipif(WINDOWS, reason="it needs POSIX signals or fork")
 
 
 def assert_same(a, b, where="value"):
@@ -76,6 +83,11 @@ def eventually(condition, seconds=10):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)
     return condition()
+
+
+def descriptors(pid=None):
+    process = psutil.Process(pid)
+    return process.num_handles() if WINDOWS else process.num_fds()
 
 
 def children():

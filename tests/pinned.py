@@ -121,7 +121,7 @@ class BatchedDice:
 
     def reset(self, rows, seeds, options):
         self.x[rows] = np.random.random((len(rows), 2))
-        return self.x[rows], {"seed": np.array([-1 if s is None else s for s in seeds])}
+        return self.x[rows], {"seed": np.array([-1 if s is None else s for s in seeds], np.int64)}
 
     def step(self, rows, actions):
         self.x[rows] += actions
@@ -144,7 +144,8 @@ def policy(obs, ctx):
 
 def batch_policy(obs, ctx):
     """Depends on which episodes share a call, and on the caller's own generator."""
-    extras = {"rows": np.full(len(obs), len(obs)), "x": ctx.info.get("x", np.zeros(len(obs)))}
+    rows = np.full(len(obs), len(obs), np.int64)
+    extras = {"rows": rows, "x": ctx.info.get("x", np.zeros(len(obs)))}
     return vecexec.Act(coarse(np.random.normal(size=(len(obs), 3)))[:, :2], extras)
 
 

@@ -1,10 +1,7 @@
-import os
-import signal
-
 import numpy as np
 import pytest
 from helpers import assert_same, eventually
-from zoo import Count, Trap, Walk, noisy, zeros
+from zoo import Count, Trap, Walk, kill, noisy, zeros
 
 from vecexec import Act, Batcher, EnvError, Sampler, StateError
 
@@ -50,7 +47,7 @@ def test_a_lost_worker_changes_no_slice(remote):
             for i in range(10):
                 batcher.update(i)
                 if i in kills:
-                    os.kill(batcher.worker_pids[i % 2], signal.SIGKILL)
+                    kill(batcher.worker_pids[i % 2])
                 batcher.execute()
                 yield batcher.get()
 

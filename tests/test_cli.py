@@ -2,7 +2,6 @@ import pytest
 from helpers import run
 
 import vecexec
-from vecexec._os.posix import limits
 from vecexec.cli import main
 
 
@@ -52,25 +51,3 @@ def test_bench_prints_a_table_and_a_recommendation():
 def test_importing_pulls_in_no_extra():
     out, _ = run("import sys, vecexec; print(*sys.modules)")
     assert not {"torch", "ray", "mujoco", "tqdm", "envpool", "minari"} & set(out.split())
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 2),
-        (
-            "1:cpu,cpuacct:/",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "100"},
-            1,
-        ),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-    ],
-)
-def test_auto_respects_cgroup_quotas(membership, files, cores, tmp_path, monkeypatch):
-    for name, text in {**files, "membership": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    assert limits.cores() == cores

@@ -4,13 +4,12 @@ import functools
 import json
 import os
 import random
-import signal
 import tracemalloc
 
 import numpy as np
 import pytest
 from helpers import assert_same
-from zoo import SPACES, Count, Echo, OldPoint, Script, Trap, Walk, noisy, zeros
+from zoo import SPACES, Count, Echo, OldPoint, Script, Trap, Walk, kill, noisy, zeros
 
 import vecexec
 from vecexec import Act, Collector, EnvError, PolicyError, random_policy
@@ -279,7 +278,7 @@ def test_a_lost_worker_changes_nothing_although_the_weights_change(
         if call == 2:
             flag.touch()
         if call == 3 and how == "kill":
-            os.kill(struck.worker_pids[0], signal.SIGKILL)
+            kill(struck.worker_pids[0])
         found = struck.collect(steps, params=call + 1)
         assert_same(joined([found]), joined([expected]))
         assert_same(found.initial_state, expected.initial_state)

@@ -1,7 +1,6 @@
 """The contract of `Executor`, on every back end."""
 
 import functools
-import os
 import threading
 
 import gymnasium as gym
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import assert_same, run
-from zoo import Count, Moody, OldPoint, Script, Walk
+from zoo import Closer, Count, Moody, OldPoint, Script, Walk, closings
 
 import vecexec
 from vecexec import EnvError, Executor, StateError
@@ -412,20 +411,11 @@ def test_fifty_megabytes_go_both_ways(workers, keep):
     assert ex.step([0, 0])[4]["task"][:, -1].tolist() == [task[-1], -task[-1]]
 
 
-class Closer(Count):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
-
-    def close(self):
-        (self.folder / f"{os.getpid()}-{id(self)}").touch()
-
-
 def test_close_closes_every_env_once(workers, tmp_path):
     with Executor(lambda: Closer(tmp_path), 4, workers=workers) as ex:
         ex.reset()
     ex.close()
-    assert len(list(tmp_path.iterdir())) == 4
+    assert closings(tmp_path) == ["begun closed"] * 4
     assert ex.closed and ex.worker_pids == []
     for call in (ex.reset, lambda: ex.step(STAY), lambda: ex.call("t"), lambda: ex.set_tasks(STAY)):
         with pytest.raises(StateError, match="closed"):

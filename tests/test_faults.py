@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -12,13 +11,25 @@ import time
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, alive, assert_same, children, eventually, run, start
-from zoo import Count, Moody, Script, Trap, Walk, misbehave, noisy, once
+from helpers import (
+    OWN_TERMINAL,
+    ROOT,
+    alive,
+    assert_same,
+    children,
+    descriptors,
+    eventually,
+    posix_only,
+    run,
+    start,
+)
+from zoo import WINDOWS, Count, Moody, Script, Trap, Walk, kill, misbehave, noisy, once
 
 import vecexec
 from vecexec import EnvError, Executor, Sampler, StateError, WorkerDied, WorkerTimeout
 
 STAY = np.zeros(4, int)
+STOP = pytest.param("stop", marks=posix_only)
 
 
 class Still:
@@ -79,9 +90,9 @@ def test_restarts_leave_no_trace_in_the_paths(remote, name, how, tmp_path, keep,
 @pytest.mark.parametrize(
     ("how", "signal_name", "code"),
     [
-        ("kill", "SIGKILL", -9),
-        ("abort", "SIGABRT", -6),
-        ("segfault", "SIGSEGV", -11),
+        pytest.param("kill", "SIGKILL", -9, marks=posix_only),
+        pytest.param("abort", "SIGABRT", -6, marks=posix_only),
+        pytest.param("segfault", "SIGSEGV", -11, marks=posix_only),
         ("exit", None, 7),
     ],
 )
@@ -104,6 +115,7 @@ class Forker(Moody):
         return pid
 
 
+@posix_only
 def test_a_death_shows_although_a_child_holds_the_pipe(keep):
     ex = keep(Executor(Forker, workers=1))
     (child,) = ex.call("fork")
@@ -112,10 +124,11 @@ def test_a_death_shows_although_a_child_holds_the_pipe(keep):
     assert eventually(lambda: not alive(child))
 
 
-@pytest.mark.parametrize("how", ["hang with the GIL", "stop"])
+@pytest.mark.parametrize("how", ["hang with the GIL", STOP])
 def test_timeouts_need_no_help_from_the_worker(how, keep):
     ex = keep(Executor(Moody, workers="auto", timeout=0.5))
-    with pytest.raises(WorkerTimeout, match="stopped" if how == "stop" else "misbehave"):
+    where = "stopped" if how == "stop" else "holds the GIL" if WINDOWS else "misbehave"
+    with pytest.raises(WorkerTimeout, match=where):
         ex.call("poke", how)
 
 
@@ -135,7 +148,7 @@ def test_a_replaced_worker_truncates_and_gets_its_tasks_and_attributes(remote, m
     ex.reset()
     for _ in range(3):  # the steps between renew the budget
         last = ex.step(STAY)[0]
-        os.kill(ex.worker_pids[1], signal.SIGKILL)
+        kill(ex.worker_pids[1])
         obs, rewards, terminated, truncated, infos = ex.step(STAY)
         assert truncated.tolist() == infos["restarted"].tolist() == [False, False, True, True]
         assert not terminated.any() and rewards[2:].tolist() == [0, 0]
@@ -152,7 +165,7 @@ def test_a_replaced_worker_truncates_and_gets_its_tasks_and_attributes(remote, m
 def test_a_loss_outside_step_shows_in_the_next_step(keep):
     ex = keep(Executor(Count, 4, workers=2, restarts=1))
     ex.reset()
-    os.kill(ex.worker_pids[1], signal.SIGKILL)
+    kill(ex.worker_pids[1])
     ex.reset(options={"reset_mask": np.arange(4) == 3})
     assert ex.step(STAY)[4]["restarted"].tolist() == [False, False, True, False]
 
@@ -208,12 +221,13 @@ def test_a_failed_start_leaves_no_process(monkeypatch):
     assert children() <= before
 
 
-@pytest.mark.parametrize("how", ["hang with the GIL", "stop", None])
+@pytest.mark.parametrize("how", ["hang with the GIL", STOP, None])
 def test_close_ends_busy_workers_and_those_with_a_large_reply(how):
     ex = Executor(
         lambda: Script(lambda t, k: misbehave(how) or {"info": {"a": np.zeros(10**6)}}),
         2,
         workers=2,
+        close_timeout=0.5,
     )
     ex.reset()
     pids = ex.worker_pids
@@ -224,9 +238,9 @@ def test_close_ends_busy_workers_and_those_with_a_large_reply(how):
 
 
 def test_another_thread_can_close_a_call_that_hangs():
-    ex = Executor(Moody, workers=1)
+    ex = Executor(Moody, workers=1, close_timeout=0.5)
     threading.Timer(0.3, ex.close).start()
-    with pytest.raises((StateError, WorkerDied)):
+    with pytest.raises(StateError, match="closed"):
         ex.call("poke", "hang")
 
 
@@ -236,7 +250,7 @@ def test_workers_die_with_the_caller(how):
     caller = start(f"""
         import os, time, vecexec, zoo
         ex = vecexec.Executor(zoo.Moody, 2, workers=2)
-        fork = os.fork()
+        fork = -1 if zoo.WINDOWS else os.fork()
         if fork == 0:
             time.sleep(60)
         print(fork, *ex.worker_pids, flush=True)
@@ -247,7 +261,8 @@ def test_workers_die_with_the_caller(how):
     time.sleep(0.3)
     caller.kill()
     gone = eventually(lambda: not any(map(alive, pids)))
-    os.kill(fork, signal.SIGKILL)
+    if not WINDOWS:
+        kill(fork)
     caller.communicate()
     assert gone and len(pids) == 2
     assert shared is None or set(os.listdir("/dev/shm")) <= shared
@@ -267,7 +282,7 @@ def test_workers_outlive_the_thread_that_started_them(keep):
 def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, workers):
     out, err = run(
         f"""
-        import os, random, signal, threading, logging
+        import random, signal, threading, logging, zoo
         from helpers import assert_same
         from test_faults import face, Walk
         logging.disable(logging.WARNING)
@@ -276,7 +291,7 @@ def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, w
         expected = collect()
         random.seed(0)
         for _ in range(60):
-            timer = threading.Timer(random.uniform(0.002, 0.01), os.killpg, (0, signal.SIGINT))
+            timer = threading.Timer(random.uniform(0.002, 0.01), zoo.press_ctrl_c)
             try:
                 timer.start()
                 while True:
@@ -286,7 +301,7 @@ def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, w
             assert_same(collect(), expected)
         print("done")
         """,
-        start_new_session=True,  # so that the group holds nothing but the script
+        **OWN_TERMINAL,
     )
     assert (out, err) == ("done\n", "")
 
@@ -297,7 +312,7 @@ def test_ctrl_c_during_start_up_and_large_messages():
         import os, signal, threading, numpy as np, psutil, vecexec, zoo
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupted(seconds, work):
-            timer = threading.Timer(seconds, os.killpg, (0, signal.SIGINT))
+            timer = threading.Timer(seconds, zoo.press_ctrl_c)
             try:
                 timer.start()
                 while True:
@@ -312,9 +327,10 @@ def test_ctrl_c_during_start_up_and_large_messages():
             interrupted(0.004 + i / 500, lambda: (ex.set_attr("big", big), ex.get_attr("big")))
             ex.set_attr("small", i)
             assert ex.get_attr("small") == (i, i) and ex.worker_pids == pids
-        print(sum(child.status() != "zombie" for child in psutil.Process().children()))
+        pythons = [child for child in psutil.Process().children() if "python" in child.name()]
+        print(sum(child.status() != "zombie" for child in pythons))
         """,
-        start_new_session=True,
+        **OWN_TERMINAL,
     )
     assert (out, err) == ("2\n", "")
 
@@ -330,15 +346,17 @@ def test_a_script_that_forgets_close_still_closes_its_envs_once(workers, tmp_pat
         sampler = vecexec.Sampler(Env, zoo.zeros, max_path_length=2, num_envs=2, workers={workers},
                                   policy_in="workers")
         ex.reset()
-        if os.fork() == 0:
-            sys.exit()
-        os.wait()
+        if not zoo.WINDOWS:
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
         print(ex.step([0] * 4)[1].sum(), flush=True)
     """)
     assert out.split() == ["4.0", *["closed"] * 6]
     assert "Traceback" not in err
 
 
+@posix_only
 def test_a_fork_cannot_use_its_parents_workers():
     out, _ = run("""
         import os, vecexec, zoo
@@ -361,7 +379,7 @@ def test_an_env_may_start_processes_of_its_own(keep):
         import multiprocessing
 
         with (
-            multiprocessing.get_context("fork").Pool(1) as pool,
+            multiprocessing.get_context("spawn" if WINDOWS else "fork").Pool(1) as pool,
             Executor(Count, workers=1) as inner,
         ):
             return {"reward": pool.apply(abs, (-2,)) + inner.reset()[0][0, 1]}
@@ -371,6 +389,7 @@ def test_an_env_may_start_processes_of_its_own(keep):
     assert ex.step([0])[1].tolist() == [1002]
 
 
+@posix_only
 def test_few_descriptors_high_descriptors_and_no_memfd():
     out, _ = run("""
         import os, resource, vecexec, zoo
@@ -398,7 +417,7 @@ def test_cycles_of_create_and_close_leak_nothing(pool):
         gc.collect()
         processes = [psutil.Process(pid) for pid in (os.getpid(), *pool.worker_pids)]
         return (
-            [p.num_fds() for p in processes],
+            [descriptors(p.pid) for p in processes],
             children(),
             [p.memory_info().rss for p in processes],
         )
@@ -427,7 +446,8 @@ def test_workers_get_one_thread_unless_told_otherwise_and_sleep_when_idle(monkey
     (found,) = ex.get_attr("variables")
     names = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES"]
     assert [found[name] for name in names] == ["1", "3", ""]
-    assert eventually(lambda: psutil.Process(ex.worker_pids[0]).status() == psutil.STATUS_SLEEPING)
+    worker = psutil.Process(ex.worker_pids[0])
+    assert eventually(lambda: worker.cpu_percent(0.1) == 0)
 
 
 def test_users_of_one_pool_do_not_harm_each_other(keep):
@@ -440,9 +460,9 @@ def test_users_of_one_pool_do_not_harm_each_other(keep):
         first.call("poke", "raise")
     third.close()
     assert second.step_wait()[1].tolist() == [1] * 4
-    os.kill(pool.worker_pids[0], signal.SIGKILL)
+    kill(pool.worker_pids[0])
     for user in (first, second):
-        with pytest.raises(WorkerDied, match="SIGKILL"):
+        with pytest.raises(WorkerDied, match="code 15" if WINDOWS else "SIGKILL"):
             user.step(STAY)
         user.reset()
     assert first.step(STAY)[1].tolist() == second.step(STAY)[1].tolist() == [1] * 4
@@ -469,6 +489,7 @@ def test_threads_never_mix_replies(pool, keep):
         assert sorted(seen[k]) == [[t, 500 + k] for t in range(1, 201)]
 
 
+@posix_only
 def test_a_short_soak_finds_nothing():
     script = [sys.executable, ROOT / "benchmarks" / "soak.py", "--seconds=20", "--seed=0"]
     result = subprocess.run([*script, "--min-faults=8"], capture_output=True, text=True)

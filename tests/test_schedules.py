@@ -1,14 +1,11 @@
 """Schedules, fixed batches, and the smaller things that training loops ask of a sampler."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import assert_same, run
 from test_sampler import collect, reference
-from zoo import Count, Moody, Script, Walk, zeros
+from zoo import Count, Moody, Script, Walk, kill, zeros
 
 import vecexec
 from vecexec import Act, Sampler, random_policy
@@ -25,7 +22,7 @@ def test_each_row_sees_its_own_last_info_and_a_restart_changes_nothing(schedule,
     def policy(obs, ctx):
         x = ctx.info.get("x", np.zeros(len(obs)))
         if ctx.params and (ctx.episode == 3).any():
-            os.kill(ctx.params.pop(), signal.SIGKILL)
+            kill(ctx.params.pop())
         return Act(ctx.normal(2), {"fits": (ctx.t == 0) | (x == obs[:, 0])})
 
     sampler = keep(

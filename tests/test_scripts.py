@@ -98,7 +98,7 @@ for call in range(5):
     value = call / 8
 {changes}
     if int(kill) and call in (1, 4):
-        os.kill(sampler.worker_pids[call % 2], signal.SIGKILL)
+        os.kill(sampler.worker_pids[call % 2], getattr(signal, "SIGKILL", signal.SIGTERM))
     paths = sampler.sample(3, tasks=[{task}Task(1.0), {task}Task(2.0)], seed=0)
     data = paths.observations, paths.actions, paths.rewards
     print(hashlib.sha1(b''.join(array.tobytes() for array in data)).hexdigest())

@@ -1,14 +1,12 @@
 """`Executor.send` and `recv`: each env goes through exactly what it would in lockstep."""
 
 import functools
-import os
-import signal
 
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 from helpers import assert_same
-from zoo import SPACES, Count, Echo, Moody, Walk
+from zoo import SPACES, Count, Echo, Moody, Walk, kill
 
 import vecexec
 from vecexec import EnvError, Executor, StateError
@@ -177,7 +175,7 @@ def test_each_env_of_a_lost_worker_is_truncated_at_its_own_next_step(remote, kee
     envs = keep(Executor(Count, 4, workers=remote, restarts=1))
     envs.reset()
     envs.step([0] * 4)
-    os.kill(envs.worker_pids[1], signal.SIGKILL)
+    kill(envs.worker_pids[1])
     for ids, restarted in (([0, 3], [False, True]), ([2, 3], [True, False])):
         envs.send([0, 0], ids)
         _, rewards, _, truncated, infos = envs.recv()

@@ -3,13 +3,12 @@
 import logging
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 
 import pytest
 from helpers import run
-from zoo import Count
+from zoo import Count, kill
 
 import vecexec
 from vecexec import Executor
@@ -50,7 +49,7 @@ def test_a_replacement_starts_as_the_lost_worker_did(tmp_path, monkeypatch, keep
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LEVEL", "9")
     monkeypatch.setattr(sys, "argv", ["other.py"])
-    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    kill(envs.worker_pids[0])
     assert envs.get_attr("at_first") == (expected,) * 2
 
 

@@ -3,7 +3,6 @@
 import importlib
 import itertools
 import os
-import signal
 import sys
 import textwrap
 import threading
@@ -14,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import run
-from zoo import Count, zeros
+from zoo import Count, kill, zeros
 
 import vecexec
 from vecexec import Executor, Sampler
@@ -307,7 +306,7 @@ def test_a_batcher_keeps_a_modules_weights_as_they_were_at_update(module, keep):
         mine.w[0] = weight
         batcher.update(None)
         mine.w[0] = -1
-        os.kill(batcher.worker_pids[0], signal.SIGKILL)
+        kill(batcher.worker_pids[0])
         batcher.execute()
         assert batcher.get()[0].agent_infos["value"].tolist() == [weight] * 2
         batcher.execute()
@@ -332,7 +331,7 @@ def test_a_replacement_is_built_and_given_its_task_as_the_lost_worker_was(module
     envs.set_tasks([0, 0])
     mine.level = 4
     envs.reset()
-    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    kill(envs.worker_pids[0])
     assert envs.call("report") == ((2, 3, 4),) * 2
 
 

@@ -1,8 +1,10 @@
 """Envs and policies for the tests. Workers import them from here."""
 
+import contextlib
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -11,6 +13,20 @@ import numpy as np
 from gymnasium import spaces
 
 from vecexec import Act
+
+WINDOWS = sys.platform == "win32"
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGTERM if WINDOWS else signal.SIGKILL)
+
+
+def press_ctrl_c():
+    """For a script that was started with `helpers.OWN_TERMINAL`."""
+    if WINDOWS:
+        os.kill(0, signal.CTRL_C_EVENT)
+    else:
+        os.killpg(0, signal.SIGINT)
 
 
 class Walk(gym.Env):
@@ -171,15 +187,20 @@ def misbehave(how):
     if how == "exit":
         os._exit(7)
     if how == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill(os.getpid())
     if how == "abort":
         os.abort()
     if how == "segfault":
         ctypes.string_at(0)
     if how == "hang":
         time.sleep(600)
-    if how == "hang with the GIL":
+    if how == "hang with the GIL" and WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(600_000)
+    elif how == "hang with the GIL":
         ctypes.PyDLL(None).sleep(600)
+    while how == "hang for good":
+        with contextlib.suppress(BaseException):
+            time.sleep(600)
     if how == "stop":
         os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -232,6 +253,29 @@ class Moody(Count):
     def poke(self, how=None):
         misbehave(how or self.mood.get("poke"))
         return os.getpid()
+
+
+class Closer(Moody):
+    """Its `close` notes each beginning and each end in a file of `folder`."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.file = os.path.join(folder, os.urandom(8).hex())
+
+    def close(self):
+        self.note("begun")
+        misbehave(self.mood.get("close"))
+        time.sleep(self.mood.get("closing", 0))
+        self.note("closed")
+
+    def note(self, word):
+        with open(self.file, "a") as file:
+            print(word, file=file)
+
+
+def closings(folder):
+    """What each `Closer` has noted."""
+    return sorted(" ".join(file.read_text().split()) for file in folder.iterdir())
 
 
 def noisy(obs, ctx):

@@ -215,6 +215,7 @@ class ProcessTransport(Transport):
 
     def share(self, size: int) -> _os.Region | None:
         with self.lock, contextlib.suppress(OSError):  # the pipes work alone too
+            self.check_open()
             return self._arena.allocate(size)
         return None
 

@@ -158,6 +158,6 @@ def eval_domain_params_with_segmentwise_reset(
         noise_ids=source.tolist(),  # domains are compared, so they face the same noise
     ).with_tasks(tasks, name)
     paths = _run(pool, env_sim, plan, [firsts[i] for i in source], settings)
-    paths.task_ids = np.concatenate([np.arange(width) for width in widths])
+    paths.task_ids = np.concatenate([np.arange(width, dtype=np.int64) for width in widths])
     ends = itertools.pairwise([0, *itertools.accumulate(widths)])
     return [[paths[slice(*next(ends))] for _ in each] for each in segments]

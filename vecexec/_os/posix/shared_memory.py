@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import os
 import sys
 import tempfile
 
+from vecexec._os.handlers import undisturbed
 from vecexec._os.posix.pipes import reserve_standard_streams
 
 assert sys.platform != "win32"
@@ -30,17 +32,24 @@ class Region:
             self.buffer.madvise(mmap.MADV_REMOVE)
 
 
+def _nameless_file() -> io.FileIO:
+    reserve_standard_streams()
+    try:
+        return io.FileIO(os.memfd_create("vecexec"), "r+")
+    except (AttributeError, OSError):
+        return tempfile.TemporaryFile(buffering=0)
+
+
 class Arena:
     """A sparse file that workers inherit. No offset is used twice, so late writes harm nobody."""
 
     def __init__(self) -> None:
-        reserve_standard_streams()
-        try:
-            self.descriptor = os.memfd_create("vecexec")
-        except (AttributeError, OSError):
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+        self._file = undisturbed(_nameless_file)  # or Ctrl-C could strand a bare descriptor
         self.size = 0
+
+    @property
+    def descriptor(self) -> int:
+        return self._file.fileno()
 
     def allocate(self, size: int) -> Region:
         offset = self.size
@@ -49,6 +58,4 @@ class Arena:
         return Region(self.descriptor, offset, size)
 
     def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+        self._file.close()
