@@ -1,5 +1,7 @@
 """What is Ray's alone. The contract suite covers the rest."""
 
+import os
+import signal
 import threading
 
 import pytest
@@ -60,20 +62,53 @@ def test_options_reach_the_actors_and_close_leaves_none(cluster):
     assert eventually(lambda: not any(map(alive, pids))) and ray.is_initialized()
 
 
-def test_a_private_ray_has_no_dashboard_and_ends_with_its_last_pool():
-    out, _ = run("""
-        import psutil, ray, vecexec, zoo
-        with vecexec.RayPool(1) as pool:
-            vecexec.RayPool(1, num_cpus=0).close()
-            print(vecexec.Executor(zoo.Count, workers=pool).reset()[0].shape)
+def test_envs_run_in_the_main_thread_with_a_thread_for_each_cpu(cluster):
+    class Env(Count):
+        def facts(self):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which only the main thread may do
+            return os.environ["MKL_NUM_THREADS"]
+
+    with RayPool(1, num_cpus=4) as pool:
+        assert Executor(Env, workers=pool).call("facts") == ("4",)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"address": "ray://127.0.0.1:1"}, "ray job submit"),
+        ({"address": "127.0.0.1:1"}, "connected to that Ray already"),
+        ({"runtime_env": {"working_dir": "."}}, r"Pass those to ray\.init"),
+    ],
+)
+def test_what_cannot_work_once_ray_is_up_is_refused(cluster, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        RayPool(1, **arguments)
+
+
+def test_the_address_of_the_ray_that_is_up_is_accepted(cluster):
+    with RayPool(1, cluster.address) as pool:
+        assert len(pool.worker_pids) == 1
+
+
+def test_a_private_ray_has_no_dashboard_and_ends_with_its_last_pool(tmp_path):
+    (tmp_path / "level.txt").write_text("7")
+    code = """
+        import os, psutil, ray, vecexec, zoo
+        class Env(zoo.Count):
+            def level(self):
+                return open("level.txt").read(), "runtime_resources" in os.getcwd()
+        with vecexec.RayPool(1, runtime_env={"working_dir": "."}) as pool:
+            vecexec.RayPool(2, start_timeout=30).close()  # more than that Ray was started for
+            print(*vecexec.Executor(Env, workers=pool).call("level"))
             def living(processes):
                 return [p for p in processes if p.status() != "zombie"]
             started = living(psutil.Process().children(recursive=True))
             print(any("dashboard.py" in " ".join(p.cmdline()) for p in started))
             print(ray.nodes()[0]["NodeManagerAddress"])
         print(ray.is_initialized(), living(psutil.wait_procs(started, 10)[1]))
-    """)
-    assert out.splitlines()[-4:] == ["(1, 2)", "False", "127.0.0.1", "False []"]
+    """
+    out, _ = run(code, cwd=tmp_path)
+    assert out.splitlines()[-4:] == ["('7', True)", "False", "127.0.0.1", "False []"]
 
 
 def test_a_pool_joins_an_address_and_leaves_that_cluster_running(cluster):
