@@ -309,7 +309,8 @@ def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, w
 def test_ctrl_c_during_start_up_and_large_messages():
     out, err = run(
         """
-        import os, signal, threading, numpy as np, psutil, vecexec, zoo
+        import os, signal, threading, numpy as np, helpers, vecexec, zoo
+        console = helpers.children()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupted(seconds, work):
             timer = threading.Timer(seconds, zoo.press_ctrl_c)
@@ -327,8 +328,7 @@ def test_ctrl_c_during_start_up_and_large_messages():
             interrupted(0.004 + i / 500, lambda: (ex.set_attr("big", big), ex.get_attr("big")))
             ex.set_attr("small", i)
             assert ex.get_attr("small") == (i, i) and ex.worker_pids == pids
-        pythons = [child for child in psutil.Process().children() if "python" in child.name()]
-        print(sum(child.status() != "zombie" for child in pythons))
+        print(len(helpers.children() - console))
         """,
         **OWN_TERMINAL,
     )

@@ -12,7 +12,7 @@ import vecexec
 PRELUDE = """
         import gc, logging, os, random, signal, subprocess, sys, threading, time
         import psutil, vecexec, zoo
-        from helpers import assert_same, descriptors
+        from helpers import assert_same, children, descriptors
         from test_closing import user
 """
 
@@ -167,12 +167,12 @@ def test_ctrl_c_during_a_launch_leaks_nothing():
             except KeyboardInterrupt:
                 timer.join()
             gc.collect()
+        console = children()
         launch(0.01)
         before = descriptors()
         for i in range(8):
             launch(0.001 + i * 0.0006)
-        left = [child for child in psutil.Process().children() if "python" in child.name()]
-        print(left, descriptors() <= before)
+        print(list(children() - console), descriptors() <= before)
     """
     assert run(code, **OWN_TERMINAL)[0] == "[] True\n"
 

@@ -207,10 +207,19 @@ def misbehave(how):
 
 def once(flag):
     """True for one caller in any process, after the test has created the file `flag`."""
+    if not os.path.exists(flag):
+        return False
+    lock = f"{flag}.lock"  # on Windows, two processes can both delete a file
+    try:
+        os.mkdir(lock)
+    except OSError:
+        return False
     try:
         os.unlink(flag)
     except FileNotFoundError:
         return False
+    finally:
+        os.rmdir(lock)
     return True
 
 
