@@ -226,7 +226,7 @@ def test_bad_calls_change_nothing(workers, keep):
     ex.reset()
     for error, message, call in [
         (ValueError, r"\(4,\), got \(3,\)", lambda: ex.step([0, 0, 0])),
-        (ValueError, r"\(4,\), got \(4, 1\)", lambda: ex.step(np.zeros((4, 1), int))),
+        (ValueError, r"\(4,\), got \(4, 2\)", lambda: ex.step(np.zeros((4, 2), int))),
         (ValueError, "must be numbers", lambda: ex.step([0, [0], 0, 0])),
         (ValueError, "3 tasks.*num_tasks=2", lambda: ex.set_tasks([1, 2, 3])),
         (TypeError, "tasks must be a list", lambda: ex.set_tasks({"a": 1, "b": 2})),
@@ -447,7 +447,8 @@ def test_no_extra_env_is_built_or_reset():
         ({"autoreset_mode": "never"}, ValueError, "autoreset_mode"),
         ({"env": "Nope-v0"}, ValueError, "Nope"),
         ({"env": 3}, TypeError, "env must be"),
-        ({"env": [Count] * 2}, ValueError, "env must have 1 entries"),
+        ({"env": [Count] * 2, "num_tasks": 1}, ValueError, "env must have 1 entries"),
+        ({"env": [Count] * 3, "envs_per_task": 2}, ValueError, "multiple of envs_per_task=2"),
         ({"env": OldPoint}, EnvError, "observation_space"),
         ({"env": lambda: None}, EnvError, "expected an env"),
     ],

@@ -1,11 +1,14 @@
+import dataclasses
+import enum
 import io
 import json
+import os
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, posix_only
 from zoo import Count, Script, Walk, noisy, zeros
 
 from vecexec import Paths, Sampler
@@ -102,6 +105,14 @@ def test_everything_but_objects_is_saved(tmp_path):
 def test_a_file_of_version_1_still_opens():
     loaded = Paths.load(Path(__file__).parent / "data" / "paths-v1.npz")
     assert_same(loaded, with_infos(rich, 3))
+    assert loaded.tasks is None
+
+
+def test_a_file_of_version_2_still_opens():
+    loaded = Paths.load(Path(__file__).parent / "data" / "paths-v2.npz")
+    expected = with_tasks(STORABLE).join_trials()
+    assert_same(loaded, expected)
+    assert_same((loaded.tasks, loaded.terminals), (expected.tasks, expected.terminals))
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, paths, monkeypatch):
@@ -131,15 +142,110 @@ def test_bad_files_name_their_cause(tmp_path, paths):
     paths.save(file)
     whole, arrays = file.read_bytes(), dict(np.load(file))
     manifest = json.loads(arrays["manifest"].tobytes())
-    newer = np.frombuffer(json.dumps({**manifest, "version": 2}).encode(), np.uint8)
+    newer = np.frombuffer(json.dumps({**manifest, "version": 3}).encode(), np.uint8)
     for write, message in [
         *((lambda n=n: file.write_bytes(whole[:n]), "truncated") for n in (0, 10, 999, -1)),
         (lambda: file.write_bytes(pickle.dumps(Bomb())), "not an npz file"),
         (lambda: np.savez(file, a=np.zeros(1)), "not one from Paths.save"),
-        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 2.*Upgrade"),
+        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 3.*Upgrade"),
         (lambda: np.savez(file, **{**arrays, "rewards": np.array([Bomb()])}), "pickle"),
         (lambda: np.savez(file, **{**arrays, "rewards": np.zeros(2)}), "2 rows instead of 5"),
     ]:
         write()
         with pytest.raises(ValueError, match=message):
             Paths.load(file)
+
+
+STORABLE = [0.5, {"goal": np.arange(2.0), "name": "far"}, (1, [None, b"x"]), np.float32(2)]
+
+
+def with_tasks(tasks, **arguments):
+    def make():
+        return Script(lambda t, k: {"done": t == 2})
+
+    sampler = Sampler(make, zeros, max_path_length=3, seed=0)
+    return sampler.sample(trials=1, trial_length=2, tasks=tasks, **arguments)
+
+
+def test_terminals_mark_terminations_and_not_truncations(paths):
+    assert paths.terminals.tolist() == [False, True, False, False, False]
+    joined = with_tasks([1, 2]).join_trials()
+    for each in (joined, joined[::-1], Paths.concatenate([joined[:1], joined[1:]])):
+        assert each.terminals.tolist() == [False, True] * 4
+    del joined._terminals  # as an older release has stored them
+    with pytest.raises(ValueError, match="did not keep"):
+        _ = joined.terminals
+
+
+def test_a_path_is_a_success_if_any_step_was(paths):
+    def script(t, task):
+        return {"info": {"success": float(t == task)} if task else {}}
+
+    sampler = Sampler(lambda: Script(script), zeros, max_path_length=3)
+    some = sampler.sample(1, tasks=[2, 9, 0, 3])
+    assert some.successes().tolist() == [True, False, False, True]
+    assert some.summary()["success_rate"] == 0.5
+    assert paths.successes().tolist() == [False, False] and not len(some[:0].successes())
+
+
+def test_the_summary_is_flat_floats(paths):
+    returns = {"return_mean": 4.5, "return_std": 1.5, "return_min": 3, "return_max": 6}
+    others = {"steps": 5, "episodes": 2, "length_mean": 2.5, "termination_rate": 0.5}
+    assert paths.summary() == returns | others
+    assert set(map(type, paths.summary().values())) == {float}
+    assert paths[:0].summary() == {"steps": 0, "episodes": 0}
+
+
+def test_tasks_are_copies_by_id_and_follow_selections(paths):
+    given = [{"k": 1}, {"k": 2}]
+    numbered = with_tasks(given)
+    given[0]["k"] = 9
+    assert numbered.tasks == {0: {"k": 1}, 1: {"k": 2}} == numbered.join_trials().tasks
+    assert paths.tasks == {"a": 2, "b": 9} and paths.by_task()["b"].tasks == {"b": 9}
+    assert dataclasses.replace(paths, rewards=paths.rewards * 2).tasks == paths.tasks
+    assert with_tasks(None).tasks is None is paths[:0].tasks
+
+
+def test_ids_that_stand_for_two_tasks_give_no_tasks():
+    def joined(*parts):
+        return Paths.concatenate(parts).tasks
+
+    first = with_tasks([np.zeros(2), np.ones(2)])
+    assert_same(joined(first, with_tasks([np.zeros(2)])), first.tasks)
+    assert joined(first, with_tasks([np.ones(2)])) is None
+    assert joined(first, with_tasks([0.0])) is None
+    assert joined(first, with_tasks(None)) is None
+    assert list(joined(first, with_tasks([5], task_ids=[7]))) == [0, 1, 7]
+    assert with_tasks([1, 2], task_ids=["a", "a"]).tasks is None
+
+
+def test_a_task_that_needs_pickle_is_left_out_of_a_file_and_not_of_a_pickle(tmp_path):
+    paths = with_tasks([*STORABLE, {"at": np.ones(3), "reward": lambda: 7}])
+    paths.save(tmp_path / "paths.npz")
+    assert_same(Paths.load(tmp_path / "paths.npz").tasks, dict(enumerate(STORABLE)))
+    assert pickle.loads(pickle.dumps(paths)).tasks[4]["reward"]() == 7
+
+
+def test_enum_members_are_saved_as_their_values(tmp_path):
+    kind, side = enum.IntEnum("Kind", "FIRST MID"), enum.Enum("Side", {"LEFT": "l"})
+    paths = with_infos(lambda t: {"kind": kind(t), "side": side.LEFT, "in": [kind(t), None]})
+    paths.save(tmp_path / "paths.npz")
+    infos = Paths.load(tmp_path / "paths.npz").env_infos
+    assert_same(infos["kind"], np.array([1, 2], np.int64))
+    assert (infos["side"].tolist(), infos["in"].tolist()) == (["l", "l"], [[1, None], [2, None]])
+
+
+@posix_only
+def test_a_save_keeps_the_mode_expands_the_home_and_spares_special_files(
+    paths, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    paths.save("~/paths.npz")
+    (tmp_path / "paths.npz").chmod(0o640)
+    paths.save("~/paths.npz")
+    assert (tmp_path / "paths.npz").stat().st_mode & 0o777 == 0o640
+    assert_same(Paths.load("~/paths.npz"), paths)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="regular file"):
+        paths.save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()

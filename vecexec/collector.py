@@ -58,7 +58,7 @@ class Collector(BaseSampler):
         env: Any,
         policy: Policy,
         *,
-        num_envs: int,
+        num_envs: int | None = None,
         max_path_length: int | None = None,
         trial_length: int = 1,
         tasks: Sequence[Any] | Array | Callable[[np.random.Generator], Any] | None = None,

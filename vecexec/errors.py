@@ -41,6 +41,10 @@ class StateError(VecExecError):
     """A call came at the wrong time. The message says what to call first."""
 
 
+class NotReady(VecExecError, TimeoutError, _os.WaitTimeout):
+    """The `timeout` of a wait has passed. The work goes on, and can be waited for again."""
+
+
 class _UserCodeError(VecExecError):
     original_type: str = ""
     original_message: str = ""

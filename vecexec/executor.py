@@ -13,9 +13,11 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
-from vecexec._data.infos import arrange, build_replaced, build_some
+from vecexec._data.infos import Infos, arrange, build_replaced, build_some
 from vecexec._engine import face
+from vecexec._engine.engine import Resetting
 from vecexec._engine.messages import SAME_STEP, Rule
+from vecexec._engine.spaces import outline
 from vecexec._engine.step import Step
 from vecexec._workers.pool import Workers
 from vecexec.errors import EnvError, StateError
@@ -23,6 +25,8 @@ from vecexec.protocols import TaskHook
 
 # Observations, rewards, terminated, truncated and infos
 Batch = tuple[Any, Array, Array, Array, dict[str, Any]]
+Seed = int | Sequence[int | None] | None
+Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
@@ -43,7 +47,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     def __init__(
         self,
         env: Any,
-        num_tasks: int = 1,
+        num_tasks: int | None = None,
         envs_per_task: int = 1,
         max_path_length: int | None = None,
         *,
@@ -78,16 +82,14 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             close_timeout=close_timeout,
             rule=self._rule,
         )
-        super().__init__(self._engine, num_tasks)
+        super().__init__(self._engine, envs_per_task)
+        self._is_in_caller = workers == 0
         self._used_send = False  # since the last `step_async`
         observations, actions, metadata, self.render_mode, *_ = self._engine.description
         if observations is None or actions is None:
             self.close()
             raise EnvError("must declare observation_space and action_space for an Executor.")
-        self.single_observation_space, self.single_action_space = observations, actions
-        self.observation_space = batch_space(observations, self.num_envs)
-        self.action_space = batch_space(actions, self.num_envs)
-        self._changed_spaces = self._engine.spaces
+        self._take_spaces()
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
@@ -96,22 +98,55 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         self._follow_spaces()
 
     def _follow_spaces(self) -> None:
-        """The single spaces are the first env's. The batched ones hold each env's own."""
-        engine = self._engine
-        if engine.spaces != self._changed_spaces:
-            self._changed_spaces = engine.spaces
-            observations, actions = zip(*map(engine.spaces_of, range(self.num_envs)))
-            self.single_observation_space, self.single_action_space = observations[0], actions[0]
-            self.observation_space = _batch_each(observations)
-            self.action_space = _batch_each(actions)
+        if self._engine.spaces != self._changed_spaces:
+            self._take_spaces()
 
-    def reset(
-        self,
-        *,
-        seed: int | Sequence[int | None] | None = None,
-        options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those in `options["reset_mask"]`. Env `i` gets `seed + i`."""
+    def _take_spaces(self) -> None:
+        """The single spaces are the first env's. The batched ones hold each env's own."""
+        changed = self._changed_spaces = self._engine.spaces
+        as_built = self._engine.description.spaces_as_built
+        observations, actions = zip(*(changed.get(i) or as_built(i) for i in range(self.num_envs)))
+        self.single_observation_space, self.single_action_space = observations[0], actions[0]
+        self.observation_space = _batch_each(observations, as_tuple=bool(changed))
+        self.action_space = _batch_each(actions, as_tuple=bool(changed))
+
+    @property
+    def envs(self) -> tuple[Any, ...]:
+        """The envs themselves. Only with `workers=0`, and not for a batched env."""
+        if not self._is_in_caller or self._engine.source.batched:
+            raise AttributeError(
+                "envs needs workers=0 and single envs. Use get_attr, set_attr and call instead."
+            )
+        return tuple(self._engine.local_shard.envs.envs)
+
+    def reset(self, *, seed: Seed = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
+        """Start new episodes. Return (num_envs, ...) observations, and infos as `step` does.
+
+        Args:
+            seed: env `i` gets `seed + i`. Or a list with a seed or None for each env.
+            options: a dict for every env, or a list of them. If the dict has a "reset_mask" of
+                (num_envs,) booleans, only those envs are reset.
+        """
+        engine = self._engine
+        with engine.serving():
+            resetting = self._start_reset(seed, options)
+            return self._after_reset(resetting.rows, engine.finish_reset(resetting))
+
+    def reset_async(self, seed: Seed = None, options: Options = None) -> None:
+        """Start a `reset` in the workers, and return."""
+        engine = self._engine
+        with engine.serving():
+            resetting = self._start_reset(seed, options)
+            engine.supervisor.flush()
+            engine.resetting = resetting
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Finish the reset that `reset_async` started. `timeout` is as in `step_wait`."""
+        timeout = _checked_wait(timeout)
+        with self._engine.serving():
+            return self._after_reset(*face.finish_reset(self._engine, timeout))
+
+    def _start_reset(self, seed: Seed, options: Options) -> Resetting:
         size = self.num_envs
         seeds: Sequence[int | None] = [None] * size
         if seed is not None and np.ndim(seed) == 0:  # type: ignore[arg-type]
@@ -120,7 +155,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         elif seed is not None:
             given = checks.sequence("seed", seed, size)
             seeds = [checks.optional_integer("each seed", each, 0) for each in given]
-        rows = everyone = np.arange(size)
+        rows = np.arange(size)
         if isinstance(options, Mapping) and "reset_mask" in options:
             rows = np.flatnonzero(checks.mask("reset_mask", options["reset_mask"], size))
             options = {key: value for key, value in options.items() if key != "reset_mask"}
@@ -133,15 +168,16 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         seeds_rows, resets_rows = engine.source.abilities
         if masked and not (resets_rows and (seed is None or seeds_rows)):
             raise ValueError("This batched env can be reset this way only as a whole, got a mask.")
-        with engine.serving():
-            abandon = not (masked and self._used_send)
-            infos = face.reset(engine, rows, seeds, options, abandon)
-            self._follow_spaces()
-            if infos is not None and masked:
-                infos = arrange([(rows, infos)], everyone)
-            arrays = engine.roster.snapshot().observations
-            observations = engine.observations.batch(trees.unshared(arrays))
-            return observations, {} if infos is None else infos.build(all_masks=True)
+        return face.start_reset(engine, rows, seeds, options, not (masked and self._used_send))
+
+    def _after_reset(self, rows: Array, infos: Infos | None) -> tuple[Any, dict[str, Any]]:
+        engine = self._engine
+        self._follow_spaces()
+        if infos is not None and len(rows) < self.num_envs:
+            infos = arrange([(rows, infos)], np.arange(self.num_envs))
+        arrays = engine.roster.snapshot().observations
+        observations = engine.observations.batch(trees.unshared(arrays))
+        return observations, {} if infos is None else infos.build(all_masks=True)
 
     def step(self, actions: Any) -> Batch:
         engine = self._engine
@@ -165,10 +201,16 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             face.send(engine, actions, self._rule)
             self._used_send = False
 
-    def step_wait(self) -> Batch:
-        """Finish the step that `step_async` started."""
+    def step_wait(self, timeout: float | None = None) -> Batch:
+        """Finish the step that `step_async` started, and return what `step` does.
+
+        Args:
+            timeout: seconds to wait for workers. After that comes a `TimeoutError`, and the step
+                stays under way. Envs in the calling process are not timed.
+        """
+        timeout = _checked_wait(timeout)
         with self._engine.serving():
-            return self._batch(face.finish_step(self._engine))
+            return self._batch(face.finish_step(self._engine, timeout))
 
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
         """Start a step of some envs, which must be idle, and return.
@@ -288,8 +330,17 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         """Older Gymnasium closes here. Our finalizer does that, and knows about forks."""
 
 
-def _batch_each(spaces: Sequence[Any]) -> Any:
+def _checked_wait(timeout: float | None) -> float | None:
+    return None if timeout is None else checks.number("timeout", timeout)
+
+
+def _batch_each(spaces: Sequence[Any], as_tuple: bool) -> Any:
+    """Spaces of different kinds or dtypes become a `Tuple`, or else all count as the first."""
+    distinct = {id(space): space for space in spaces}.values()
+    first = outline(spaces[0], bounds=True)
+    if all(outline(space, bounds=True) == first for space in distinct):
+        return batch_space(spaces[0], len(spaces))
     try:
         return batch_differing_spaces(spaces)
-    except (AssertionError, TypeError, ValueError):  # they are of different kinds
-        return gymnasium.spaces.Tuple(spaces)
+    except (AssertionError, TypeError, ValueError):
+        return gymnasium.spaces.Tuple(spaces) if as_tuple else batch_space(spaces[0], len(spaces))

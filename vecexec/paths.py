@@ -6,16 +6,24 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
-from vecexec._data import export, storage
+from vecexec._data import export, figures, minari_export, storage, task_maps
 from vecexec._data.table import Table
 
+# An attribute that `dataclasses.replace` keeps, but that is not among `dataclasses.fields`.
+# Programs go through those, and take each for arrays with a row per step or path.
+if TYPE_CHECKING:
+    from typing import Optional as _Extra
+else:
+    from dataclasses import InitVar as _Extra
+
 _FLAT = ("observations", "actions", "rewards", "env_infos", "agent_infos", "states", "episode_ends")
+_PER_STEP = (*_FLAT, "_terminals")
 _INFOS = ("env_infos", "agent_infos", "reset_infos")
 
 
@@ -46,9 +54,23 @@ class Paths:
     final_observations: Any
     reset_infos: dict[Any, Any]
     init_state_ids: Any = None  # which of the given initial states
+    tasks: _Extra[dict[Any, Any]] = None
+    _terminals: _Extra[Array] = None  # one row per step, after `join_trials`
+
+    def __post_init__(self, tasks: Any, terminals: Any) -> None:  # type: ignore[override]
+        self.tasks = tasks
+        self._terminals = terminals
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tasks": task_maps.freeze(self.tasks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, tasks=task_maps.thaw(state.get("tasks")))
 
     def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """All that has a row for each step or path."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"_terminals": self._terminals}
 
     @functools.cached_property
     def _ends(self) -> Array:
@@ -74,6 +96,20 @@ class Paths:
         """Made on first use. A path's last row is its true final observation."""
         return trees.apply(self._shifted, self.observations, self.final_observations)
 
+    @property
+    def terminals(self) -> Array:
+        """(steps,) true where an episode terminated, so that nothing is bootstrapped from there."""
+        if self._terminals is not None:
+            return self._terminals
+        if self.episode_ends is not None:
+            raise ValueError(
+                "These trials were joined by a release that did not keep which of their episodes "
+                "terminated. paths.terminated tells that of each trial's last."
+            )
+        terminals = np.zeros(len(self.rewards), bool)
+        terminals[self._ends - 1] = self.terminated
+        return terminals
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -94,8 +130,11 @@ class Paths:
         chosen = np.arange(len(self))[index]
         lengths = self.lengths[chosen]
         steps = np.arange(lengths.sum()) + np.repeat(self._ends[chosen] - lengths.cumsum(), lengths)
-        fields = self._fields().items()
-        return Paths(**{n: trees.take(v, steps if n in _FLAT else chosen) for n, v in fields})
+        fields = {
+            name: trees.take(value, steps if name in _PER_STEP else chosen)
+            for name, value in self._fields().items()
+        }
+        return Paths(**fields, tasks=task_maps.narrowed(self.tasks, fields["task_ids"]))
 
     def _path(self, i: int) -> dict[str, Any]:
         steps = slice(self._ends[i] - self.lengths[i], self._ends[i])
@@ -141,6 +180,28 @@ class Paths:
         rewards = self.rewards if discount == 1 else self.rewards * discount ** self._times()
         sums: Array = np.add.reduceat(rewards, self._starts)
         return sums
+
+    def successes(self) -> Array:
+        """(paths,) true where the env's `info["success"]` was true at some step."""
+        if "success" not in self.env_infos or not len(self):
+            return np.zeros(len(self), bool)
+        flags = self.env_infos["success"]
+        if not isinstance(flags, np.ndarray):
+            raise TypeError(f"info['success'] must be a flag, got a dict of {list(flags)}.")
+        by_step = flags.astype(bool).reshape(len(flags), -1).any(1)
+        found: Array = np.logical_or.reduceat(by_step, self._starts)
+        return found
+
+    def summary(self) -> dict[str, float]:
+        """Figures for a logger, which count each path as an episode.
+
+        The keys are `steps`, `episodes`, `return_mean`, `return_std`, `return_min`, `return_max`,
+        `length_mean`, `termination_rate` and, if the env has reported `success`, `success_rate`.
+        """
+        has_flags = isinstance(self.env_infos.get("success"), np.ndarray)
+        successes = self.successes() if has_flags else np.empty(0, bool)
+        of_episodes = figures.of_episodes(self.returns(), self.lengths, self.terminated, successes)
+        return {"steps": float(len(self.rewards)), "episodes": float(len(self)), **of_episodes}
 
     def _discount_backwards(self, terms: Array, factor: float) -> Array:
         """In place: `terms[t] += factor * terms[t + 1]`, from the end of each path."""
@@ -201,13 +262,14 @@ class Paths:
         first = np.flatnonzero(np.r_[True, ~continues])
         last = np.flatnonzero(np.r_[~continues, True])
         fields = self._fields()
-        for name in fields.keys() - _FLAT:
+        for name in fields.keys() - _PER_STEP:
             at_end = name in ("terminated", "truncated", "final_observations")
             fields[name] = trees.take(fields[name], last if at_end else first)
         fields["lengths"] = np.add.reduceat(self.lengths, first)
         fields["episode_ends"] = np.zeros(len(self.rewards), bool)
         fields["episode_ends"][self._ends - 1] = True
-        return Paths(**fields)
+        fields["_terminals"] = self.terminals
+        return Paths(**fields, tasks=self.tasks)
 
     def by_task(self) -> dict[Any, Paths]:
         """The paths of each task id, in the order of first appearance."""
@@ -233,9 +295,15 @@ class Paths:
         """`padded()` as tensors. Floats become `dtype`, by default torch's. Objects stay arrays."""
         return export.to_torch(self.padded(), device, dtype)
 
-    def to_minari(self, dataset_id: str, env: Any, **metadata: Any) -> Any:
-        """Create a Minari dataset, with the spaces of `env`: an id, an env or an executor."""
-        return export.to_minari(self, dataset_id, env, metadata)
+    def to_minari(self, dataset_id: str, env: Any, *, append: bool = False, **metadata: Any) -> Any:
+        """Write the paths to a Minari dataset, all of them or none, and return the dataset.
+
+        Args:
+            env: what has the spaces: an id, an env, an executor or a sampler.
+            append: add to the dataset if it exists. Only these paths are then held in memory.
+            metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
+        """
+        return minari_export.export(self, dataset_id, env, checks.flag("append", append), metadata)
 
     @staticmethod
     def concatenate(parts: Iterable[Paths]) -> Paths:
@@ -255,11 +323,13 @@ class Paths:
                     )
                 fields[name] = table.build()
                 continue
+            if name == "_terminals" and any(value is None for value in values):
+                continue
             forms = [trees.apply(lambda array: array.shape[1:], value) for value in values]
             if odd := [form for form in forms if form != forms[0]]:
                 raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
             fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
-        return Paths(**fields)
+        return Paths(**fields, tasks=task_maps.merged([(p.tasks, p.task_ids) for p in parts]))
 
     def save(self, file: storage.File, *, drop: Iterable[str] = ()) -> None:
         """Write an npz file without pickles, whole or not at all.
@@ -277,15 +347,16 @@ class Paths:
                 raise ValueError(f"drop must name info keys, which are {known}, got {name!r}.")
             for field, *route in found:
                 fields[field] = _without(fields[field], route)
-        storage.save(file, fields)
+        storage.save(file, fields, self.tasks)
 
     @staticmethod
     def load(file: storage.File) -> Paths:
         """Read what `save` wrote, in this release or an earlier one. Nothing is unpickled."""
         with storage.reading(file):
-            paths = Paths(**storage.load(file))
+            fields, tasks = storage.load(file)
+            paths = Paths(**fields, tasks=tasks)
             for name, value in paths._fields().items():
-                rows = paths.lengths.sum() if name in _FLAT else len(paths)
+                rows = paths.lengths.sum() if name in _PER_STEP else len(paths)
                 trees.apply(functools.partial(_check_rows, name, rows), value)
         return paths
 

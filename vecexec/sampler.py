@@ -9,6 +9,7 @@ import numpy as np
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
+from vecexec._data import task_maps
 from vecexec._sampling.context import Policy
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, actors, freeze_options
@@ -22,7 +23,9 @@ from vecexec.protocols import GetState, TaskHook
 def _labels(task_ids: Any, count: int) -> Array:
     labels = checks.sequence("task_ids", task_ids, count, "task")
     alike = len(set(map(type, labels))) == 1 and np.isscalar(labels[0])
-    return np.array(labels) if alike else trees.objects(labels)
+    if not alike:
+        return trees.objects(labels)
+    return trees.stack(labels) if type(labels[0]) is int else np.array(labels)
 
 
 def _counts(name: str, value: Any, tasks: int) -> Any:
@@ -141,4 +144,5 @@ class Sampler(RunnerSampler):
             paths = self._runner.collect(plan, demand, seed, progress)
             if labels is not None:
                 paths.task_ids = labels[paths.task_ids]
+                paths.tasks = task_maps.relabelled(paths.tasks, labels.tolist())
             return paths

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecexec._base import checks, pickling
+from vecexec._base import checks, pickling, trees
 from vecexec._base.trees import Array
 from vecexec._engine import causes, gym_compat
 from vecexec._engine.engine import Engine
@@ -51,14 +52,6 @@ class Finding(NamedTuple):
 
 def _finding(kind: str, problem: str) -> Finding:
     return Finding(kind, problem, _FIXES[kind])
-
-
-def _same(a: Any, b: Any) -> bool:
-    try:
-        np.testing.assert_equal(a, b)
-    except AssertionError:
-        return False
-    return True
 
 
 class _Probe:
@@ -121,7 +114,7 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
 
     # Another root gives the constructor other random numbers, as another slot does.
     second = new(root=1).set_task(task)
-    if not _same(reference, second.episodes()):
+    if not trees.equal(reference, second.episodes()):
         problem = "Two new envs gave different episodes for one seed and the same actions."
         if cause := causes.shared_draws(first.env, build_and_play):
             return _finding("seed", f"{problem} {cause}")
@@ -129,13 +122,13 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
             return _finding("state", f"{problem} {cause}")
         if names := causes.own_draws(first.env, lambda: first.set_task(task)):
             problem += f" set_task draws from {names[0]}, which no task seeds. Use np.random there."
-        elif _same(reference, new().set_task(task).episodes()):
+        elif trees.equal(reference, new().set_task(task).episodes()):
             problem += " Its constructor draws something that episodes depend on."
         else:
             problem += " It uses a generator without a seed, the clock, or the like."
         return _finding("seed", problem)
 
-    if not _same(reference, first.episodes()):
+    if not trees.equal(reference, first.episodes()):
         problem = (
             "An env that had run before gave other episodes than a new one, for the same seeds."
         )
@@ -147,13 +140,45 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
             )
         return _finding("state", problem)
 
-    if not _same(reference, first.episodes(meanwhile=lambda: second.episode(0))):
+    if not trees.equal(reference, first.episodes(meanwhile=lambda: second.episode(0))):
         problem = "An env gave other episodes while another env ran in its process."
         if cause := causes.shared_draws(first.env, play):
             return _finding("seed", f"{problem} {cause}")
         cause = causes.shared_changes(first.env, lambda: second.episode(0))
         return _finding("state", f"{problem} {cause}".strip())
     return None
+
+
+def _own_tasks(probe: _Probe) -> list[Any]:
+    """Some from the env's `sample_tasks(n)`. Meta-World's has no `n`, and returns nothing."""
+    if not gym_compat.has_attribute(probe.env, "sample_tasks"):
+        return []
+    try:
+        inspect.signature(gym_compat.attribute(probe.env, "sample_tasks")).bind(4)
+    except TypeError:
+        return []
+    return list(probe.engine.sample_tasks(4))
+
+
+def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
+    """Whether `reset` takes another task than the one that was set."""
+
+    def reset() -> None:
+        probe.engine.reset(np.array([0]), [_SEEDS[0]], [None])
+
+    def held() -> Any:
+        return probe.engine.call([0], "get_task")[0]
+
+    probe.set_task(other)
+    if gym_compat.has_attribute(probe.env, "get_task"):
+        probe.set_task(task)
+        was_held = trees.equal(held(), task)
+        reset()
+        sign = "get_task() then gives another" if was_held and not trees.equal(held(), task) else ""
+    else:
+        names = causes.overwritten_task(probe.env, lambda: probe.set_task(task), reset)
+        sign = f"it overwrites {' and '.join(names)}" if names else ""
+    return _finding("task", f"reset replaces the task: {sign}.") if sign else None
 
 
 def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
@@ -164,11 +189,7 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
         yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
         return
     if tasks is None:
-        try:
-            tasks = list(first.engine.call([0], "sample_tasks", 4)[0])
-        except EnvError as error:
-            if "no attribute 'sample_tasks'" not in error.original_message:
-                raise
+        tasks = _own_tasks(first)
     task = tasks[0] if tasks else None
 
     reference = first.set_task(task).episodes()
@@ -189,21 +210,23 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
     except (VecExecError, TypeError) as error:
         yield _finding("rebuild", f"The env does not work in a worker: {_headline(error)}")
     else:
-        if repeatable and not _same(reference, remote):
+        if repeatable and not trees.equal(reference, remote):
             cause = causes.uncopied(first.env) or _PROCESS
             yield _finding(
                 "rebuild", f"In a worker the env gives other episodes than here. {cause}"
             )
 
-    others = [other for other in tasks or () if not _same(other, task)]
-    if others and repeatable:
+    others = [other for other in tasks or () if not trees.equal(other, task)]
+    if others and (replaced := _replaced_task(new(), task, others[0])):
+        yield replaced
+    elif others and repeatable:
         # Enough episodes for tasks that differ only in their odds.
         count = max(len(_SEEDS), 100 // len(reference[0]))
         before = first.episodes(count)
-        if all(_same(before, first.set_task(other).episodes(count)) for other in others):
+        if all(trees.equal(before, first.set_task(other).episodes(count)) for other in others):
             if not _may_be_sparse(first, before, others[-1]):
                 yield _finding("task", f"{len(others) + 1} different tasks gave the same episodes.")
-        elif not _same(reference, first.set_task(task).episodes()):
+        elif not trees.equal(reference, first.set_task(task).episodes()):
             yield _finding("task", "A task gave other episodes after other tasks had been set.")
 
 
@@ -211,7 +234,11 @@ def _may_be_sparse(probe: _Probe, episodes: list[Any], task: Any) -> bool:
     """Whether the env holds its `task`, and random actions have just not found any reward."""
     rewards = {reward for episode in episodes for _, reward in episode[1:]}
     has_getter = gym_compat.has_attribute(probe.env, "get_task")
-    return len(rewards) == 1 and has_getter and _same(probe.engine.call([0], "get_task")[0], task)
+    return (
+        len(rewards) == 1
+        and has_getter
+        and trees.equal(probe.engine.call([0], "get_task")[0], task)
+    )
 
 
 def _headline(error: Exception) -> str:

@@ -27,7 +27,7 @@ def test_the_reach_expert_succeeds_on_every_task(workers, policy_in, reach_tasks
     settings = {"max_path_length": 150, "num_envs": 3, "set_task": set_task}
     with vecexec.Sampler(make, expert, workers=workers, policy_in=policy_in, **settings) as sampler:
         paths = sampler.sample(1, tasks=reach_tasks)
-    assert [bool(path["env_infos"]["success"].any()) for path in paths] == [True] * 10
+    assert paths.successes().all() and paths.summary()["success_rate"] == 1
 
 
 def test_ml10_runs_on_fewer_envs_than_classes(pool):
@@ -42,6 +42,21 @@ def test_ml10_runs_on_fewer_envs_than_classes(pool):
     paths = sample(num_envs=2)
     assert_same(paths, sample(num_envs=3, workers=pool, policy_in="workers"))
     assert paths.env_infos["success"].dtype == np.float64 and len(paths) == 20
+
+
+def test_mt10_observations_can_end_with_the_class():
+    benchmark = metaworld.MT10(seed=0)
+
+    def sample(env, tasks=benchmark.train_tasks[::50]):
+        settings = {"max_path_length": 2, "num_envs": 3, "seed": 0, "set_task": set_task}
+        with vecexec.Sampler(env, vecexec.random_policy, **settings) as sampler:
+            return sampler.sample(1, tasks=tasks)
+
+    paths = sample(lambda: make(one_hot=benchmark.train_classes))
+    assert_same(paths.observations[:, :39], sample(make).observations)
+    assert_same(paths.next_observations[:, 39:], np.eye(10).repeat(2, 0))
+    with pytest.raises(vecexec.EnvError, match="class in one_hot"):
+        sample(lambda: make(one_hot=["reach-v3"]))
 
 
 def test_its_traps_are_covered(reach_tasks):

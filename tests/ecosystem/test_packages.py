@@ -1,4 +1,4 @@
-"""torch, video, ALE, MiniGrid, EnvPool and Minari. Each test skips without its package."""
+"""torch, video, JAX, ALE, MiniGrid and EnvPool. Each test skips without its package."""
 
 import functools
 
@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import assert_same, assert_same_under
-from zoo import Echo, Walk, noisy
+from zoo import Echo, Script, Walk
 
 from vecexec import (
     Act,
@@ -14,6 +14,7 @@ from vecexec import (
     BatchedGymnasium,
     EnvError,
     Executor,
+    Paths,
     Sampler,
     random_policy,
 )
@@ -119,47 +120,6 @@ def test_envpool_gives_whole_episodes(workers, policy_in, keep):
         sampler.sample(1, common_noise=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec")
-def test_minari_loads_back_what_was_exported(tmp_path, monkeypatch):
-    minari = pytest.importorskip("minari")
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    space = gym.spaces.Dict(
-        image=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8), text=gym.spaces.Text(4)
-    )
-    walks = Sampler(Walk, noisy, max_path_length=5).sample(3, tasks=[0.0, 1.0], task_ids=["a", "b"])
-    echoes = Sampler(lambda: Echo(space), random_policy, max_path_length=2).sample(2)
-    poles = Sampler("CartPole-v1", random_policy, max_path_length=15).sample(2)
-    for name, paths, env in [
-        ("walk", walks, Executor(Walk)),
-        ("echo", echoes, Executor(Echo(space))),
-        ("pole", poles, "CartPole-v1"),
-    ]:
-        paths.to_minari(f"test/{name}-v0", env)
-        dataset = minari.load_dataset(f"test/{name}-v0")
-        metadata = list(dataset.storage.get_episode_metadata(range(len(paths))))
-        assert [(m["task_id"], m["seed"]) for m in metadata] == list(
-            zip(paths.task_ids, paths.seeds)
-        )
-        for episode, path in zip(dataset, paths, strict=True):
-            np.testing.assert_equal(episode.rewards, path["rewards"])
-            assert (episode.terminations[-1], episode.truncations[-1]) == (
-                path["terminated"],
-                path["truncated"],
-            )
-            for key in space if name == "echo" else [...]:
-                np.testing.assert_array_equal(episode.actions[key], path["actions"][key])
-                np.testing.assert_array_equal(
-                    episode.observations[key][:-1], path["observations"][key]
-                )
-                np.testing.assert_array_equal(
-                    episode.observations[key][1:], path["next_observations"][key]
-                )
-            if name == "walk":
-                np.testing.assert_equal(
-                    episode.infos["nested"]["y"][1:], path["env_infos"]["nested"]["y"]
-                )
-
-
 def test_ales_vector_env_works_with_its_own_limit_only():
     pytest.importorskip("ale_py")
     env = BatchedGymnasium("ALE/Pong-v5", max_num_frames_per_episode=200)
@@ -168,3 +128,39 @@ def test_ales_vector_env_works_with_its_own_limit_only():
     assert paths.truncated.all() and paths.lengths.max() <= 50
     with pytest.raises(EnvError, match="max_path_length must be None"):
         Sampler(env, random_policy, max_path_length=10)
+
+
+def test_ales_vector_env_takes_every_seed():
+    pytest.importorskip("ale_py")
+    with Executor(BatchedGymnasium("ALE/Pong-v5"), 2, autoreset_mode="NextStep") as envs:
+        for seed in (2**31 - 1, 2**31, 2**32 - 2):
+            assert len(envs.reset(seed=seed)[0]) == 2
+
+
+@pytest.mark.parametrize(("game", "is_spared"), [("Pong", True), ("Berzerk", False)])
+def test_our_atari_envs_give_the_stock_paths_with_fewer_loads(game, is_spared, monkeypatch):
+    ale_py = pytest.importorskip("ale_py")
+    from vecexec.adapters import ale
+
+    env_id, settings = f"ALE/{game}-v5", {"max_path_length": 40, "num_envs": 1, "seed": 0}
+    expected = Sampler(env_id, random_policy, **settings).sample(8)
+    loads, load = [], ale_py.AtariEnv.load_game
+    monkeypatch.setattr(ale_py.AtariEnv, "load_game", lambda env: loads.append(load(env)))
+    assert_same(Sampler(lambda: ale.make(env_id), random_policy, **settings).sample(8), expected)
+    assert (len(loads) < 5) == is_spared
+
+
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+def test_bfloat16_actions_and_tensors_in_infos_become_arrays(library, tmp_path, keep):
+    module = pytest.importorskip(library)
+    half = module.asarray([[0.5, -0.25]] * 3, dtype=module.bfloat16)
+    envs = keep(Executor(lambda: Echo(Walk.action_space), 3))
+    envs.reset()
+    assert_same(envs.step(half)[0], np.array([[0.5, -0.25]] * 3, np.float32))
+
+    def make():
+        return Script(lambda t, k: {"info": {"at": module.asarray([t, 0.5], dtype=module.float32)}})
+
+    Sampler(make, random_policy, max_path_length=2).sample(1).save(tmp_path / "paths.npz")
+    found = Paths.load(tmp_path / "paths.npz").env_infos["at"]
+    assert_same(found, np.array([[1, 0.5], [2, 0.5]], np.float32))

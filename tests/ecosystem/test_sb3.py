@@ -4,12 +4,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import assert_same
-from zoo import Walk
+from zoo import Count, Echo, Walk
 
 sb3 = pytest.importorskip("stable_baselines3")
 
 from stable_baselines3.common import vec_env  # noqa: E402
+from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
 from stable_baselines3.common.evaluation import evaluate_policy  # noqa: E402
+from stable_baselines3.common.monitor import Monitor  # noqa: E402
 
 from vecexec.adapters.sb3 import SB3VecEnv  # noqa: E402
 
@@ -51,3 +53,48 @@ def test_ppo_learns_cartpole(keep):
     model = sb3.PPO("MlpPolicy", envs, seed=0, device="cpu", **settings).learn(40_000)
     envs.training = False
     assert evaluate_policy(model, envs, 8)[0] > 400
+
+
+class Parrot(Echo):
+    def step(self, action):
+        return self.observation_space.sample(), 0.0, False, False, {"got": action}
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("kind", ["Tuple", "Dict"])
+def test_nested_actions_come_one_for_each_env(workers, kind, count, keep):
+    parts = {"a": gym.spaces.Discrete(9), "b": gym.spaces.Discrete(9)}
+    space = gym.spaces.Dict(parts) if kind == "Dict" else gym.spaces.Tuple(parts.values())
+    actions = [{"a": i, "b": i + 4} if kind == "Dict" else (i, i + 4) for i in range(count)]
+    envs = keep(SB3VecEnv([lambda: Parrot(space)] * count, workers=workers))
+    envs.reset()
+    assert [info["got"] for info in envs.step(actions)[3]] == actions
+    with pytest.raises(ValueError, match=f"actions must have {count} entries"):
+        envs.step(actions[:1])
+
+
+def test_make_vec_env_gives_the_metadata_and_the_live_envs(keep):
+    ours = keep(make_vec_env("CartPole-v1", 4, vec_env_cls=SB3VecEnv))
+    assert ours.metadata == make_vec_env("CartPole-v1").metadata
+    assert [type(env) for env in vec_env.VecMonitor(ours).envs] == [Monitor] * 4
+
+
+@pytest.mark.parametrize("skip", [1, 3])
+def test_a_monitor_counts_the_episodes_that_the_path_length_ends(remote, skip, tmp_path, keep):
+    class Skipping(gym.Wrapper):
+        def step(self, action):
+            return [self.env.step(action) for _ in range(skip)][-1]
+
+    class Still:
+        def predict(self, obs, **_):
+            return np.zeros(len(obs), int), None
+
+    files = [str(tmp_path / name) for name in "ab"]
+    makers = [lambda file=file: Skipping(Monitor(Count(), file)) for file in files]
+    envs = keep(SB3VecEnv(makers, max_path_length=2, workers=remote))
+    length = 2 * skip
+    found = evaluate_policy(Still(), envs, 4, return_episode_rewards=True)
+    assert found == ([length * (length + 1) / 2] * 4, [length] * 4)
+    rows = (tmp_path / "a.monitor.csv").read_text().splitlines()[2:]
+    assert [int(row.split(",")[1]) for row in rows] == [length] * 2
+    assert envs.env_method("get_total_steps") == [2 * length] * 2

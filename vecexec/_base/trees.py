@@ -16,6 +16,7 @@ Array = NDArray[Any]
 SCALARS: dict[type, str] = {np.dtype(code).type: np.dtype(code).str for code in "?bhilqBHILQefdFD"}
 SCALARS |= {bool: "|b1", int: "<i8", float: "<f8", complex: "<c16"}
 IMMUTABLE = frozenset({*SCALARS, str, bytes, type(None)})
+_NARROW_FLOATS = ("torch.bfloat16", "torch.float8")
 
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -32,11 +33,27 @@ def take(tree: Any, index: Any) -> Any:
     return apply(lambda leaf: leaf[index], tree)
 
 
+def equal(first: Any, second: Any) -> bool:
+    """In every value, where NaN equals NaN."""
+    try:
+        np.testing.assert_equal(first, second)
+    except Exception:  # also for what cannot be compared
+        return False
+    return True
+
+
 def to_numpy(value: Any) -> Array:
-    """Also for torch tensors, on any device."""
-    if type(value) is np.ndarray:
+    """Also for torch tensors, on any device. Floats that NumPy lacks, as bfloat16, are widened."""
+    if type(value) is np.ndarray and value.dtype.kind != "V":
         return value
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        value = list(map(to_numpy, value))
+    elif hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype).startswith(_NARROW_FLOATS) else value
+    array = np.asarray(value)
+    is_narrow = array.dtype.type.__module__ == "ml_dtypes"  # JAX's
+    return array.astype(np.float32) if is_narrow else array
 
 
 def objects(values: Iterable[Any], count: int = -1) -> Array:
@@ -55,6 +72,8 @@ def stack(values: Sequence[Any] | Array) -> Any:
         array = np.array(list(values))
     except ValueError:
         return objects(values)
+    if array.dtype == np.int32 and type(first) is int:  # NumPy 1 on Windows
+        return array.astype(np.int64)
     if array.dtype.kind in "fc" and any(map(_would_be_rounded, values)):
         return objects(values)
     return array if array.dtype.kind in "biufc" else objects(values)

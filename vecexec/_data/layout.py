@@ -41,8 +41,11 @@ class Leaf(NamedTuple):
         except (LookupError, TypeError):
             raise Unusable(f"{self.name(whole)} is missing from {checks.shown(value)}") from None
 
-    def array(self, value: Any, whole: str, rows: tuple[int, ...] = ()) -> Array:
-        """`value` as a numeric array of the right shape, in its own dtype."""
+    def array(self, value: Any, whole: str, rows: tuple[int, ...], column: bool = False) -> Array:
+        """`value` as a numeric array of the right shape, in its own dtype.
+
+        With `column`, a batch of scalars may also have the shape (rows, 1).
+        """
         assert self.shape is not None
         try:
             array = trees.to_numpy(value)
@@ -53,6 +56,8 @@ class Leaf(NamedTuple):
                 f"{self.name(whole)} must be numbers of shape {rows + self.shape}, "
                 f"got {checks.shown(value)}"
             )
+        if column and not self.shape and array.shape == (*rows, 1):
+            return array[:, 0]
         if array.shape != rows + self.shape:
             raise Unusable(
                 f"{self.name(whole)} must have shape {rows + self.shape}, got {array.shape}"
@@ -131,7 +136,8 @@ class Layout:
 
     def join(self, rows: Sequence[Any]) -> Any:
         """The reverse of `rows`, for `split_actions`."""
-        return self.tree([[dig(row, leaf.path) for row in rows] for leaf in self.leaves])
+        columns = [[leaf.find(row, "each action") for row in rows] for leaf in self.leaves]
+        return self.tree(columns)
 
     def zeros(self, rows: int) -> list[Array]:
         return [
@@ -151,7 +157,7 @@ class Layout:
         for leaf in self.leaves:
             value = leaf.find(actions, "actions") if leaf.path else actions
             if leaf.shape is not None:
-                arrays.append(leaf.array(value, "actions", (rows,)))
+                arrays.append(leaf.array(value, "actions", (rows,), column=True))
                 continue
             if leaf.stacks and isinstance(value, Mapping):
                 value = [dict(zip(value, row)) for row in zip(*value.values())]

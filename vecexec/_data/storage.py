@@ -17,9 +17,10 @@ from gymnasium.spaces import GraphInstance
 from vecexec import _os
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
+from vecexec._data import plain
 
 FORMAT = "vecexec.paths"
-VERSION = 1
+VERSION = 2
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -42,6 +43,7 @@ class _Encoder:
             }
         if type(value) is tuple:
             return {"tuple": [self.field(v, f"{name}/{i}") for i, v in enumerate(value)]}
+        value = plain.column(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             entry = name if name.isidentifier() else f"{name.split('/')[0]}.{len(self.arrays)}"
             self.arrays[entry] = value
@@ -49,6 +51,7 @@ class _Encoder:
         return self.item(value, name)
 
     def item(self, value: Any, name: str) -> Any:
+        value = plain.value(value)
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, dict):
@@ -69,6 +72,17 @@ class _Encoder:
             return {"array" if isinstance(value, np.ndarray) else "scalar": place}
         advice = f" Pass drop=[{name!r}]." if name.split("/")[0].endswith("_infos") else ""
         raise TypeError(f"{name} holds {checks.shown(value)}, which needs pickle to save.{advice}")
+
+    def tasks(self, tasks: dict[Any, Any]) -> list[Any]:
+        """Pairs of id and task, without those that would need pickle."""
+        pairs = []
+        for task_id, task in tasks.items():
+            size = len(self.heap)
+            try:
+                pairs.append([self.item(task_id, "tasks"), self.item(task, "tasks")])
+            except (TypeError, RecursionError):
+                del self.heap[size:]
+        return pairs
 
 
 def _decode(node: Any, arrays: dict[str, Array]) -> Any:
@@ -95,10 +109,11 @@ def _decode(node: Any, arrays: dict[str, Array]) -> Any:
     return array if tag == "array" else array[()]
 
 
-def save(file: File, fields: dict[str, Any]) -> None:
+def save(file: File, fields: dict[str, Any], tasks: dict[Any, Any] | None) -> None:
     encoder = _Encoder()
     encoded = {name: encoder.field(value, name) for name, value in fields.items()}
-    manifest = json.dumps({"format": FORMAT, "version": VERSION, "fields": encoded}).encode()
+    contents = {"fields": encoded, "tasks": encoder.tasks(tasks or {})}
+    manifest = json.dumps({"format": FORMAT, "version": VERSION, **contents}).encode()
     arrays: dict[str, Any] = {
         "manifest": np.frombuffer(manifest, np.uint8),
         "heap": np.frombuffer(encoder.heap, np.uint8),
@@ -134,7 +149,8 @@ def reading(file: File) -> Iterator[None]:
         raise ValueError(f"Cannot load {file}: {str(error).rstrip('.')}.") from error
 
 
-def load(file: File) -> dict[str, Any]:
+def load(file: File) -> tuple[dict[str, Any], dict[Any, Any] | None]:
+    """The fields and the tasks."""
     with contextlib.ExitStack() as stack:
         stream: Any = file
         if isinstance(file, str | os.PathLike):
@@ -155,4 +171,6 @@ def load(file: File) -> dict[str, Any]:
                 f"release's {VERSION}. Upgrade vecexec"
             )
         arrays = dict(archive)
-    return {name: _decode(node, arrays) for name, node in manifest["fields"].items()}
+    fields = {name: _decode(node, arrays) for name, node in manifest["fields"].items()}
+    pairs = manifest["tasks"] if manifest["version"] > 1 else []
+    return fields, _decode({"dict": pairs}, arrays) or None

@@ -44,7 +44,7 @@ class PerRow(list[Any]):
 class BatchedRows(Envs):
     def build(self, key: int) -> Description:
         size = len(self.share)
-        self._all = np.arange(size)
+        self._all = np.arange(size, dtype=np.intp)
         self._all.flags.writeable = False
         self.streams.add(seeding.child(key, self.share.start))
         with self.calling(0, "its factory"):
@@ -53,9 +53,10 @@ class BatchedRows(Envs):
             self._records_states = self.source.hooks().get_state is not None
             spaces = Spaces(env.single_observation_space, env.single_action_space)
             self._outlines = spaces.outlines()
-            facts = trees.snapshot((*spaces, dict(getattr(env, "metadata", {})), None))
+            spaces, metadata = trees.snapshot((spaces, dict(getattr(env, "metadata", {}))))
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
-        return Description._make((*facts, [spaces.shapes()], warnings))
+        outlines, spaces_from = [spaces.shapes()], {self.share.start: spaces}
+        return Description._make((*spaces, metadata, None, outlines, warnings, spaces_from))
 
     def code(self) -> list[Any]:
         return [self.source.maker(0), type(self.envs[0])]
@@ -79,7 +80,7 @@ class BatchedRows(Envs):
         return [found[row] for row in rows] if type(found) is PerRow else [found] * len(rows)
 
     def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
-        index = np.array(rows)
+        index = np.array(rows, np.intp)
         if seeds[0] is not None:
             self.streams.reseed(0, seeds[0])
         with self.calling(rows[0], "reset"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from vecexec._base import generators
 from vecexec._engine import gym_compat
+from vecexec._engine.cloning import fingerprint
 from vecexec._mirror.scan import Scan
 from vecexec._mirror.survey import Survey
 
@@ -65,6 +66,17 @@ def shared_changes(env: Any, work: Callable[[], Any]) -> str:
     work()
     names = [path[0] for path, digest in digests().items() if before.get(path) != digest]
     return f"It changes {' and '.join(names)}, which all envs of a process share." if names else ""
+
+
+def overwritten_task(env: Any, set_task: Callable[[], Any], reset: Callable[[], Any]) -> list[str]:
+    """The attributes that `set_task` changes, if `reset` leaves nothing of any of them."""
+    before = fingerprint(env)
+    set_task()
+    written = {name: new for name, new in fingerprint(env).items() if new != before.get(name)}
+    reset()
+    after = fingerprint(env)
+    changed = [digest for name, digest in after.items() if digest != before.get(name)]
+    return [] if any(digest in changed for digest in written.values()) else list(written)
 
 
 def uncopied(env: Any) -> str:

@@ -55,7 +55,8 @@ def _digest(value: Any, depth: int = 0) -> Any:
     return type(value).__name__
 
 
-def _fingerprint(env: Any) -> dict[str, Any]:
+def fingerprint(env: Any) -> dict[str, Any]:
+    """A digest of each attribute of each layer, by names such as "PointEnv.goal"."""
     return {
         f"{type(layer).__name__}.{name}": _digest(value)
         for layer in gym_compat.layers(env)
@@ -78,13 +79,13 @@ class Cloner:
                 f"env is an instance, which must be picklable to be cloned, but pickling it "
                 f"raised {type(error).__name__}: {error}. {self.ADVICE}"
             ) from error
-        self._original = _fingerprint(env)
+        self._original = fingerprint(env)
 
     def __call__(self) -> Any:
         return residence.load(self._data)
 
     def complaints(self, clone: Any) -> list[str]:
-        found = _fingerprint(clone)
+        found = fingerprint(clone)
         lost = [name for name, digest in self._original.items() if found.get(name) != digest]
         if not lost:
             return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from vecexec._engine.flight import Flight, Kind, land_some
 from vecexec._engine.journal import Journal, Setting
 from vecexec._engine.messages import DISABLED, Description, Rule, Start
 from vecexec._engine.roster import Roster
-from vecexec._engine.seating import Seating, join_infos
+from vecexec._engine.seating import Part, Seating, join_infos
 from vecexec._engine.shard import Shard
 from vecexec._engine.source import Source
 from vecexec._engine.spaces import Spaces
@@ -31,8 +31,17 @@ from vecexec._workers.limits import NO_LIMITS, Limits
 from vecexec._workers.member import Call, Member
 from vecexec._workers.pool import Workers
 from vecexec._workers.supervisor import Supervisor
+from vecexec.errors import StateError
 
 _dtype_of = operator.attrgetter("dtype")
+
+
+class Resetting(NamedTuple):
+    """A reset that has been started."""
+
+    rows: Array
+    parts: list[Part]
+    calls: list[Call]
 
 
 class Engine:
@@ -67,6 +76,7 @@ class Engine:
         self.journal = Journal()
         self.upkeep = Upkeep(source, self.supervisor)
         self.roster = Roster(self.size)
+        self.resetting: Resetting | None = None  # one that the user will come back for
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.members, generation)
         has_choice = bool(self.supervisor.remote) and not limits.need_subprocesses
@@ -74,7 +84,7 @@ class Engine:
         self._spare: Flight | None = None  # the last one received, if it can be used again
         self._steady: Flight | None = None  # the same, if `step_again` may use it
         held = "_seating", "_spare", "_steady", "_stopwatch", "roster", "journal", "upkeep"
-        self.supervisor.drop_at_close(self, *held)
+        self.supervisor.drop_at_close(self, *held, "resetting")
 
         self.supervisor.start()
         self._stopwatch = Stopwatch(self.roster.results) if self._timed_steps else None
@@ -85,13 +95,15 @@ class Engine:
         """Start one of the user's calls."""
         self._steady = None
         if self.roster.interrupted:
+            if self.resetting is not None:
+                raise StateError("A reset is under way. Call reset_wait(), or reset() to drop it.")
             self._spare = None
             self.roster.recover()
         self.supervisor.begin(keep_calls=bool(self.roster.flights))
 
     def expire(self) -> None:
         """Abandon the steps in flight. From the next `begin` on, every env needs a reset."""
-        self._steady = None
+        self._steady = self.resetting = None
         self.roster.interrupted = True
 
     def close(self) -> None:
@@ -155,6 +167,15 @@ class Engine:
         self.roster.interrupted = False
         return step
 
+    def has_landed(self, seconds: float) -> bool:
+        """Step the envs in the caller, and then wait at most so long for the others in flight."""
+        self.roster.interrupted = True
+        self.roster.flights = flights = [flight.with_local_done() for flight in self.roster.flights]
+        calls = [call for flight in flights for call in flight.remote]
+        are_answered = self.supervisor.wait(calls, seconds)
+        self.roster.interrupted = False
+        return are_answered
+
     def step_again(self, actions: Any) -> Step | None:
         """`begin`, `check_ready`, `send` and `receive`, for a step of all envs just like the last.
 
@@ -214,6 +235,9 @@ class Engine:
 
     def reset(self, rows: Array, seeds: list[Any], options: list[bytes | None]) -> Infos | None:
         """Reset the ascending, idle `rows` and return their infos."""
+        return self.finish_reset(self.start_reset(rows, seeds, options))
+
+    def start_reset(self, rows: Array, seeds: list[Any], options: list[bytes | None]) -> Resetting:
         if self.journal.doubtful:
             self._undo_failed_tasks(rows.tolist())
         self.roster.interrupted = True
@@ -222,6 +246,10 @@ class Engine:
         for part in parts:
             args = part.own_list(), seeds[part.span], options[part.span]
             calls.append(part.member.call("reset", args, plain=True))
+        return Resetting(rows, parts, calls)
+
+    def finish_reset(self, resetting: Resetting) -> Infos | None:
+        rows, parts, calls = resetting
         pieces = []
         for part, (infos, carried, spaces) in zip(parts, self._gather(calls)):
             self._note_spaces(part.member, spaces)

@@ -33,7 +33,18 @@ def agree(descriptions: Sequence[Description], starts: Iterable[int]) -> Descrip
                     f"has spaces of shapes {found}, but the first env has {first}.", index
                 )
     notes = dict.fromkeys(note for each in descriptions for note in each.warnings)
-    return descriptions[0]._replace(warnings=list(notes))
+    spaces_from: dict[int, Spaces] = {}
+    for description in descriptions:
+        for index, spaces in description.spaces_from.items():
+            note_if_different(spaces_from, index, spaces)
+    return descriptions[0]._replace(warnings=list(notes), spaces_from=spaces_from)
+
+
+def note_if_different(spaces_from: dict[int, Spaces], index: int, spaces: Spaces) -> None:
+    """Extend a `Description.spaces_from`."""
+    last = next(reversed(spaces_from.values()), None)
+    if last is None or not spaces.is_exactly(last):
+        spaces_from[index] = spaces
 
 
 def warn(description: Description) -> None:

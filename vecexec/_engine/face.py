@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,23 +13,42 @@ from vecexec._base import checks, pickling, seeding, trees
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Unusable
-from vecexec._engine.engine import Engine
+from vecexec._engine.engine import Engine, Resetting
 from vecexec._engine.envs import warn
-from vecexec._engine.hooks import Hooks
+from vecexec._engine.hooks import Adapter, Hooks
 from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Rule
-from vecexec._engine.source import Source
+from vecexec._engine.source import Source, count_listed
 from vecexec._engine.step import Step
 from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
-from vecexec.errors import StateError
+from vecexec.errors import NotReady, StateError
 from vecexec.protocols import TaskHook
 
 _B = TypeVar("_B", bound="BaseExecutor")
 
 
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """A user's `env` argument, with the adapter of a face that stands on another face."""
+
+    env: Any
+    adapter: Adapter
+
+
+def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
+    if num_tasks is not None:
+        return checks.integer("num_tasks", num_tasks) * envs_per_task
+    size = count_listed(env) or envs_per_task
+    if size % envs_per_task:
+        raise ValueError(
+            f"env must have a multiple of envs_per_task={envs_per_task} entries, got {size}."
+        )
+    return size
+
+
 def make_engine(
     env: Any,
-    num_tasks: int,
+    num_tasks: int | None,
     envs_per_task: int,
     max_path_length: int | None,
     *,
@@ -42,8 +62,11 @@ def make_engine(
     rule: Rule = SAME_STEP,
     native: bool = False,
 ) -> Engine:
-    size = checks.integer("num_tasks", num_tasks) * checks.integer("envs_per_task", envs_per_task)
-    source = Source(env, size, max_path_length, Hooks(set_task), native=native)
+    hooks = Hooks(set_task)
+    if isinstance(env, Adapted):
+        env, hooks = env.env, Hooks(set_task, adapter=env.adapter)
+    size = _count_envs(env, num_tasks, checks.integer("envs_per_task", envs_per_task))
+    source = Source(env, size, max_path_length, hooks, native=native)
     if not source.abilities.resets_rows and rule is not NEXT_STEP:
         raise ValueError(
             "This batched env resets its rows by itself, one step after they end, so it needs "
@@ -57,11 +80,11 @@ def make_engine(
 class BaseExecutor:
     """Blocks of envs that share a task. Subclasses choose the form in which results come."""
 
-    def __init__(self, engine: Engine, num_tasks: int) -> None:
+    def __init__(self, engine: Engine, envs_per_task: int) -> None:
         self._engine = engine
         self.num_envs = engine.size
-        self.num_tasks = int(num_tasks)
-        self.envs_per_task = self.num_envs // self.num_tasks
+        self.envs_per_task = int(envs_per_task)
+        self.num_tasks = self.num_envs // self.envs_per_task
         self.max_path_length = engine.source.limit
         self._tasks: list[Any] = [None] * self.num_tasks
         warn(engine.description)
@@ -140,13 +163,17 @@ def set_attribute(engine: Engine, rows: list[int], name: str, values: Sequence[A
         engine.edit(rows, name, frozen)
 
 
-def reset(
+def reset_all(engine: Engine, seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
+    return engine.finish_reset(start_reset(engine, np.arange(engine.size), seeds, options))
+
+
+def start_reset(
     engine: Engine, rows: Array, seeds: Sequence[Any], options: Sequence[Any], abandon: bool = True
-) -> Infos | None:
+) -> Resetting:
     """`seeds` and `options` have an entry for every env. `abandon` drops the steps in flight."""
     unique = {id(each): each for each in options}
     frozen = {i: None if o is None else pickling.freeze(o, "options") for i, o in unique.items()}
-    if abandon and len(engine.roster.in_flight()):
+    if abandon and (engine.resetting or len(engine.roster.in_flight())):
         engine.expire()
     engine.begin()
     engine.roster.check_idle(rows)
@@ -156,7 +183,28 @@ def reset(
         engine.send_along(argument=list(unique.values()))
     chosen = rows.tolist()
     given = [frozen[id(options[row])] for row in chosen]
-    return engine.reset(rows, [seeds[row] for row in chosen], given)
+    return engine.start_reset(rows, [seeds[row] for row in chosen], given)
+
+
+def finish_reset(engine: Engine, timeout: float | None) -> tuple[Array, Infos | None]:
+    """The second half of `engine.resetting`. Return its rows and their infos."""
+    resetting, engine.resetting = engine.resetting, None
+    if resetting is None:
+        raise StateError("No reset is under way. Call reset_async() first.")
+    if timeout is not None and not engine.supervisor.wait(resetting.calls, timeout):
+        engine.resetting = resetting
+        raise NotReady(f"The reset has not ended within {timeout:g} s. Call reset_wait() again.")
+    return resetting.rows, engine.finish_reset(resetting)
+
+
+def join_actions(engine: Engine, actions: Any) -> Any:
+    """A batch, from a sequence with each env's action."""
+    if engine.actions.simple:
+        return actions
+    try:
+        return engine.actions.join(checks.sequence("actions", actions, engine.size))
+    except Unusable as error:
+        raise ValueError(f"{error}. Pass one action for each of {engine.size} envs.") from None
 
 
 def send(
@@ -185,13 +233,15 @@ def check_no_actions(actions: Any) -> None:
         raise ValueError(f"actions must be empty, as env_ids is, got {checks.shown(actions)}.")
 
 
-def finish_step(engine: Engine) -> Step:
+def finish_step(engine: Engine, timeout: float | None = None) -> Step:
     """The second half of a step of all envs."""
     count = len(engine.roster.in_flight())
     if not count:
         raise StateError("No step is under way. Call step_async(actions) first.")
     if count < engine.size:
         raise StateError(f"Only {count} of {engine.size} envs are stepping. Call recv().")
+    if timeout is not None and not engine.has_landed(timeout):
+        raise NotReady(f"The step has not ended within {timeout:g} s. Call step_wait() again.")
     return engine.receive()
 
 

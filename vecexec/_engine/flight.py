@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -112,6 +113,15 @@ class Flight:
         else:
             answers = [self.local()]
         return self.read(answers)
+
+    def with_local_done(self) -> Flight:
+        """Run the local part now. Return a flight like this that will not run it again."""
+        if self.local is None:
+            return self
+        answer, flight = self.local(), copy.copy(self)
+        flight.local = lambda: answer
+        flight.reusable = False
+        return flight
 
     def of_parts(self, parts: list[Part]) -> Flight:
         """One like this, for parts that are under way already."""

@@ -24,6 +24,10 @@ def _own(env: Any, name: str, default: Any = None) -> Any:
         return default
 
 
+def is_env(value: Any) -> bool:
+    return hasattr(value, "step") and hasattr(value, "reset")
+
+
 def layers(env: Any) -> Iterator[Any]:
     """The env and those that it wraps, outermost first."""
     while hasattr(env, "step"):
@@ -66,8 +70,14 @@ def _owner_or_env(env: Any, name: str) -> Any:
     return env if found is None else found
 
 
+def _class_names(value: Any) -> set[str]:
+    return {cls.__name__ for cls in type(value).__mro__}
+
+
 def time_limit(env: Any) -> int | None:
-    limits = (_own(layer, "_max_episode_steps") for layer in layers(env))
+    """Of a `TimeLimit` from any gym. Other envs have that attribute too, and end nothing."""
+    wrappers = [layer for layer in layers(env) if "TimeLimit" in _class_names(layer)]
+    limits = (_own(layer, "_max_episode_steps") for layer in wrappers)
     return min(filter(None, limits), default=None)
 
 
@@ -75,7 +85,7 @@ def space(old: Any) -> gymnasium.Space[Any] | None:
     """The Gymnasium twin of an old-gym space. None if there is no space that we know."""
     if old is None or isinstance(old, gymnasium.Space):
         return old
-    names = {cls.__name__ for cls in type(old).__mro__}
+    names = _class_names(old)
     if "Box" in names:
         return spaces.Box(old.low, old.high, dtype=getattr(old, "dtype", old.low.dtype))
     if "Discrete" in names:

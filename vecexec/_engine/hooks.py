@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecexec._base import checks
+from vecexec._data.layout import Unusable
 from vecexec._engine import gym_compat
 from vecexec.protocols import GetState, InitState, TaskHook
 
 INIT_STATE = "init_state"  # the reset option that carries one
 STATE = "vecexec.state"  # the info key under which a step's starting state travels
 
+# (env, what would be called for it) -> what to call `reset` and `step` on
+Adapter = Callable[[Any, Any], Any]
+
 
 class Hooks(NamedTuple):
     set_task: TaskHook | None = None
     init_state: InitState | None = None
     get_state: GetState | None = None
+    adapter: Adapter | None = None  # a face's own
 
     def check(self, batched: bool, has_states: bool) -> None:
         """`has_states`: the batched env does what the hooks of `vecexec.states` do."""
@@ -40,23 +46,32 @@ class Hooks(NamedTuple):
 
     def give_task(self, env: Any, task: Any) -> Any:
         """Return the env to use from now on."""
-        if self.set_task is not None:
-            other = self.set_task(env, task)
-            return env if other is None else other
-        owner = gym_compat.owner(env, "set_task")
-        if owner is None:
-            raise AttributeError(
-                f"{env} has no set_task, nor has any env under it. Pass set_task=hook, where "
-                "hook(env, task) applies a task: vecexec.tasks.set_attributes, for example."
+        if self.set_task is None:
+            _task_setter(env)(task)
+            return env
+        other = self.set_task(env, task)
+        if other is not None and not gym_compat.is_env(other):
+            raise Unusable(
+                f"the hook must return None, or another env to use, got {checks.shown(other)}. "
+                "If it only changes the env, have it return None"
             )
-        owner.set_task(task)
-        return env
+        return env if other is None else other
 
     def adapt(self, env: Any) -> Any:
         """What to call `reset` and `step` on. For most envs that is the env itself."""
-        if callable(self.init_state) or self.get_state is not None:
-            return _WithStates(env, self)
-        return gym_compat.adapt(env)
+        has_states = callable(self.init_state) or self.get_state is not None
+        adapted = _WithStates(env, self) if has_states else gym_compat.adapt(env)
+        return adapted if self.adapter is None else self.adapter(env, adapted)
+
+
+def _task_setter(env: Any) -> Any:
+    for name in ("set_task", "reset_task"):
+        if gym_compat.has_attribute(env, name):
+            return gym_compat.attribute(env, name)
+    raise AttributeError(
+        f"{env} has no set_task or reset_task, nor has any env under it. Pass set_task=hook, where "
+        "hook(env, task) applies a task: vecexec.tasks.set_attributes, for example."
+    )
 
 
 class _WithStates:

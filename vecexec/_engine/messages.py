@@ -43,6 +43,10 @@ class Description(NamedTuple):
     render_mode: str | None
     outlines: list[Any]  # of each env's spaces: what must agree between envs
     warnings: list[str]
+    spaces_from: dict[int, Spaces]  # by env: the first one's, and where they differ from the last
+
+    def spaces_as_built(self, index: int) -> Spaces:
+        return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
 
     def layouts(self) -> tuple[Layout, Layout]:
         return Layout(self.observation_space), Layout(self.action_space)

@@ -16,7 +16,7 @@ from vecexec._data.packing import DictPacker, InfoPacker
 from vecexec._engine import gym_compat, registry
 from vecexec._engine.buffers import Results
 from vecexec._engine.cloning import Cloner
-from vecexec._engine.envs import Envs
+from vecexec._engine.envs import Envs, note_if_different
 from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.row_writer import as_reward, flat_view, observation_writer
 from vecexec._engine.spaces import Spaces
@@ -123,6 +123,7 @@ class SingleEnvs(Envs):
         self._new_tasks: set[int] = set()  # rows that have not been reset under their task yet
         self._owners: dict[int, int] = {}  # rows, by the id of their innermost env
         warnings, comparable = [], []
+        spaces_from: dict[int, Spaces] = {}
         for row, index in enumerate(self.share):
             self.streams.add(seeding.child(key, index))
             with self.calling(row, "its factory"):
@@ -131,6 +132,7 @@ class SingleEnvs(Envs):
                 self.envs.append(env)
                 spaces = Spaces.of(env)
                 self._outlines.append(spaces.outlines())
+                note_if_different(spaces_from, index, spaces)
                 comparable.append(spaces.outlines() if self.source.alike else spaces.shapes())
                 warnings += self.limit_warnings(gym_compat.time_limit(env))
                 if isinstance(maker, Cloner) and (row == 0 or maker is not self.source.maker(0)):
@@ -140,10 +142,10 @@ class SingleEnvs(Envs):
         first = self.envs[0]
         with self.calling(0, "describing itself"):
             metadata = dict(getattr(first, "metadata", None) or {})
-            facts = trees.snapshot(
-                (*Spaces.of(first), metadata, getattr(first, "render_mode", None))
-            )
-        return Description._make((*facts, comparable, warnings))
+            facts = trees.snapshot((metadata, getattr(first, "render_mode", None)))
+            spaces_from = trees.snapshot(spaces_from)
+        firsts = spaces_from[self.share.start]
+        return Description._make((*firsts, *facts, comparable, warnings, spaces_from))
 
     def _make(self, row: int) -> Any:
         env = registry.build(self.source.maker(self.share[row]))
@@ -152,7 +154,7 @@ class SingleEnvs(Envs):
 
     def _claim(self, row: int, env: Any) -> None:
         """Check that `env` is an env, and no other row's."""
-        if not (hasattr(env, "step") and hasattr(env, "reset")):
+        if not gym_compat.is_env(env):
             raise Unusable(f"expected an env with reset and step, got {checks.shown(env)}")
         *_, inner = gym_compat.layers(env)
         other = self._owners.get(id(inner), row)

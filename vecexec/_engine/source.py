@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecexec._base import checks
 from vecexec._base.pickling import Parcel
-from vecexec._engine import registry
+from vecexec._engine import gym_compat, registry
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
 from vecexec._mirror import residence
@@ -58,7 +58,7 @@ def _factory(env: Any, name: str, specs: list[EnvSpec]) -> Callable[[], Any]:
         return functools.partial(gymnasium.make, env)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError(f"{name} must make single envs, got {env}. See vecexec.Batched.")
-    if not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset"):
+    if not isinstance(env, type) and gym_compat.is_env(env):
         return Cloner(env)
     if not callable(env):
         raise TypeError(
@@ -66,6 +66,11 @@ def _factory(env: Any, name: str, specs: list[EnvSpec]) -> Callable[[], Any]:
         )
     factory: Callable[[], Any] = env
     return factory
+
+
+def count_listed(env: Any) -> int | None:
+    """The number of envs, if the `env` argument is a list with an entry for each."""
+    return len(checks.sequence("env", env)) if isinstance(env, list | tuple) else None
 
 
 class Source:

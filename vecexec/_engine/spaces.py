@@ -15,18 +15,19 @@ class Refusal(Exception):
     """A task has changed a space in a way that we cannot follow. The catcher knows whose."""
 
 
-def outline(space: Any) -> Any:
-    """A space in plain data, without the bounds of a `Box`."""
+def outline(space: Any, bounds: bool = False) -> Any:
+    """A space in plain data, with or without the `bounds` of a `Box`."""
     if isinstance(space, spaces.Box):
-        return "Box", space.shape, space.dtype.str
+        limits = (space.low.tobytes(), space.high.tobytes()) if bounds else ()
+        return "Box", space.shape, space.dtype.str, *limits
     if isinstance(space, spaces.Discrete):
         return "Discrete", int(space.n), int(space.start)
     if isinstance(space, spaces.MultiDiscrete):
         return "MultiDiscrete", space.nvec.tolist(), space.start.tolist()
     if isinstance(space, spaces.Dict):
-        return {key: outline(each) for key, each in space.items()}
+        return {key: outline(each, bounds) for key, each in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(map(outline, space))
+        return tuple(outline(each, bounds) for each in space)
     if isinstance(space, spaces.Sequence):
         return "Sequence", outline(space.feature_space)
     if isinstance(space, spaces.MultiBinary | spaces.Text):
@@ -50,6 +51,9 @@ class Spaces(NamedTuple):
 
     def outlines(self) -> dict[str, Any]:
         return {"observation": outline(self.observation), "action": outline(self.action)}
+
+    def is_exactly(self, other: Spaces) -> bool:
+        return all(outline(a, True) == outline(b, True) for a, b in zip(self, other))
 
     def check_fit(self, observations: Layout, actions: Layout) -> None:
         """Raise unless buffers of these layouts can hold the values of our spaces."""

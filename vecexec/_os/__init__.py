@@ -6,8 +6,10 @@ share lies beside them.
 
 import sys
 
+from vecexec._os.amendment import Amendment
 from vecexec._os.handlers import Overdue, raised_by_handler, signal_name, undisturbed
 from vecexec._os.kinship import (
+    WaitTimeout,
     authentication_key,
     change_environment,
     change_folder,
@@ -35,12 +37,14 @@ else:
     from vecexec._os.posix.signals import interrupt_main, on_interrupt
 
 __all__ = [
+    "Amendment",
     "Arena",
     "Channel",
     "Overdue",
     "Poller",
     "Process",
     "Region",
+    "WaitTimeout",
     "after_fork",
     "authentication_key",
     "change_environment",

@@ -20,6 +20,10 @@ _BOOT = (
 )
 
 
+# What Gymnasium's waits raise. It is not Python's own TimeoutError.
+WaitTimeout = multiprocessing.TimeoutError
+
+
 class Command(NamedTuple):
     interpreter: list[str]  # with our own flags, such as `-O`
     path: list[str]

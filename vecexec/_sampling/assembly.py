@@ -8,6 +8,7 @@ import numpy as np
 
 from vecexec._base import trees
 from vecexec._base.trees import Array
+from vecexec._data import figures
 from vecexec._data.layout import Layout
 from vecexec._data.table import Table
 from vecexec._engine.hooks import STATE
@@ -154,19 +155,9 @@ def summarize(fields: dict[str, Any], tally: Tally) -> tuple[dict[str, float], T
     hits, hits_left = np.empty(0), np.zeros(done.shape[1])
     if has_success:
         hits, hits_left = _totals(success.astype(bool), done, tally.successes)
-    figures = {"steps": rewards.size, "episodes": len(returns), "trials": len(trials)}
-    if len(returns):
-        figures |= {
-            "return_mean": returns.mean(),
-            "return_std": returns.std(),
-            "return_min": returns.min(),
-            "return_max": returns.max(),
-            "length_mean": lengths.mean(),
-            "termination_rate": np.count_nonzero(fields["terminated"]) / len(returns),
-        }
-    if len(hits):
-        figures["success_rate"] = (hits > 0).mean()
+    counts = {"steps": rewards.size, "episodes": len(returns), "trials": len(trials)}
+    summary = {name: float(count) for name, count in counts.items()}
+    summary |= figures.of_episodes(returns, lengths, fields["terminated"], hits > 0)
     if len(trials):
-        figures["trial_return_mean"] = trials.mean()
-    summary = {name: float(value) for name, value in figures.items()}
+        summary["trial_return_mean"] = float(trials.mean())
     return summary, Tally(return_left, length_left, hits_left, trial_left)

@@ -10,7 +10,7 @@ from vecexec._base import checks, pickling
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
-from vecexec._engine.source import Batched, Source
+from vecexec._engine.source import Batched, Source, count_listed
 from vecexec._engine.upkeep import Upkeep
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.distributed import DistributedLoop
@@ -29,12 +29,14 @@ from vecexec.protocols import GetState, InitState, TaskHook
 
 def default_num_envs(env: Any, workers: Workers) -> int:
     """The same up to 8 workers, so that a policy in the caller sees the same batches."""
-    if isinstance(env, list | tuple):
-        return len(checks.sequence("env", env))
-    return max(32, 4 * count_processes(workers)) * (16 if isinstance(env, Batched) else 1)
+    singles = max(32, 4 * count_processes(workers))
+    return count_listed(env) or singles * (16 if isinstance(env, Batched) else 1)
 
 
-def make_source(env: Any, size: int, limit: int | None, hooks: Hooks, restarts: int) -> Source:
+def make_source(
+    env: Any, size: int | None, limit: int | None, hooks: Hooks, restarts: int
+) -> Source:
+    size = count_listed(env) if size is None else size
     source = Source(env, checks.integer("num_envs", size), limit, hooks, alike=True)
     if restarts and not source.abilities.seeds_rows:
         raise ValueError(
@@ -202,7 +204,9 @@ class Runner:
         if plan.tasks is not None:
             self._owner.upkeep.overlook()
         index = demand.select(plan, recording.index())
-        return recording.paths(index, plan.trial_length)
+        paths = recording.paths(index, plan.trial_length)
+        paths.tasks = None if plan.tasks is None else plan.tasks.copies()
+        return paths
 
 
 class RunnerSampler(BaseSampler):

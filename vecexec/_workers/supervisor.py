@@ -8,6 +8,7 @@ import itertools
 import logging
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -250,6 +251,20 @@ class Supervisor:
         """Wait briefly, or not at all, and return the calls that `gather` need not wait for."""
         self._look_after(calls, TICK if block else 0.0)
         return [call for call in calls if call.reply is not None]
+
+    def wait(self, calls: Collection[Call], seconds: float) -> bool:
+        """Run the local calls. Return whether the others are answered within `seconds` from now."""
+        deadline = time.monotonic() + seconds
+        for call in calls:
+            if type(call) is LocalCall:
+                self.flush()
+                call.result()
+        while len(self.poll(calls, block=False)) < len(calls):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            self._look_after(calls, min(left, TICK))
+        return True
 
     def abandon(self) -> None:
         """Tell the workers that the open calls are no longer wanted."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from vecexec._data.infos import as_table
 from vecexec._engine import face, gym_compat
 from vecexec._engine.messages import SAME_STEP
+from vecexec.adapters import sb3_monitor
 from vecexec.errors import EnvError
 from vecexec.executor import Executor
 
@@ -18,18 +22,40 @@ __all__ = ["SB3VecEnv"]
 
 
 class SB3VecEnv(VecEnv):  # type: ignore[misc]
-    """Takes `Executor`'s arguments but `autoreset_mode`. That executor is `self.executor`."""
+    """A Stable-Baselines3 `VecEnv`, with the methods of `DummyVecEnv`.
 
-    def __init__(self, env: Any, *args: Any, **kwargs: Any) -> None:
-        if "autoreset_mode" in kwargs:
+    It takes `Executor`'s arguments but `autoreset_mode`, so also `make_vec_env`'s list of
+    factories. That executor is `self.executor`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        num_tasks: int | None = None,
+        envs_per_task: int = 1,
+        max_path_length: int | None = None,
+        **settings: Any,
+    ) -> None:
+        if "autoreset_mode" in settings:
             raise TypeError("autoreset_mode cannot be given: a VecEnv resets in the same step.")
-        self.executor = executor = Executor(env, *args, **kwargs)
+        if max_path_length is not None:
+            env = face.Adapted(env, functools.partial(sb3_monitor.adapt, max_path_length))
+        self.executor = executor = Executor(
+            env, num_tasks, envs_per_task, max_path_length, **settings
+        )
         self._engine = face.engine_of(executor)
         super().__init__(
             executor.num_envs, executor.single_observation_space, executor.single_action_space
         )
+        self.metadata.update(self._engine.description.metadata)
+
+    @property
+    def envs(self) -> tuple[Any, ...]:
+        """The envs themselves. Only with `workers=0`."""
+        return self.executor.envs
 
     def set_tasks(self, tasks: Sequence[Any], mask: Any = None) -> None:
+        """As `Executor.set_tasks`."""
         self.executor.set_tasks(tasks, mask)
         self.observation_space = self.executor.single_observation_space
         self.action_space = self.executor.single_action_space
@@ -38,15 +64,24 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         engine, everyone = self._engine, np.arange(self.num_envs)
         options = [each or None for each in self._options]
         with engine.serving():
-            infos = face.reset(engine, everyone, self._seeds, options)
+            infos = face.reset_all(engine, self._seeds, options)
             self.reset_infos = as_table(infos, self.num_envs).rows()
             self._reset_seeds()
             self._reset_options()
             return engine.observations.batch(engine.observe(everyone))
 
     def step_async(self, actions: Any) -> None:
+        """`actions` has an entry for each env, also if those are tuples or dicts."""
+        if not self._is_batched(actions):
+            actions = face.join_actions(self._engine, actions)
         with self._engine.serving():
             face.send(self._engine, actions, SAME_STEP, raw_infos=True)
+
+    def _is_batched(self, actions: Any) -> bool:
+        """Gymnasium's form, with an array for each part, where that cannot be mistaken."""
+        if isinstance(self.action_space, spaces.Tuple) and isinstance(actions, tuple | list):
+            return len(actions) == len(self.action_space) != self.num_envs
+        return isinstance(actions, Mapping)
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         engine = self._engine
@@ -96,6 +131,11 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         return self._ask(indices, "env_is_wrapped", gym_compat.is_wrapped, wrapper_class)
 
     def get_images(self) -> list[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f'Images need render_mode "rgb_array", got {self.render_mode}.', stacklevel=2
+            )
+            return [None] * self.num_envs
         return list(self.executor.render())
 
     def close(self) -> None:

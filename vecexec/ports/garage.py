@@ -42,7 +42,7 @@ def _summary(paths: Paths, discount: float) -> dict[str, float]:
         "TerminationRate": float(paths.terminated.mean()),
     }
     if "success" in paths.env_infos:
-        summary["SuccessRate"] = float(np.mean([np.any(p["env_infos"]["success"]) for p in paths]))
+        summary["SuccessRate"] = float(paths.successes().mean())
     return summary
 
 

@@ -53,7 +53,7 @@ class _MetaExecutor(face.BaseExecutor):
         self._engine = face.make_engine(
             env, meta_batch_size, envs_per_task, max_path_length, seed=seed, native=True, **settings
         )
-        super().__init__(self._engine, meta_batch_size)
+        super().__init__(self._engine, envs_per_task)
         self.final_observations: list[Any] = [None] * self.num_envs
         self.truncated = np.zeros(self.num_envs, bool)
         self.restarted = np.zeros(self.num_envs, bool)
@@ -62,15 +62,13 @@ class _MetaExecutor(face.BaseExecutor):
         nothing = [None] * self.num_envs
         engine, everyone = self._engine, np.arange(self.num_envs)
         with engine.serving():
-            face.reset(engine, everyone, nothing, nothing)
+            face.reset_all(engine, nothing, nothing)
             return list(engine.observations.rows(engine.observe(everyone)))
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
         """Return `(obs, rewards, dones, env_infos)`."""
         engine = self._engine
-        if not engine.actions.simple:
-            rows = checks.sequence("actions", actions, self.num_envs)
-            actions = engine.actions.join(rows)
+        actions = face.join_actions(engine, actions)
         with engine.serving():
             face.send(engine, actions, SAME_STEP, raw_infos=True)
             step = engine.receive()

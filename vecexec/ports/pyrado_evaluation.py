@@ -160,4 +160,9 @@ def eval_domain_params_with_segmentwise_reset(
     paths = _run(pool, env_sim, plan, [firsts[i] for i in source], settings)
     paths.task_ids = np.concatenate([np.arange(width, dtype=np.int64) for width in widths])
     ends = itertools.pairwise([0, *itertools.accumulate(widths)])
-    return [[paths[slice(*next(ends))] for _ in each] for each in segments]
+    results = [[paths[slice(*next(ends))] for _ in each] for each in segments]
+    for domains, parts in zip(candidates, results):
+        copies = trees.snapshot(domains)
+        for part in parts:
+            part.tasks = dict(enumerate(copies))
+    return results

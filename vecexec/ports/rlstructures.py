@@ -8,6 +8,7 @@ from typing import Any
 
 from vecexec import _os
 from vecexec._base import checks, trees
+from vecexec._data import task_maps
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
 from vecexec._sampling.background import Background
@@ -36,7 +37,7 @@ class Batcher(BaseSampler):
         policy: Policy,
         n_timesteps: int,
         *,
-        num_envs: int,
+        num_envs: int | None = None,
         workers: Workers = "auto",
         autoreset: bool = False,
         max_path_length: int | None = None,
@@ -165,5 +166,7 @@ class Batcher(BaseSampler):
             recording = self._loops.collect()
             paths = recording.paths(recording.index(), 1)
             self._loops.delivered(paths)
+            if self._tasks is not None:
+                paths.tasks = task_maps.narrowed(self._tasks.copies(), paths.task_ids)
             self._due = "execute"
             return paths, self._loops.running

@@ -1,0 +1,136 @@
+import enum
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import posix_only, run
+from zoo import Count, Echo, Script, Walk, noisy, zeros
+
+from vecexec import Executor, Sampler, random_policy
+
+minari = pytest.importorskip("minari")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec")
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def walker():
+    return Sampler(Walk, noisy, max_path_length=5, seed=0)
+
+
+def contents(folder):
+    files = [file for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock"]
+    return {file: file.read_bytes() for file in files}
+
+
+def test_minari_loads_back_what_was_exported():
+    space = gym.spaces.Dict(
+        image=gym.spaces.Box(0, 255, (32, 32, 3), np.uint8), text=gym.spaces.Text(4)
+    )
+    walks = Sampler(Walk, noisy, max_path_length=5).sample(3, tasks=[0.0, 1.0], task_ids=["a", "b"])
+    echoes = Sampler(lambda: Echo(space), random_policy, max_path_length=2).sample(2)
+    poles = Sampler("CartPole-v1", random_policy, max_path_length=15).sample(2)
+    for name, paths, env in [
+        ("walk", walks, Executor(Walk)),
+        ("echo", echoes, Executor(Echo(space))),
+        ("pole", poles, "CartPole-v1"),
+    ]:
+        paths.to_minari(f"test/{name}-v0", env)
+        dataset = minari.load_dataset(f"test/{name}-v0")
+        metadata = list(dataset.storage.get_episode_metadata(range(len(paths))))
+        assert [(m["task_id"], m["seed"]) for m in metadata] == list(
+            zip(paths.task_ids, paths.seeds)
+        )
+        for episode, path in zip(dataset, paths, strict=True):
+            np.testing.assert_equal(episode.rewards, path["rewards"])
+            assert (episode.terminations[-1], episode.truncations[-1]) == (
+                path["terminated"],
+                path["truncated"],
+            )
+            for key in space if name == "echo" else [...]:
+                np.testing.assert_array_equal(episode.actions[key], path["actions"][key])
+                np.testing.assert_array_equal(
+                    episode.observations[key][:-1], path["observations"][key]
+                )
+                np.testing.assert_array_equal(
+                    episode.observations[key][1:], path["next_observations"][key]
+                )
+            if name == "walk":
+                np.testing.assert_equal(
+                    episode.infos["nested"]["y"][1:], path["env_infos"]["nested"]["y"]
+                )
+
+
+def test_appending_keeps_tasks_trials_and_reset_infos():
+    walker = Sampler(Walk, noisy, max_path_length=5, set_task=lambda env, task: None)
+    tasks = [[{"goal": np.arange(2.0), "name": "far"}, 0.5], [lambda: 0, "near"]]
+    parts = [walker.sample(trials=2, trial_length=2, tasks=each) for each in tasks]
+    for paths in parts:
+        dataset = paths.to_minari("walk-v0", walker, append=True)
+    assert (len(dataset), dataset.total_steps) == (16, sum(len(p.rewards) for p in parts))
+    found = list(dataset.storage.get_episode_metadata(range(16)))
+    ids = [(m["id"], m["export_id"], m["task_id"], m["trial_id"], m["position"]) for m in found]
+    assert ids == [(i, i // 8 * 8, i // 4 % 2, i // 2 % 2, i % 2) for i in range(16)]
+    np.testing.assert_equal([m.get("task") for m in found[::4]], [*tasks[0], None, "near"])
+    starts = np.concatenate([paths.reset_infos["start"] for paths in parts]).tolist()
+    assert [m["reset_infos"]["start"] for m in found] == starts
+    assert [episode.infos["start"][0] for episode in dataset] == starts
+    for episode, path in zip(dataset, [*parts[0], *parts[1]], strict=True):
+        np.testing.assert_equal(episode.observations[:-1], path["observations"])
+        np.testing.assert_equal(episode.infos["x"][1:], path["env_infos"]["x"])
+
+
+def test_enum_members_are_exported_as_their_values():
+    kind = enum.IntEnum("Kind", "FIRST MID")
+    sampler = Sampler(
+        lambda: Script(lambda t, k: {"info": {"k": kind(t)}}), zeros, max_path_length=2
+    )
+    assert sampler.sample(1).to_minari("kinds-v0", sampler)[0].infos["k"].tolist() == [0, 1, 2]
+
+
+def test_a_failed_export_leaves_the_dataset_as_it_was(walker, root, monkeypatch):
+    good, odd = walker.sample(3), walker.sample(3)
+    odd.env_infos["odd"] = np.full(len(odd.rewards), None)
+    with pytest.raises(TypeError, match="env_infos/odd"):
+        odd.to_minari("walk-v0", walker)
+    assert not (root / "walk-v0").exists()
+    good.to_minari("walk-v0", walker)
+    before = contents(root)
+    with pytest.raises(ValueError, match="append=True"):
+        good.to_minari("walk-v0", walker)
+    with pytest.raises(TypeError, match="env_infos/odd"):
+        odd.to_minari("walk-v0", walker, append=True)
+    with pytest.raises(ValueError, match="actions must have the dataset's shapes"):
+        Sampler(Count, zeros, max_path_length=1).sample(1).to_minari("walk-v0", walker, append=True)
+
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("os.fsync", interrupt)
+        good.to_minari("walk-v0", walker, append=True)
+    assert contents(root) == before
+    assert len(good.to_minari("walk-v0", walker, append=True)) == 6
+
+
+@posix_only
+@pytest.mark.parametrize("moment", ["os.fsync", "pathlib.Path.replace"])
+def test_a_dataset_survives_an_export_that_is_killed(walker, moment):
+    good = walker.sample(3)
+    good.to_minari("walk-v0", walker)
+    run(f"""
+        import os, pathlib, vecexec, zoo
+        sampler = vecexec.Sampler(zoo.Walk, zoo.noisy, max_path_length=5)
+        {moment} = lambda *_: os._exit(0)
+        sampler.sample(40).to_minari("walk-v0", sampler, append=True)
+        raise SystemExit("it was not killed")
+    """)
+    assert len(list(minari.load_dataset("walk-v0"))) == 3
+    dataset = good.to_minari("walk-v0", walker, append=True)
+    assert [each.rewards.tolist() for each in dataset] == [p["rewards"].tolist() for p in good] * 2

@@ -1,0 +1,74 @@
+"""`Paths.tasks`: a dict from task ids to tasks, or None where that would be empty or ambiguous."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vecexec._base import pickling, trees
+from vecexec._base.trees import Array
+
+TaskMap = dict[Any, Any] | None
+
+_UNKNOWN = object()
+
+
+def _alike(first: Any, second: Any) -> bool:
+    if first is _UNKNOWN or second is _UNKNOWN or first is second:
+        return first is second
+    with contextlib.suppress(Exception):  # for objects that have no `==` of their own
+        if pickling.dumps(first) == pickling.dumps(second):
+            return True
+    shapes_agree = getattr(first, "shape", ()) == getattr(second, "shape", ())
+    return shapes_agree and trees.equal(first, second)
+
+
+def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> TaskMap:
+    tasks: dict[Any, Any] = {}
+    try:
+        for task_id, task in pairs:
+            if not _alike(tasks.setdefault(task_id, task), task):
+                return None
+    except TypeError:  # an id that cannot be a key
+        return None
+    return {task_id: task for task_id, task in tasks.items() if task is not _UNKNOWN} or None
+
+
+def relabelled(tasks: TaskMap, labels: Sequence[Any]) -> TaskMap:
+    """`tasks` has the ids 0, 1, 2 and so on."""
+    return tasks and _of_pairs(zip(labels, tasks.values()))
+
+
+def narrowed(tasks: TaskMap, task_ids: Array) -> TaskMap:
+    """Only those of `task_ids`."""
+    return merged([(tasks, task_ids)])
+
+
+def merged(parts: Sequence[tuple[TaskMap, Array]]) -> TaskMap:
+    """From the tasks and the task ids of some `Paths`. An id without a task differs from any."""
+    if not any(tasks for tasks, _ in parts):
+        return None
+    return _of_pairs(
+        (task_id, (tasks or {}).get(task_id, _UNKNOWN))
+        for tasks, task_ids in parts
+        for task_id in dict.fromkeys(task_ids.tolist())
+    )
+
+
+def freeze(tasks: TaskMap) -> dict[Any, bytes]:
+    """For a pickle of `Paths`, which a lambda among the tasks must not prevent."""
+    return _each_that_works(pickling.dumps, tasks)
+
+
+def thaw(pickles: dict[Any, bytes] | None) -> TaskMap:
+    """Nor may a task whose class is gone keep that pickle from loading."""
+    return _each_that_works(pickling.loads, pickles) or None
+
+
+def _each_that_works(function: Any, values: TaskMap) -> dict[Any, Any]:
+    results = {}
+    for task_id, value in (values or {}).items():
+        with contextlib.suppress(Exception):
+            results[task_id] = function(value)
+    return results
