@@ -24,7 +24,8 @@ SECTIONS = {
         *(stepping.stepping, stepping.crowded, stepping.batched, stepping.sb3),
         *(stepping.start_up, stepping.model),
         *(sampling.sampling, sampling.balance, sampling.overlap, sampling.memory, sampling.scaling),
-        *(training.schedules, training.collector, sampling.ray),
+        *(training.schedules, training.collector, training.atari, training.dataset),
+        sampling.ray,
     )
 }
 DOCS = Path(__file__).parent.parent / "docs"

@@ -1,12 +1,18 @@
-"""Benchmarks of what training loops use: schedules and the collector."""
+"""Benchmarks of what training loops use: schedules, the collector, Atari and datasets."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
+import os
+import tempfile
 import time
 from typing import Any
+from unittest import mock
 
+import gymnasium
+import psutil
 import workloads
 from sampling import Timed, peak
 from stepping import Table
@@ -15,7 +21,7 @@ from workloads import POINT, timed
 import vecexec
 from vecexec.cli import timing
 from vecexec.cli.timing import Ratio
-from vecexec.envs import PointNavigation
+from vecexec.envs import BatchedPointNavigation, PointNavigation
 
 
 class Uneven(PointNavigation):
@@ -99,3 +105,47 @@ def _bytes(fields: dict[str, Any]) -> int:
         for name, value in fields.items()
         if not str(name).startswith("_")  # another name of an array that is counted
     )
+
+
+def atari(rounds: int) -> Table:
+    """Sampling short episodes of Pong, as a ratio to a bare loop that seeds none of them."""
+    if not importlib.util.find_spec("ale_py"):
+        return {}
+    from vecexec.adapters import ale
+
+    env_id, episodes, steps = "ALE/Pong-v5", 4, 50
+    bare = gymnasium.make(env_id)
+
+    def bare_loop() -> None:
+        for _ in range(episodes):
+            bare.reset()
+            for _ in range(steps):
+                bare.step(bare.action_space.sample())
+
+    calls = {"bare": timed(bare_loop)}
+    with contextlib.ExitStack() as stack:
+        for name, env in (("the id", env_id), ("ale.make", lambda: ale.make(env_id))):
+            sampler = vecexec.Sampler(env, vecexec.random_policy, max_path_length=steps, num_envs=1)
+            calls[name] = timed(functools.partial(stack.enter_context(sampler).sample, episodes))
+        rates = timing.interleave(calls, rounds, 0)
+    unit = rates.pop("bare")
+    return {"ratio": {name: Ratio.of(found, unit) for name, found in rates.items()}}
+
+
+def dataset(rounds: int) -> Table:
+    """The memory of a process that appends batches of 100,000 steps to a Minari dataset."""
+    if not importlib.util.find_spec("minari"):
+        return {}
+    env, sizes = vecexec.Batched(BatchedPointNavigation), {}
+    with (
+        tempfile.TemporaryDirectory() as root,
+        mock.patch.dict(os.environ, MINARI_DATASETS_PATH=root),
+        vecexec.Sampler(env, vecexec.random_policy, max_path_length=200) as sampler,
+    ):
+        for batch in range(1, 31):
+            paths = sampler.sample(trials=5, trial_length=2, tasks=sampler.sample_tasks(50))
+            steps = paths.to_minari("point-v0", sampler, append=True).total_steps
+            if batch in (3, 10, 30):
+                megabytes = psutil.Process().memory_info().rss / 1e6
+                sizes[f"after {steps:,} steps"] = f"{megabytes:.0f}"
+    return {"MB": sizes}

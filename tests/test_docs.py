@@ -1,6 +1,7 @@
 """The code in the README and the manual runs, and their links and names are true."""
 
 import importlib.util
+import inspect
 import re
 
 import pytest
@@ -12,12 +13,23 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 BLOCK = re.compile(r"(?s)(?:<!-- needs ([\w.]+) -->\n)?```python\n(.*?)```")
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, page in PAGES.items() if BLOCK.search(page.read_text())]
-)
-def test_code_blocks_run(name, tmp_path, monkeypatch):
-    blocks = BLOCK.findall(PAGES[name].read_text())
-    code = [code for needs, code in blocks if not needs or importlib.util.find_spec(needs)]
+def is_installed(module):
+    package = module.split(".")[0]
+    return importlib.util.find_spec(package) and importlib.util.find_spec(module)
+
+
+def scripts():
+    """A page's blocks build on each other, but each recipe stands alone."""
+    for name, page in PAGES.items():
+        text = page.read_text(encoding="utf-8")
+        for part in text.split("\n## ") if name == "recipes.md" else [text]:
+            if blocks := BLOCK.findall(part):
+                yield pytest.param(blocks, id=f"{name}: {part.splitlines()[0].strip('# ')}")
+
+
+@pytest.mark.parametrize("blocks", scripts())
+def test_code_blocks_run(blocks, tmp_path, monkeypatch):
+    code = [code for needs, code in blocks if not needs or is_installed(needs)]
     if not code:
         pytest.skip(f"it needs {blocks[0][0]}")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -27,7 +39,7 @@ def test_code_blocks_run(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", PAGES[name].read_text()):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w²-]*)\)", PAGES[name].read_text()):
         file = PAGES[name].parent / target
         assert file.exists(), target
         if anchor:
@@ -38,3 +50,19 @@ def test_links_lead_somewhere(name):
 def test_the_reference_lists_every_export():
     words = set(re.findall(r"\w+", PAGES["api.md"].read_text()))
     assert [name for name in vecexec.__all__ if getattr(vecexec, name) and name not in words] == []
+
+
+def public_members():
+    for module in (vecexec, vecexec.envs, vecexec.states, vecexec.tasks, vecexec.testing):
+        for name in module.__all__:
+            yield name, (value := getattr(module, name))
+            ours = [cls for cls in getattr(value, "__mro__", ()) if "vecexec" in cls.__module__]
+            for cls in ours:
+                for attribute, member in vars(cls).items():
+                    is_code = inspect.isfunction(member) or isinstance(member, property)
+                    if is_code and not attribute.startswith("_"):
+                        yield f"{name}.{attribute}", member
+
+
+def test_everything_public_has_a_docstring():
+    assert [name for name, member in public_members() if not member.__doc__] == []

@@ -46,11 +46,12 @@ class Collector(BaseSampler):
     neither on `workers`, `policy_in` and `schedule`, nor on how the steps are cut into calls.
 
     Args:
+        num_envs: the width of a rollout. A list of factories says it too.
         trial_length: the episodes of a trial, across which the policy keeps its state.
         tasks: each trial's task is drawn uniformly from this sequence, or is `tasks(rng)`. It is
             drawn in the call that holds the trial's first step. Assign to `tasks` to change them.
-
-    The other arguments are those of `Sampler`.
+        env, policy, max_path_length, workers, seed, set_task, timeout, restarts, start_timeout,
+        close_timeout, policy_in, get_state, schedule, fixed_batch: as for `Sampler`.
     """
 
     def __init__(
@@ -105,14 +106,17 @@ class Collector(BaseSampler):
 
     @property
     def num_envs(self) -> int:
+        """The width of a rollout."""
         return self._source.size
 
     @property
     def max_path_length(self) -> int | None:
+        """The steps after which an episode is truncated, or None."""
         return self._source.limit
 
     @property
     def trial_length(self) -> int:
+        """The episodes in a trial."""
         return self._trial_length
 
     @property
@@ -131,7 +135,7 @@ class Collector(BaseSampler):
         self._tasks = tasks
 
     def collect(self, steps: int, *, params: Any = None) -> Rollout:
-        """Take `steps` steps in each env. `params` become `ctx.params`.
+        """Return the next (steps, num_envs) steps. `params` become `ctx.params`.
 
         A call that fails has had no effect, and the next one starts from the same place.
         """
@@ -233,6 +237,7 @@ class Collector(BaseSampler):
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which `state_dict` has given for the same `num_envs` and `tasks`."""
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
         trials = [checks.integer("each of state['trials']", each, 0) for each in given]

@@ -30,14 +30,16 @@ Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
-    """Steps `num_tasks * envs_per_task` envs, like `SyncVectorEnv` over `TimeLimit`.
+    """A Gymnasium vector env with tasks: `num_tasks` blocks of `envs_per_task` envs each.
 
     Args:
         env: a Gymnasium id, a factory, a list of factories, an instance to clone, or `Batched`.
+        num_tasks: 1 by default, or as many as a list of factories fills.
         max_path_length: episodes are truncated there. With None, only the env ends them.
         workers: 0 for the calling process, a number of subprocesses, "auto", or a pool.
         seed: the root of all the envs' seeds. Results do not depend on `workers`.
         set_task: `hook(env, task)` in place of the env's `set_task`. It may return another env.
+        autoreset_mode: one of Gymnasium's. The default is not Gymnasium's default.
         timeout: seconds that one env call may take in a worker.
         restarts: lost workers to replace without raising. An undisturbed call renews them.
         start_timeout: seconds that a worker may take to start, to build one env or to unpickle.
@@ -93,7 +95,12 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Give task `k` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
+        """Give each block of envs a task. Nothing is reset.
+
+        Args:
+            tasks: `num_tasks` picklable objects.
+            mask: (num_tasks,) booleans. Blocks where it is false keep their tasks.
+        """
         super().set_tasks(tasks, mask)
         self._follow_spaces()
 
@@ -133,7 +140,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             return self._after_reset(resetting.rows, engine.finish_reset(resetting))
 
     def reset_async(self, seed: Seed = None, options: Options = None) -> None:
-        """Start a `reset` in the workers, and return."""
+        """Start a `reset` with this `seed` and these `options` in the workers, and return."""
         engine = self._engine
         with engine.serving():
             resetting = self._start_reset(seed, options)
@@ -180,6 +187,15 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         return observations, {} if infos is None else infos.build(all_masks=True)
 
     def step(self, actions: Any) -> Batch:
+        """Step every env, and reset those that `autoreset_mode` says to.
+
+        Args:
+            actions: (num_envs, ...) arrays or tensors, nested as the action space is.
+
+        Returns:
+            Observations (num_envs, ...); rewards, terminated and truncated (num_envs,); and infos,
+            a dict of (num_envs, ...) arrays with a `_key` mask for each key. All are copies.
+        """
         engine = self._engine
         supervisor = engine.supervisor
         try:  # as `serving` does, without the cost of a generator
@@ -195,7 +211,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         return self._batch(step)
 
     def step_async(self, actions: Any) -> None:
-        """Start a step in the workers, and return."""
+        """Start a `step` with these (num_envs, ...) `actions` in the workers, and return."""
         engine = self._engine
         with engine.serving():
             face.send(engine, actions, self._rule)
@@ -294,34 +310,43 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         return observations, step.rewards, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each env, or read an attribute. Arguments and results are copies."""
+        """Each env's result for its method `name`, or its attribute. All that passes is copied."""
         return tuple(self._engine.call(range(self.num_envs), name, *args, **kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """A copy of each env's attribute `name`. A method is called, as in Gymnasium."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has one value per env. Anything else goes to every env."""
+        """Set `name` to `values`: a list or tuple with one per env, or one value for all."""
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         values = checks.sequence("values", values, self.num_envs)
         face.set_attribute(self._engine, list(range(self.num_envs)), name, values)
 
     def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
         return self.call("render")
 
     @property  # type: ignore[misc]
     def np_random(self) -> Any:
+        """A copy of each env's generator."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> Any:
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     def close_extras(self, **kwargs: Any) -> None:
+        """Gymnasium's name for `close`."""
         self.close()
 
     def close(self, **kwargs: Any) -> None:
+        """Close the envs, and the workers unless they belong to a pool that was passed in.
+
+        It may be called again, and from any thread or signal handler. `kwargs` are ignored.
+        """
         self.closed = True
         if hasattr(self, "_engine"):
             super().close()

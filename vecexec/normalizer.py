@@ -62,7 +62,7 @@ class Normalizer:
         self._statistics: dict[str, RunningMeanStd] = {}
 
     def update(self, batch: Any) -> None:
-        """Add a `Rollout`, `Paths`, or (rows, ...) observations to the statistics.
+        """Add `batch` to the statistics: a `Rollout`, `Paths`, or (rows, ...) observations.
 
         The first update says what shape one observation has.
         """
@@ -83,7 +83,7 @@ class Normalizer:
                 self._statistics.setdefault(place, new).update(values)
 
     def __call__(self, batch: Any) -> Any:
-        """NumPy arrays of the same shapes: (..., one observation's). Integers become float32."""
+        """Normalize a `batch` of (..., one observation's shape). Integers become float32."""
         leaves = _leaves(batch)
         self._check_places(leaves)
         results = []
@@ -117,6 +117,7 @@ class Normalizer:
         return {**header, "clip": self.clip, "statistics": statistics}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the statistics and `clip` of `state`, which `state_dict` has given."""
         checks.checkpoint(state, "vecexec.normalizer", _VERSION)
         if not isinstance(state.get("statistics"), Mapping):
             raise ValueError(f"state must come from state_dict(), got {checks.shown(state)}.")
@@ -148,7 +149,7 @@ class RewardScaler:
         self._sums = np.zeros(0)  # of each env, at the end of the last rollout
 
     def update(self, data: Rollout | Paths) -> None:
-        """Add a collector's next rollout, or some paths, to the statistics."""
+        """Add `data` to the statistics: a collector's next rollout, or some paths."""
         if not isinstance(data, Rollout | Paths):
             raise TypeError(f"data must be a Rollout or Paths, got {checks.shown(data)}.")
         _check_finite("the rewards", data.rewards)
@@ -168,6 +169,7 @@ class RewardScaler:
             self._statistics.update(sums.ravel())
 
     def __call__(self, rewards: Any) -> Array:
+        """The scaled `rewards`, which may have any shape."""
         scaled = trees.to_numpy(rewards) / np.sqrt(self._statistics.var + _EPSILON)
         clipped: Array = np.clip(scaled, -self.clip, self.clip)
         return clipped
@@ -179,6 +181,7 @@ class RewardScaler:
         return {**header, **settings, **_saved(self._statistics), "sums": self._sums.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the statistics and settings of `state`, which `state_dict` has given."""
         checks.checkpoint(state, "vecexec.reward_scaler", _VERSION)
         discount = checks.number("state['discount']", state.get("discount"), 0, 1)
         clip = checks.number("state['clip']", state.get("clip"), _EPSILON)

@@ -29,9 +29,24 @@ _INFOS = ("env_infos", "agent_infos", "reset_infos")
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Paths:
-    """Episodes end to end. Observations and actions nest as their spaces do.
+    """Episodes end to end, as flat arrays. Observations and actions nest as their spaces do.
 
-    An info key that is absent on some steps comes with a `_key` mask.
+    `paths[i]` is a dict of one path's steps. A slice, mask or array of indices gives `Paths`.
+
+    Attributes:
+        observations, actions: (steps, ...)
+        rewards: (steps,)
+        env_infos, agent_infos: dicts of (steps, ...). A key that some steps lack has a `_key` mask.
+        states: (steps, ...) before each step, with `get_state`.
+        episode_ends: (steps,) after `join_trials`, true on each episode's last step.
+        lengths, terminated, truncated: (paths,)
+        task_ids, episode_ids, trial_ids: (paths,) The last two count within a task.
+        positions: (paths,) of the episode in its trial.
+        seeds: (paths,) what `reset` was given, or -1.
+        final_observations: (paths, ...) after each path's last step.
+        reset_infos: a dict of (paths, ...).
+        init_state_ids: (paths,) which of the initial states, if some were given.
+        tasks: copies of the tasks, by id. None if there are none, or if an id stands for several.
     """
 
     # One row per step.
@@ -40,20 +55,20 @@ class Paths:
     rewards: Array
     env_infos: dict[Any, Any]
     agent_infos: dict[Any, Any]
-    states: Any = None  # before each step, with `get_state`
-    episode_ends: Any = None  # after `join_trials`, true on each episode's last step
+    states: Any = None
+    episode_ends: Any = None
     # One row per path.
     lengths: Array
     task_ids: Array
     episode_ids: Array
     trial_ids: Array
-    positions: Array  # of the episode in its trial
+    positions: Array
     seeds: Array
     terminated: Array
     truncated: Array
     final_observations: Any
     reset_infos: dict[Any, Any]
-    init_state_ids: Any = None  # which of the given initial states
+    init_state_ids: Any = None
     tasks: _Extra[dict[Any, Any]] = None
     _terminals: _Extra[Array] = None  # one row per step, after `join_trials`
 
@@ -175,7 +190,7 @@ class Paths:
         )
 
     def returns(self, discount: float = 1.0) -> Array:
-        """The discounted sum of each path's rewards."""
+        """(paths,) the sum of each path's rewards, under `discount`."""
         discount = checks.number("discount", discount, 0, 1)
         rewards = self.rewards if discount == 1 else self.rewards * discount ** self._times()
         sums: Array = np.add.reduceat(rewards, self._starts)
@@ -223,9 +238,10 @@ class Paths:
         return np.where(self.terminated, 0.0, values)
 
     def returns_to_go(self, discount: float = 1.0, final_values: Any = None) -> Array:
-        """The discounted return from each step on.
+        """(steps,) the return from each step on, under `discount`.
 
-        `final_values`, one per path, stand for what follows a path that has not terminated.
+        Args:
+            final_values: (paths,) for what follows a path that has not terminated. 0 by default.
         """
         discount = checks.number("discount", discount, 0, 1)
         terms = self.rewards.astype(np.float64)
@@ -236,9 +252,11 @@ class Paths:
     def advantages(
         self, values: Any, final_values: Any, discount: float = 0.99, gae_lambda: float = 1.0
     ) -> Array:
-        """GAE for each step, from the values of `observations` and of `final_observations`.
+        """(steps,) GAE with `discount` and `gae_lambda`. It bootstraps only on truncation.
 
-        It bootstraps on truncation and not on termination.
+        Args:
+            values: (steps,) of `observations`.
+            final_values: (paths,) of `final_observations`.
         """
         discount = checks.number("discount", discount, 0, 1)
         gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
@@ -248,7 +266,7 @@ class Paths:
         return self._discount_backwards(errors, discount * gae_lambda)
 
     def returns_by_position(self, discount: float = 1.0) -> Array:
-        """The mean return at each position of a trial: the adaptation curve."""
+        """(trial_length,) the mean return under `discount` at each position of a trial."""
         means: Array = np.bincount(self.positions, self.returns(discount))
         return means / np.bincount(self.positions)
 
@@ -292,13 +310,14 @@ class Paths:
         return {n: trees.apply(pad, v) for n, v in fields.items() if v is not None} | {"mask": mask}
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
-        """`padded()` as tensors. Floats become `dtype`, by default torch's. Objects stay arrays."""
+        """`padded()` as tensors on `device`. Floats become `dtype`, by default torch's."""
         return export.to_torch(self.padded(), device, dtype)
 
     def to_minari(self, dataset_id: str, env: Any, *, append: bool = False, **metadata: Any) -> Any:
         """Write the paths to a Minari dataset, all of them or none, and return the dataset.
 
         Args:
+            dataset_id: such as "cartpole/random-v0".
             env: what has the spaces: an id, an env, an executor or a sampler.
             append: add to the dataset if it exists. Only these paths are then held in memory.
             metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
@@ -307,7 +326,7 @@ class Paths:
 
     @staticmethod
     def concatenate(parts: Iterable[Paths]) -> Paths:
-        """Paths one after the other. Info keys that only some have get masks."""
+        """The `parts` one after the other. Info keys that only some have get masks."""
         parts = checks.sequence("parts", list(parts))
         for part in parts:
             if not isinstance(part, Paths):
@@ -332,9 +351,11 @@ class Paths:
         return Paths(**fields, tasks=task_maps.merged([(p.tasks, p.task_ids) for p in parts]))
 
     def save(self, file: storage.File, *, drop: Iterable[str] = ()) -> None:
-        """Write an npz file without pickles, whole or not at all.
+        """Write an npz file without pickles, whole or not at all. Tasks that need one are left out.
 
-        `drop` names infos to leave out: "key", "env_infos/key/inner", or all of "env_infos".
+        Args:
+            file: a path, or a binary stream.
+            drop: infos to leave out: "key", "env_infos/key/inner", or all of "env_infos".
         """
         fields = self._fields()
         for name in [drop] if isinstance(drop, str) else drop:
@@ -351,7 +372,7 @@ class Paths:
 
     @staticmethod
     def load(file: storage.File) -> Paths:
-        """Read what `save` wrote, in this release or an earlier one. Nothing is unpickled."""
+        """Read a `file` that `save` wrote, in any release so far. Nothing is unpickled."""
         with storage.reading(file):
             fields, tasks = storage.load(file)
             paths = Paths(**fields, tasks=tasks)

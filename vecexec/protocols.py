@@ -28,7 +28,7 @@ class BatchedEnv(Protocol):
     def reset(
         self, rows: Array, seeds: Sequence[int | None], options: Sequence[dict[str, Any] | None]
     ) -> tuple[Any, Mapping[str, Any]]:
-        """Return `(observations, infos)`. A row whose seed is None continues its stream."""
+        """Return observations (len(rows), ...) and infos. None in `seeds` continues a stream."""
 
     def step(self, rows: Array, actions: Any) -> tuple[Any, Array, Array, Array, Mapping[str, Any]]:
-        """Return `(observations, rewards, terminated, truncated, infos)`."""
+        """Take `actions` (len(rows), ...), and return a vector env's five results for `rows`."""

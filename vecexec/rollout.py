@@ -102,7 +102,7 @@ class Rollout:
     def advantages(
         self, values: Any, next_values: Any, discount: float = 0.99, gae_lambda: float = 1.0
     ) -> Array:
-        """(steps, envs) GAE, which runs across the episodes of a trial.
+        """(steps, envs) GAE with `discount` and `gae_lambda`, across the episodes of a trial.
 
         It bootstraps in two places: at the last step of trials that go on, from the value of
         `last_observations`, and where a trial is truncated, from that of `next_observations`.
@@ -139,7 +139,7 @@ class Rollout:
         return dict(self._summary)
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
-        """The arrays as tensors, by name. Floats become `dtype`, by default torch's."""
+        """The arrays as tensors on `device`, by name. Floats become `dtype`, by default torch's."""
         names = (*_PER_STEP, "last_observations", "initial_state")
         fields = {name: getattr(self, name) for name in names}
         return export.to_torch({k: v for k, v in fields.items() if v is not None}, device, dtype)

@@ -36,11 +36,14 @@ def _counts(name: str, value: Any, tasks: int) -> Any:
 
 
 class Sampler(RunnerSampler):
-    """Collects whole episodes under `policy(obs, ctx)`.
+    """Collects whole episodes under a policy, so many for each task.
 
     The paths depend on `seed` and `calls`, and not on `num_envs`, `workers` or `policy_in`.
 
     Args:
+        policy: `policy(obs, ctx)` gets (rows, ...) observations and a `Context`, and returns
+            (rows, ...) actions or an `Act`.
+        max_path_length: episodes are truncated there. With None, only the env ends them.
         num_envs: how many episodes run at once.
         policy_in: "caller" suits a model on a GPU. "workers" saves a round trip per step.
         get_state: `hook(env) -> array`, recorded before each step as `paths.states`.
@@ -49,8 +52,8 @@ class Sampler(RunnerSampler):
             and the envs in workers to gain anything.
         fixed_batch: every call of the policy in one process has the same number of rows, as
             `jax.jit` wants it. `ctx.active` marks the real ones.
-
-    The other arguments are those of `Executor`.
+        env, workers, seed, set_task, timeout, restarts, start_timeout, close_timeout: as for
+            `Executor`.
     """
 
     def __init__(
@@ -120,6 +123,7 @@ class Sampler(RunnerSampler):
             reset_options: a dict, or `f(task index, episode index) -> dict`.
             seed: a fixed set of episodes. The call then neither reads nor advances `calls`.
             common_noise: every task gets the same seeds.
+            progress: show a progress bar.
         """
         count = 1 if tasks is None else len(checks.sequence("tasks", tasks))
         episodes, trials = _counts("episodes", episodes, count), _counts("trials", trials, count)

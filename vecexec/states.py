@@ -46,7 +46,7 @@ def set_classic(env: Any, state: Any) -> Any:
 
 
 def get_mujoco(env: Any) -> Array:
-    """`qpos`, `qvel` and `act`, end to end."""
+    """(nq + nv + na,) the `qpos`, `qvel` and `act` of `env`, end to end."""
     data = _bare(env).data
     return np.concatenate([data.qpos, data.qvel, data.act])
 

@@ -39,7 +39,7 @@ def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
 
 
 def scale_mujoco(env: Any, task: Mapping[str, Any]) -> None:
-    """Scale arrays of the MuJoCo model from their original values, as in `{"body_mass": 1.2}`.
+    """Scale the MuJoCo model of `env` from its original, for a `task` as `{"body_mass": 1.2}`.
 
     Factors are scalars or arrays, and dotted names such as `opt.gravity` work. `body_mass` does
     not scale `body_inertia`. Older releases of MuJoCo cannot follow a change of geometry, such as

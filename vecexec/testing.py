@@ -42,6 +42,8 @@ _SEEDS = (11, 12, 13)
 
 
 class Finding(NamedTuple):
+    """A `problem` of one `kind`, and its `fix`."""
+
     kind: str  # "rebuild", "error", "seed", "state", "task" or "spaces"
     problem: str
     fix: str
@@ -254,7 +256,10 @@ def check_env(
 ) -> list[Finding]:
     """Run `env` here and in a worker, and return what is wrong with it: nothing, if all is well.
 
-    `tasks` default to some from the env's `sample_tasks`. Episodes last at most `steps`.
+    Args:
+        env, set_task: as for `Executor`.
+        tasks: by default, some from the env's `sample_tasks(n)`.
+        steps: the most that an episode takes.
     """
     steps = checks.integer("steps", steps)
     tasks = None if tasks is None else checks.sequence("tasks", tasks)

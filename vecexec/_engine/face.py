@@ -102,10 +102,11 @@ class BaseExecutor:
 
     @property
     def worker_pids(self) -> list[int]:
+        """The process ids of the workers that are up."""
         return self._engine.supervisor.worker_pids
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Give task `k` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
+        """Give `tasks[k]` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
         tasks = checks.sequence("tasks", tasks)
         if len(tasks) != self.num_tasks:
             raise ValueError(

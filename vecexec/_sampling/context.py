@@ -19,7 +19,13 @@ from vecexec._sampling.episodes import Episodes
 
 @dataclasses.dataclass(slots=True)
 class Act:
-    """Actions, with `extras` for `agent_infos` and the recurrent `state` for the next step."""
+    """What a policy returns when it has more than actions.
+
+    Args:
+        actions: (rows, ...), nested as the action space is.
+        extras: a dict of (rows, ...) arrays, which become `agent_infos`.
+        state: (rows, ...) arrays or tensors, which come back as `ctx.state` at the next step.
+    """
 
     actions: Any
     extras: dict[str, Any] | None = None
@@ -95,6 +101,10 @@ class Context:
     """The second argument of a policy. Arrays have one row per observation.
 
     Everything is computed when it is read, so read it during the call.
+
+    Attributes:
+        params: what `sample` or `collect` was given.
+        state: the `Act.state` of these rows' last step, or the policy's `initial_state(rows)`.
     """
 
     __slots__ = ("_draws", "_episodes", "_rows", "_seen", "params", "state")
@@ -109,7 +119,7 @@ class Context:
 
     @property
     def task(self) -> Array:
-        """Indices into `tasks`, ascending."""
+        """(rows,) indices into `tasks`, ascending."""
         return self._rows.tasks.copy()
 
     @property
@@ -130,6 +140,7 @@ class Context:
 
     @property
     def tasks(self) -> Any:
+        """The task objects."""
         plan = self._episodes.plan
         return [None] * plan.num_tasks if plan.tasks is None else plan.tasks.objects
 
@@ -140,10 +151,12 @@ class Context:
 
     @property
     def episode(self) -> Array:
+        """(rows,) the episode's number within its task, or in a collector within its env."""
         return self._episodes.episode[self._rows.slots]
 
     @property
     def trial(self) -> Array:
+        """(rows,) likewise, the trial's number."""
         return self.episode // self._episodes.plan.trial_length
 
     @property
@@ -153,12 +166,13 @@ class Context:
 
     @property
     def t(self) -> Array:
-        """Steps taken in this episode."""
+        """(rows,) the steps taken in this episode."""
         steps: Array = self._episodes.t[self._rows.slots]
         return steps
 
     @property
     def eval(self) -> bool:
+        """What `sample` was given."""
         return self._episodes.plan.eval
 
     @property
@@ -194,6 +208,7 @@ class Context:
 
     @property
     def prev_reward(self) -> Array:
+        """(rows,) the reward of the trial's last step."""
         return self._previous(self._episodes.prev_rewards)
 
     @property

@@ -85,6 +85,7 @@ class BaseSampler:
         return {**header, "seed": seed, "calls": self._seeds.calls}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which `state_dict` has given, in this release or an earlier one."""
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         self._seeds.load(state)
 
@@ -106,6 +107,7 @@ class BaseSampler:
 
     @property
     def worker_pids(self) -> list[int]:
+        """The process ids of the workers that are up."""
         return self._envs.supervisor.worker_pids
 
     def close(self) -> None:

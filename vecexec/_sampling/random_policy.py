@@ -12,7 +12,10 @@ from vecexec._sampling.context import Context
 
 
 def random_policy(obs: Any, ctx: Context) -> Any:
-    """Actions distributed as `action_space.sample()`, from each episode's own noise."""
+    """A policy whose (rows, ...) actions are distributed as `action_space.sample()`.
+
+    It ignores `obs`, and draws from `ctx`, so from each episode's own noise.
+    """
     if ctx.action_space is None:
         raise TypeError("random_policy needs an env that declares its action_space.")
     return _draw(ctx.action_space, ctx)

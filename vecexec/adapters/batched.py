@@ -62,7 +62,7 @@ def _put(old: Array, rows: Array, new: Array) -> Array:
 
 
 class BatchedGymnasium(ForeignBatched):
-    """The `vector_entry_point` of a Gymnasium id. `kwargs` go to `gymnasium.make_vec`.
+    """The `vector_entry_point` of Gymnasium's `env_id`. `kwargs` go to `gymnasium.make_vec`.
 
     Its rows share one random stream and reset by themselves. See docs/batched.md for the limits.
     """
@@ -75,6 +75,7 @@ class BatchedGymnasium(ForeignBatched):
             raise ValueError(f"env_id must have a vector_entry_point, but {env_id!r} has none.")
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
+        """For the engine: `size` rows, which end by themselves after `limit` steps."""
         kwargs = dict(self._kwargs)
         own = kwargs.get("max_episode_steps", self._spec.max_episode_steps)
         if limit is not None and (own is None or limit < own):
@@ -134,7 +135,7 @@ class _Pool:
 
 
 class BatchedEnvPool(ForeignBatched):
-    """An EnvPool env. `kwargs` go to `envpool.make`.
+    """EnvPool's env `env_id`. `kwargs` go to `envpool.make`.
 
     It has no tasks, and takes no seed per episode. See docs/batched.md for the limits.
     """
@@ -147,4 +148,5 @@ class BatchedEnvPool(ForeignBatched):
         self._id, self._kwargs = env_id, kwargs
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
+        """For the engine: `size` rows. The engine applies `limit`."""
         return _Pool(self._id, size, self._kwargs)

@@ -24,8 +24,12 @@ __all__ = ["SB3VecEnv"]
 class SB3VecEnv(VecEnv):  # type: ignore[misc]
     """A Stable-Baselines3 `VecEnv`, with the methods of `DummyVecEnv`.
 
-    It takes `Executor`'s arguments but `autoreset_mode`, so also `make_vec_env`'s list of
-    factories. That executor is `self.executor`.
+    Args:
+        env: as for `Executor`, so also `make_vec_env`'s list of factories.
+        num_tasks, envs_per_task, max_path_length, settings: likewise, but no `autoreset_mode`.
+
+    Attributes:
+        executor: the `Executor` that it stands on.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         self.action_space = self.executor.single_action_space
 
     def reset(self) -> Any:
+        """(num_envs, ...) observations. It uses up what `seed` and `set_options` have set."""
         engine, everyone = self._engine, np.arange(self.num_envs)
         options = [each or None for each in self._options]
         with engine.serving():
@@ -84,6 +89,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         return isinstance(actions, Mapping)
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
+        """Observations (num_envs, ...), rewards and dones (num_envs,), and a list of infos."""
         engine = self._engine
         with engine.serving():
             step = face.finish_step(engine)
@@ -108,6 +114,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         return [results[row] for row in rows]
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """A copy of `attr_name` from each of the envs `indices`, or from all for None."""
         try:
             return self._ask(indices, attr_name, gym_compat.attribute, attr_name)
         except EnvError as error:
@@ -116,21 +123,26 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
             raise
 
     def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has `attr_name`, in some layer."""
         return all(self._ask(None, "has_attr", gym_compat.has_attribute, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """Set `attr_name` to `value` in the envs `indices`, in the layer that has it."""
         rows = sorted({range(self.num_envs)[index] for index in self._get_indices(indices)})
         face.set_attribute(self._engine, rows, attr_name, [value] * len(rows))
 
     def env_method(
         self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any
     ) -> list[Any]:
+        """Call `method_name` of the envs `indices`. Arguments and results are copies."""
         return self._ask(indices, method_name, gym_compat.call, method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """Whether each of the envs `indices` has a layer of `wrapper_class`."""
         return self._ask(indices, "env_is_wrapped", gym_compat.is_wrapped, wrapper_class)
 
     def get_images(self) -> list[Any]:
+        """Each env's (height, width, 3) frame."""
         if self.render_mode != "rgb_array":
             warnings.warn(
                 f'Images need render_mode "rgb_array", got {self.render_mode}.', stacklevel=2
@@ -139,4 +151,5 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         return list(self.executor.render())
 
     def close(self) -> None:
+        """As `Executor.close`."""
         self.executor.close()

@@ -33,8 +33,8 @@ class BatchedHalfCheetah(TaskFamily):
     """`n` rows of `HalfCheetahVel` or `HalfCheetahDir`, for `vecexec.Batched`.
 
     `goal` is "velocity" or "direction". A task is a dict with that key. Its other keys scale the
-    row's model, as for `vecexec.tasks.scale_mujoco`. By default it uses every core, or one thread
-    if it runs beside other shards. The solver's warm start begins anew with each step, and
+    row's model, as for `vecexec.tasks.scale_mujoco`. Its `threads` are by default one per core, or
+    one beside other shards. The solver's warm start begins anew with each step, and
     `warm_start=False` disables it.
     """
 
@@ -69,9 +69,11 @@ class BatchedHalfCheetah(TaskFamily):
         self.single_action_space = Box(-1.0, 1.0, (model.nu,), np.float32)
 
     def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
+        """`{"velocity": v}` or `{"direction": d}`, from `rng`."""
         return draw(self.goal, rng)
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        """Give each of `rows` one of `tasks`."""
         models: dict[int, Any] = {}  # rows with one task share a model
         for row, task in zip(rows.tolist(), tasks):
             if not isinstance(task, Mapping):
@@ -86,6 +88,7 @@ class BatchedHalfCheetah(TaskFamily):
             self._task[row] = dict(task)
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Any) -> tuple[Array, Any]:
+        """Start episodes in `rows`, from `seeds`. Return (len(rows), 17) observations and {}."""
         model = self._model
         for row, seed in zip(rows.tolist(), seeds):
             if seed is not None or row not in self._rngs:
@@ -98,6 +101,7 @@ class BatchedHalfCheetah(TaskFamily):
         return self.state[rows, 2:], {"x_position": self.state[rows, 1]}
 
     def step(self, rows: Array, actions: Array) -> tuple[Array, Array, Array, Array, Any]:
+        """Apply `actions`, (len(rows), 6), to `rows`. Return a vector env's five results."""
         size, before = len(rows), self.state.take(rows, 0)
         models = self._models if size == len(self._models) else [self._models[r] for r in rows]
         frames = np.empty((size, _FRAME_SKIP, before.shape[1]))
@@ -126,4 +130,5 @@ class BatchedHalfCheetah(TaskFamily):
         return after[:, 2:], infos["reward_forward"] + infos["reward_ctrl"], never, never, infos
 
     def close(self) -> None:
+        """End its threads."""
         self._rollout.close()

@@ -65,7 +65,7 @@ def _spec(env_id: str) -> registration.EnvSpec:
 
 
 def batched(env_id: str, **kwargs: Any) -> Batched:
-    """The batched twin of a benchmark id or of a registered `Robot`, for use as an `env`.
+    """The batched twin of `env_id`, a benchmark's or a registered `Robot`'s, to use as an `env`.
 
     It gives the same paths as the id. `kwargs` go to the env, but for these two:
 
@@ -96,7 +96,7 @@ def batched(env_id: str, **kwargs: Any) -> Batched:
 
 
 def split(env_id: str) -> tuple[list[Any], list[Any]]:
-    """The fixed `(train_tasks, test_tasks)` of a benchmark id."""
+    """The fixed `(train_tasks, test_tasks)` of the benchmark env `env_id`."""
     spec = _spec(env_id)
     if spec.id not in BENCHMARK:
         raise ValueError(f"env_id must be one of {', '.join(BENCHMARK)}, got {env_id!r}.")

@@ -19,6 +19,7 @@ class TaskFamily:
     _task: Any
 
     def draw_task(self, rng: np.random.Generator) -> Any:
+        """One task, from `rng`."""
         raise NotImplementedError
 
     def sample_tasks(self, n: int, seed: int | np.random.Generator | None = None) -> list[Any]:
@@ -27,6 +28,7 @@ class TaskFamily:
         return [self.draw_task(rng) for _ in range(checks.integer("n", n))]
 
     def get_task(self) -> Any:
+        """The task that the env holds."""
         return copy.deepcopy(self._task)
 
 

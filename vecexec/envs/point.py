@@ -27,6 +27,7 @@ class _Plane(TaskFamily):
         self.single_action_space = Box(-_REACH, _REACH, (2,), np.float64)
 
     def draw_task(self, rng: np.random.Generator) -> Array:
+        """(2,) a goal from `rng`."""
         return rng.uniform(-0.5, 0.5, 2)
 
     def _start(self, rng: np.random.Generator) -> Array:
@@ -47,23 +48,26 @@ class PointNavigation(_Plane, gymnasium.Env[Array, Array]):
         self._position = np.zeros(2)
 
     def set_task(self, task: Any) -> None:
+        """`task` is the goal, (2,)."""
         self._task = vector(task, 2)
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[Array, dict[str, Any]]:
+        """Return the position, (2,), and no infos. `seed` matters only with `start_noise`."""
         super().reset(seed=seed)
         self._position = self._start(self.np_random) if self.start_noise else np.zeros(2)
         return self._position.copy(), {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        """Move by `action`, (2,). Return Gymnasium's five results."""
         self._position += _clipped(action)
         x, y = (self._position - self._task).tolist()
         return self._position.copy(), -math.sqrt(x * x + y * y), False, False, {}
 
 
 class BatchedPointNavigation(_Plane):
-    """`n` rows of `PointNavigation`, for `vecexec.Batched`."""
+    """`n` rows of `PointNavigation(start_noise)`, for `vecexec.Batched`."""
 
     def __init__(self, n: int, start_noise: float = 0.0) -> None:
         super().__init__(start_noise)
@@ -72,9 +76,11 @@ class BatchedPointNavigation(_Plane):
         self._rngs: dict[int, np.random.Generator] = {}
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        """`tasks` are the goals of `rows`, (len(rows), 2)."""
         self._task[rows] = [vector(task, 2) for task in tasks]
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Any) -> tuple[Array, Any]:
+        """Start episodes in `rows`, from `seeds`. Return (len(rows), 2) observations and {}."""
         self._positions[rows] = 0.0
         for row, seed in zip(rows.tolist(), seeds) if self.start_noise else ():
             if seed is not None or row not in self._rngs:
@@ -83,6 +89,7 @@ class BatchedPointNavigation(_Plane):
         return self._positions[rows], {}
 
     def step(self, rows: Array, actions: Array) -> tuple[Array, Array, Array, Array, Any]:
+        """Move `rows` by `actions`, (len(rows), 2). Return a vector env's five results."""
         which = slice(None) if len(rows) == len(self._positions) else rows
         self._positions[which] += _clipped(actions)
         positions = self._positions[which]

@@ -136,13 +136,14 @@ class Robot(Twin, EzPickle):
 
     @classmethod
     def register(cls, env_id: str, max_episode_steps: int | None = 200, **kwargs: Any) -> None:
-        """For `gymnasium.make`, `gymnasium.make_vec` and `vecexec.envs.batched`."""
+        """Make `env_id` stand for `cls(**kwargs)` with that time limit, also for `batched`."""
         catalog.register(env_id, cls, max_episode_steps, kwargs)
 
     # Setting up
 
     @classmethod
     def check_batchable(cls) -> None:
+        """Raise if this MuJoCo is too old for the batched twin."""
         physics.check_batch()
 
     def _load(self, fields: Sequence[str]) -> None:
@@ -165,10 +166,12 @@ class Robot(Twin, EzPickle):
 
     @property
     def data(self) -> Any:
+        """MuJoCo's `MjData` of the single env."""
         self._check_is_single("self.data", "sim")
         return self._single.data
 
     def get_task(self) -> Any:
+        """The task that the single env holds."""
         self._check_is_single("self.get_task()", "task")
         return super().get_task()
 
@@ -280,6 +283,7 @@ class Robot(Twin, EzPickle):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
+        """Return the first observation, (size,), and no infos. `seed` decides the start."""
         gymnasium.Env.reset(self, seed=seed)
         observations = self._start(_FIRST, [self.np_random])
         if options and INIT_STATE in options:
@@ -289,6 +293,7 @@ class Robot(Twin, EzPickle):
         return observations[0], {}
 
     def step(self, action: Any) -> Results:
+        """Apply `action`, (actuators,). Return Gymnasium's five results."""
         actions = np.asarray(action)[None]
         if actions.shape != (1, self.model.nu):
             raise ValueError(f"action must have shape ({self.model.nu},), got {actions.shape[1:]}.")
@@ -313,6 +318,7 @@ class Robot(Twin, EzPickle):
         return observation
 
     def render(self) -> Any:
+        """A frame of (height, width), with 3 channels unless it is of depth."""
         if self.render_mode is None:
             return None
         if self._renderer is None:
@@ -327,6 +333,7 @@ class Robot(Twin, EzPickle):
         return self._renderer.render(self.render_mode)
 
     def close(self) -> None:
+        """Free the renderer."""
         renderer, self._renderer = self._renderer, None
         if renderer is not None:
             renderer.close()

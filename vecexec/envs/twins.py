@@ -84,6 +84,7 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     # Tasks and states
 
     def set_task(self, task: Any) -> None:
+        """Check `task` against the form of `draw_task`'s, and keep a copy."""
         task = copy.deepcopy(task)
         self._set_tasks(np.array([0]), [task])
         self._task = task

@@ -73,15 +73,17 @@ def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any
 
 
 class MetaEvaluator(RunnerSampler):
-    """Measures how well an algorithm adapts to tasks from `sample_tasks(n_test_tasks)`.
+    """Measures how well an algorithm adapts to new tasks.
 
-    `task_names` is a name per task, or `f(task) -> name`. Tasks of one name are reported together.
-    `Sampler`'s keyword arguments apply too. The `protocol` is one of:
-
-    - "batch": explore, adapt once, test.
-    - "sequential": adapt after each exploration episode, to all of them so far, as PEARL does.
-    - "recurrent": one trial of exploration and test episodes, through which the policy keeps its
-      state, as in RL² and VariBAD. Nothing is adapted.
+    Args:
+        sample_tasks: `sample_tasks(n_test_tasks)` gives the tasks of one evaluation.
+        n_exploration_eps, n_test_episodes: for each task.
+        prefix: of the figures' names.
+        task_names: a name per task, or `f(task) -> name`. Tasks of one name are reported together.
+        protocol: "batch" explores, adapts once and tests. "sequential" adapts after each
+            exploration episode, to all of them so far, as PEARL does. "recurrent" runs one trial
+            of exploration and test episodes, through which the policy keeps its state, as in RL².
+        env, max_path_length, settings: as for `Sampler`.
     """
 
     def __init__(

@@ -59,6 +59,7 @@ class _MetaExecutor(face.BaseExecutor):
         self.restarted = np.zeros(self.num_envs, bool)
 
     def reset(self) -> list[Any]:
+        """A list with each env's first observation."""
         nothing = [None] * self.num_envs
         engine, everyone = self._engine, np.arange(self.num_envs)
         with engine.serving():
@@ -66,7 +67,7 @@ class _MetaExecutor(face.BaseExecutor):
             return list(engine.observations.rows(engine.observe(everyone)))
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
-        """Return `(obs, rewards, dones, env_infos)`."""
+        """Take one of `actions` for each env. Return observations, rewards, dones and infos."""
         engine = self._engine
         actions = face.join_actions(engine, actions)
         with engine.serving():
@@ -82,7 +83,13 @@ class _MetaExecutor(face.BaseExecutor):
 
 
 class MetaIterativeEnvExecutor(_MetaExecutor):
-    """ProMP's executor with every env in the calling process."""
+    """ProMP's executor with every env in the calling process.
+
+    Args:
+        meta_batch_size: the number of tasks, each with a block of `envs_per_task` envs.
+        seed: by default it is drawn from `np.random`.
+        env, max_path_length, set_task: as for `Executor`.
+    """
 
     def __init__(
         self,
@@ -100,14 +107,16 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
 
     @property
     def envs(self) -> list[Any]:
+        """The envs themselves."""
         return list(self._engine.local_shard.envs.envs)
 
     @property
     def ts(self) -> Array:
+        """(num_envs,) ProMP's name for `timesteps`."""
         return self.timesteps
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Any number of tasks that divides `num_envs`, each for an equal block of envs."""
+        """Any number of `tasks` that divides `num_envs`, or `meta_batch_size` with a `mask`."""
         tasks = checks.sequence("tasks", tasks)
         if len(tasks) == self.num_tasks or mask is not None:
             return super().set_tasks(tasks, mask)
@@ -121,7 +130,14 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
 
 
 class MetaParallelEnvExecutor(_MetaExecutor):
-    """ProMP's executor over workers. `set_task`, `restarts` and the timeouts are `Executor`'s."""
+    """ProMP's executor over workers.
+
+    Args:
+        meta_batch_size: the number of tasks, each with a block of `envs_per_task` envs.
+        seed: by default it is drawn from `np.random`.
+        env, max_path_length, workers: as for `Executor`.
+        settings: its `set_task`, `restarts` and three timeouts.
+    """
 
     def __init__(
         self,
@@ -139,6 +155,7 @@ class MetaParallelEnvExecutor(_MetaExecutor):
         )
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
+        """Take one of `actions` for each env. Return lists: observations, rewards, dones, infos."""
         observations, rewards, dones, infos = super().step(actions)
         return observations, rewards, dones.tolist(), infos
 
@@ -179,7 +196,15 @@ class _EveryRow:
 
 
 class MetaSampler(BaseSampler):
-    """ProMP's sampler. Keyword arguments go to its executor, `vec_env`."""
+    """ProMP's sampler.
+
+    Args:
+        policy: `policy.get_actions(obs)` gets a list of `meta_batch_size` arrays of
+            (envs_per_task, ...), and returns such a list of actions, and one of lists of infos.
+        rollouts_per_meta_task: the episodes for each task, and the default of `envs_per_task`.
+        parallel: whether `vec_env` is a `MetaParallelEnvExecutor`, or the iterative one.
+        env, max_path_length, settings: for that executor.
+    """
 
     def __init__(
         self,
@@ -222,7 +247,10 @@ class MetaSampler(BaseSampler):
     def obtain_samples(
         self, log: bool = False, log_prefix: str = ""
     ) -> OrderedDict[int, list[dict[str, Any]]]:
-        """Return `rollouts_per_meta_task` paths for each task index."""
+        """Return `rollouts_per_meta_task` paths for each task index, as dicts of (steps, ...).
+
+        With `log`, the times go to the `vecexec` logger, under names that start with `log_prefix`.
+        """
         tasks, width, start = self.meta_batch_size, self.envs_per_task, time.perf_counter()
         policy = _EveryRow(self.policy, tasks, width)
         lanes = [

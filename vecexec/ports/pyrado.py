@@ -42,8 +42,12 @@ def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
 class ParallelRolloutSampler(RunnerSampler):
     """Runs every pair of domain and initial state, repeated until both totals are reached.
 
-    `bernoulli_reset` truncates an episode after each step with that probability. `num_workers`
-    is `Sampler`'s `workers`, and its other keyword arguments and `init_state` apply too.
+    Args:
+        num_workers: `Sampler`'s `workers`.
+        min_rollouts, min_steps: the totals of one call. One of them may be None.
+        show_progress_bar: during each call.
+        bernoulli_reset: the probability that an episode is truncated after a step.
+        env, policy, seed, settings: as for `Sampler`. `init_state=hook` applies initial states.
     """
 
     def __init__(
@@ -88,7 +92,13 @@ class ParallelRolloutSampler(RunnerSampler):
         *,
         params: Any = None,
     ) -> Paths:
-        """A path's `task_ids` and `init_state_ids` index the two lists."""
+        """Return paths whose `init_state_ids` and `task_ids` index the two lists.
+
+        Args:
+            init_states: for the `init_state` hook. None: as `reset` leaves the env.
+            domain_params: tasks. None: the env as it was built.
+            eval, params: handed to the policy as `ctx.eval` and `ctx.params`.
+        """
         plan = Plan(actors=actors((self.policy, params)), eval=eval)
         plan = plan.but(end_probability=self._end_probability)
         plan = plan.with_tasks(domain_params, "domain_params")
@@ -138,7 +148,12 @@ class ParameterSamples:
 class ParameterExplorationSampler(RunnerSampler):
     """Compares parameter vectors on the same domains, initial states and noise.
 
-    The policy sees one vector at a time, as `ctx.params`. `randomizer(rng)` returns a domain.
+    Args:
+        policy: it sees one vector at a time, as `ctx.params`.
+        num_init_states_per_domain, num_domains: each vector runs their product of episodes.
+        num_workers: `Sampler`'s `workers`.
+        randomizer: `randomizer(rng)` returns a domain, which is a task.
+        env, seed, settings: as for `Sampler`. `init_state=hook` applies initial states.
     """
 
     def __init__(
@@ -167,12 +182,18 @@ class ParameterExplorationSampler(RunnerSampler):
 
     @property
     def num_rollouts_per_param(self) -> int:
+        """The episodes that each vector runs."""
         return self.num_init_states_per_domain * self.num_domains
 
     def sample(
         self, param_sets: Sequence[Any] | Array, init_states: Sequence[Any] | None = None
     ) -> ParameterSamples:
-        """`init_states` has `num_init_states_per_domain` entries, used in every domain."""
+        """Return a sequence with each vector's `params`, `rollouts` and `mean_return`.
+
+        Args:
+            param_sets: (vectors, ...)
+            init_states: `num_init_states_per_domain` of them, used in every domain.
+        """
         vectors = checks.sequence("param_sets", param_sets)
         demand = Demand(self.num_init_states_per_domain)
         if init_states is not None:

@@ -1,8 +1,4 @@
-"""Evaluating a policy across domains, named as in Pyrado.
-
-`pool` is any value of `workers`. Keyword arguments are `Sampler`'s, and `init_state` for the hook
-that applies an initial state. The policy sees `ctx.eval` as true.
-"""
+"""Evaluating a policy across domains, named as in Pyrado. It sees `ctx.eval` as true."""
 
 from __future__ import annotations
 
@@ -50,9 +46,14 @@ def eval_domain_params(
     init_state_hook: InitState | None = None,
     **settings: Any,
 ) -> Paths:
-    """One path per domain in `params`, in order, each from `init_state` if it is given.
+    """One path per domain, in order.
 
-    As that name is taken here, the hook is `init_state_hook`.
+    Args:
+        params: the domains, which are tasks.
+        init_state: where every episode starts, if it is given.
+        init_state_hook: `hook(env, state) -> observation`, which applies that.
+        pool: any value of `workers`.
+        env, policy, settings: as for `Sampler`.
     """
     plan = Plan(actors=actors((policy, None))).with_tasks(
         checks.sequence("params", params), "params"
@@ -69,7 +70,12 @@ def eval_domain_params(
 def eval_nominal_domain(
     pool: Workers, env: Any, policy: Policy, init_states: Sequence[Any], **settings: Any
 ) -> Paths:
-    """One path per initial state, in the env as it is built."""
+    """One path for each of `init_states`, in the env as it is built.
+
+    Args:
+        pool: any value of `workers`.
+        env, policy, settings: as for `Sampler`, with `init_state=hook`.
+    """
     states = checks.sequence("init_states", init_states)
     plan = Plan(actors=actors((policy, None)), num_tasks=len(states))
     paths = _run(pool, env, plan, states, settings)
@@ -85,7 +91,12 @@ def eval_randomized_domain(
     init_states: Sequence[Any],
     **settings: Any,
 ) -> Paths:
-    """One path per initial state, each in a domain of its own from `randomizer(rng)`."""
+    """One path for each of `init_states`, in a domain of its own from `randomizer(rng)`.
+
+    Args:
+        pool: any value of `workers`.
+        env, policy, settings: as for `Sampler`, with `init_state=hook`.
+    """
     checks.function("randomizer", randomizer, "randomizer(rng)")
     states = check_states(init_states, settings.get("init_state"))
     domains = draw_domains(randomizer, seeding.root(settings.get("seed")), len(states))
@@ -127,10 +138,16 @@ def eval_domain_params_with_segmentwise_reset(
     use_rec: bool,
     **settings: Any,
 ) -> list[list[Paths]]:
-    """Replay each segment from its first state, for its length, in each of its rollout's domains.
+    """Replay recorded segments in candidate domains. Index the result `[rollout][segment][domain]`.
 
-    With `use_rec` the recorded actions take the policy's place. Without `stop_on_done`, stepping
-    goes on when the env ends the episode. The result is indexed `[rollout][segment][domain]`.
+    Args:
+        segments_real_all: for each rollout, its segments: paths with `states` and `actions`. Each
+            runs from its first state, for its length.
+        domain_params_ml_all: for each rollout, its domains.
+        stop_on_done: if false, stepping goes on when the env ends the episode.
+        use_rec: the recorded actions take the place of `policy`, which may then be None.
+        pool: any value of `workers`.
+        env_sim, settings: as `env` and the rest for `Sampler`, with `init_state=hook`.
     """
     rollouts = checks.sequence("segments_real_all", segments_real_all)
     name = "domain_params_ml_all"

@@ -24,11 +24,20 @@ from vecexec.protocols import GetState, TaskHook
 
 
 class Batcher(BaseSampler):
-    """Runs `policy` in subprocesses, `n_timesteps` at a time, while the caller does other work.
+    """Runs `policy` in subprocesses, a slice at a time, while the caller does other work.
 
     A slice is `Paths` whose `task_ids` are env indices. A path that is neither terminated nor
-    truncated goes on in the next slice, as does the policy's state. With `autoreset`, new episodes
-    follow finished ones. "auto" leaves one core to the caller. Other arguments are `Sampler`'s.
+    truncated goes on in the next slice, as does the policy's state.
+
+    Args:
+        n_timesteps: the steps of each env in a slice.
+        num_envs: a list of factories says it too.
+        workers: as for `Sampler`, but not 0. "auto" leaves one core to the caller.
+        autoreset: whether new episodes follow finished ones.
+        params: `ctx.params`, until `update`.
+        policy_in: only "workers".
+        env, max_path_length, seed, set_task, timeout, restarts, start_timeout, close_timeout,
+        get_state: as for `Sampler`.
     """
 
     def __init__(
@@ -156,7 +165,7 @@ class Batcher(BaseSampler):
             self._due = "get"
 
     def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:
-        """The slice and the number of envs still running, or `(None, None)` if it is not ready."""
+        """The slice and the number of envs still running. If not `blocking`, maybe two `None`."""
         with self._serving():
             self._expect("get")
             self._due = "reset"
