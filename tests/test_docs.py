@@ -27,7 +27,7 @@ def scripts():
                 yield pytest.param(blocks, id=f"{name}: {part.splitlines()[0].strip('# ')}")
 
 
-@pytest.mark.parametrize("blocks", scripts())
+@pytest.mark.parametrize("blocks", list(scripts()))
 def test_code_blocks_run(blocks, tmp_path, monkeypatch):
     code = [code for needs, code in blocks if not needs or is_installed(needs)]
     if not code:
