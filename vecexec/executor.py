@@ -6,10 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
@@ -17,7 +15,7 @@ from vecexec._data.infos import Infos, arrange, build_replaced, build_some
 from vecexec._engine import face
 from vecexec._engine.engine import Resetting
 from vecexec._engine.messages import SAME_STEP, Rule
-from vecexec._engine.spaces import outline
+from vecexec._engine.spaces import batch_each
 from vecexec._engine.step import Step
 from vecexec._workers.pool import Workers
 from vecexec.errors import EnvError, StateError
@@ -114,8 +112,8 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         as_built = self._engine.description.spaces_as_built
         observations, actions = zip(*(changed.get(i) or as_built(i) for i in range(self.num_envs)))
         self.single_observation_space, self.single_action_space = observations[0], actions[0]
-        self.observation_space = _batch_each(observations, as_tuple=bool(changed))
-        self.action_space = _batch_each(actions, as_tuple=bool(changed))
+        self.observation_space = batch_each(observations, as_tuple=bool(changed))
+        self.action_space = batch_each(actions, as_tuple=bool(changed))
 
     @property
     def envs(self) -> tuple[Any, ...]:
@@ -357,15 +355,3 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
 
 def _checked_wait(timeout: float | None) -> float | None:
     return None if timeout is None else checks.number("timeout", timeout)
-
-
-def _batch_each(spaces: Sequence[Any], as_tuple: bool) -> Any:
-    """Spaces of different kinds or dtypes become a `Tuple`, or else all count as the first."""
-    distinct = {id(space): space for space in spaces}.values()
-    first = outline(spaces[0], bounds=True)
-    if all(outline(space, bounds=True) == first for space in distinct):
-        return batch_space(spaces[0], len(spaces))
-    try:
-        return batch_differing_spaces(spaces)
-    except (AssertionError, TypeError, ValueError):
-        return gymnasium.spaces.Tuple(spaces) if as_tuple else batch_space(spaces[0], len(spaces))

@@ -12,7 +12,7 @@ import numpy as np
 
 from vecexec._base import checks, trees
 from vecexec._base.trees import Array
-from vecexec._data import export, figures, minari_export, storage, task_maps
+from vecexec._data import dropping, export, figures, minari_export, storage, task_maps
 from vecexec._data.table import Table
 
 # An attribute that `dataclasses.replace` keeps, but that is not among `dataclasses.fields`.
@@ -358,16 +358,8 @@ class Paths:
             drop: infos to leave out: "key", "env_infos/key/inner", or all of "env_infos".
         """
         fields = self._fields()
-        for name in [drop] if isinstance(drop, str) else drop:
-            infos = {key: fields[key] for key in _INFOS}
-            parts = name.split("/")
-            routes = [parts] if parts[0] in _INFOS else [[key, *parts] for key in _INFOS]
-            found = [route for route in routes if _has(self._fields(), route)]
-            if not found:
-                known = sorted({str(key) for each in infos.values() for key in each})
-                raise ValueError(f"drop must name info keys, which are {known}, got {name!r}.")
-            for field, *route in found:
-                fields[field] = _without(fields[field], route)
+        names = [drop] if isinstance(drop, str) else drop
+        fields |= dropping.without({field: fields[field] for field in _INFOS}, names)
         storage.save(file, fields, self.tasks)
 
     @staticmethod
@@ -385,14 +377,3 @@ class Paths:
 def _check_rows(name: str, rows: int, array: Array) -> None:
     if len(array) != rows:
         raise ValueError(f"{name} has {len(array)} rows instead of {rows}")
-
-
-def _has(tree: Any, route: list[str]) -> bool:
-    entries = tree.items() if isinstance(tree, dict) else ()
-    return not route or any(str(k) == route[0] and _has(v, route[1:]) for k, v in entries)
-
-
-def _without(infos: dict[Any, Any], route: list[str]) -> dict[Any, Any]:
-    if len(route) > 1:
-        return {k: _without(v, route[1:]) if str(k) == route[0] else v for k, v in infos.items()}
-    return {k: v for k, v in infos.items() if route and str(k) not in (route[0], f"_{route[0]}")}

@@ -35,9 +35,14 @@ def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> TaskMap:
     return {task_id: task for task_id, task in tasks.items() if task is not _UNKNOWN} or None
 
 
+def numbered(tasks: Sequence[Any]) -> TaskMap:
+    """Copies, by their indices."""
+    return _each_that_works(trees.snapshot, dict(enumerate(tasks))) or None
+
+
 def relabelled(tasks: TaskMap, labels: Sequence[Any]) -> TaskMap:
-    """`tasks` has the ids 0, 1, 2 and so on."""
-    return tasks and _of_pairs(zip(labels, tasks.values()))
+    """`tasks` are `numbered`."""
+    return tasks and _of_pairs((label, tasks.get(i, _UNKNOWN)) for i, label in enumerate(labels))
 
 
 def narrowed(tasks: TaskMap, task_ids: Array) -> TaskMap:
@@ -69,6 +74,8 @@ def thaw(pickles: dict[Any, bytes] | None) -> TaskMap:
 def _each_that_works(function: Any, values: TaskMap) -> dict[Any, Any]:
     results = {}
     for task_id, value in (values or {}).items():
-        with contextlib.suppress(Exception):
+        try:
             results[task_id] = function(value)
+        except Exception:
+            continue
     return results

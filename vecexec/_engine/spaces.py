@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecexec._data.layout import Layout
 from vecexec._engine import gym_compat
@@ -33,6 +35,18 @@ def outline(space: Any, bounds: bool = False) -> Any:
     if isinstance(space, spaces.MultiBinary | spaces.Text):
         return repr(space)
     return None if space is None else type(space).__name__
+
+
+def batch_each(each: Sequence[Any], as_tuple: bool) -> Any:
+    """Spaces of different kinds or dtypes become a `Tuple`, or else all count as the first."""
+    distinct = {id(space): space for space in each}.values()
+    first = outline(each[0], bounds=True)
+    if all(outline(space, bounds=True) == first for space in distinct):
+        return batch_space(each[0], len(each))
+    try:
+        return batch_differing_spaces(each)
+    except (AssertionError, TypeError, ValueError):
+        return spaces.Tuple(each) if as_tuple else batch_space(each[0], len(each))
 
 
 class Spaces(NamedTuple):

@@ -41,11 +41,6 @@ class Tasks:
     def __getstate__(self) -> dict[str, Any]:
         return {"pickles": self.pickles, "seeds": self.seeds}
 
-    def copies(self) -> dict[int, Any]:
-        """By index, as they were when they were given. Equal ones are one object."""
-        unique = {data: pickling.loads(data) for data in set(self.pickles)}
-        return {index: unique[data] for index, data in enumerate(self.pickles)}
-
     @functools.cached_property
     def objects(self) -> Sequence[Any]:
         return [residence.load(data) for data in self.pickles]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from vecexec._base import checks, pickling
+from vecexec._data import task_maps
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
@@ -205,7 +206,7 @@ class Runner:
             self._owner.upkeep.overlook()
         index = demand.select(plan, recording.index())
         paths = recording.paths(index, plan.trial_length)
-        paths.tasks = None if plan.tasks is None else plan.tasks.copies()
+        paths.tasks = None if plan.tasks is None else task_maps.numbered(plan.tasks.objects)
         return paths
 
 

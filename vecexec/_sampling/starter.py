@@ -16,10 +16,12 @@ from vecexec._sampling.plan import Lane
 
 
 class Starter:
-    """Attributes:
-    queue: the lanes that wait for a slot.
-    free: the slots without a lane, in the order in which they are given away.
-    due: the slots whose env must be reset for their lane's current episode.
+    """For one call's `episodes`.
+
+    Attributes:
+        queue: the lanes that wait for a slot.
+        free: the slots without a lane, in the order in which they are given away.
+        due: the slots whose env must be reset for their lane's current episode.
     """
 
     def __init__(self, episodes: Episodes, lanes: Iterable[Lane]) -> None:

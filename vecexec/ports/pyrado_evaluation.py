@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import checks, seeding, trees
+from vecexec._data import task_maps
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._sampling.context import Context, Policy
 from vecexec._sampling.demand import Demand
@@ -179,7 +180,6 @@ def eval_domain_params_with_segmentwise_reset(
     ends = itertools.pairwise([0, *itertools.accumulate(widths)])
     results = [[paths[slice(*next(ends))] for _ in each] for each in segments]
     for domains, parts in zip(candidates, results):
-        copies = trees.snapshot(domains)
         for part in parts:
-            part.tasks = dict(enumerate(copies))
+            part.tasks = task_maps.numbered(domains)
     return results

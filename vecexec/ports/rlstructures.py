@@ -175,7 +175,8 @@ class Batcher(BaseSampler):
             recording = self._loops.collect()
             paths = recording.paths(recording.index(), 1)
             self._loops.delivered(paths)
-            if self._tasks is not None:
-                paths.tasks = task_maps.narrowed(self._tasks.copies(), paths.task_ids)
+            if self._tasks is not None:  # whose objects the user may have changed since `reset`
+                tasks = task_maps.thaw(dict(enumerate(self._tasks.pickles)))
+                paths.tasks = task_maps.narrowed(tasks, paths.task_ids)
             self._due = "execute"
             return paths, self._loops.running
