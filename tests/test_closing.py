@@ -55,6 +55,7 @@ def user(name, env, steps=5, **settings):
     return it, work
 
 
+@pytest.mark.slow
 def test_close_waits_for_as_long_as_envs_keep_finishing(workers, tmp_path, caplog):
     with Executor(lambda: Closer(tmp_path), 9, workers=workers, close_timeout=0.7) as envs:
         envs.set_attr("mood", {"closing": 0.25})
@@ -144,6 +145,7 @@ def test_closing_a_pool_under_a_call_makes_that_raise(name, tmp_path):
     assert closings(tmp_path) == ["begun closed"] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USERS)
 def test_a_closed_object_holds_no_descriptor_or_memory(name, pool):
     def make():

@@ -259,6 +259,7 @@ def test_advantages_run_across_a_trials_episodes():
         rollout.advantages(values.T, next_values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "hang"])
 @pytest.mark.parametrize("tasks", TASKS)
 def test_a_lost_worker_changes_nothing_although_the_weights_change(

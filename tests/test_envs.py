@@ -19,6 +19,7 @@ from vecexec.testing import check_env
 IDS = [name for name in gym.registry if name.startswith("vecexec/")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", IDS)
 @pytest.mark.filterwarnings("ignore:.*Box")
 def test_our_envs_pass_both_checkers(env_id):

@@ -55,6 +55,7 @@ def face(name, env, **settings):
 FACES = ["Executor", "caller", "workers", "MetaParallelEnvExecutor", "MetaSampler"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACES)
 @pytest.mark.parametrize(
     ("how", "error"), [("raise", EnvError), ("kill", WorkerDied), ("hang", WorkerTimeout)]
@@ -277,6 +278,7 @@ def test_workers_outlive_the_thread_that_started_them(keep):
     assert keep(made[0]).reset()[0].shape == (4, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACES)
 @pytest.mark.parametrize("workers", ["auto", 2])
 def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, workers):
@@ -306,6 +308,7 @@ def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, w
     assert (out, err) == ("done\n", "")
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_start_up_and_large_messages():
     out, err = run(
         """
@@ -409,6 +412,7 @@ def test_few_descriptors_high_descriptors_and_no_memfd():
     assert out.split() == ["300.0"] * 3
 
 
+@pytest.mark.slow
 def test_cycles_of_create_and_close_leak_nothing(pool):
     def cycles(shared, own):
         for workers in [pool] * shared + [1] * own:
@@ -489,6 +493,7 @@ def test_threads_never_mix_replies(pool, keep):
         assert sorted(seen[k]) == [[t, 500 + k] for t in range(1, 201)]
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_short_soak_finds_nothing():
     script = [sys.executable, ROOT / "benchmarks" / "soak.py", "--seconds=20", "--seed=0"]

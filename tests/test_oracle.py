@@ -25,6 +25,7 @@ def oracle(factory, size, limit, mode):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_random_calls_give_what_gymnasium_gives(workers, mode, keep):
     ours = keep(vecexec.Executor(make, TASKS, WIDTH, LIMIT, workers=workers, autoreset_mode=mode))

@@ -379,6 +379,7 @@ def test_samplers_share_a_pool(pool, policy_in):
         assert first.sample(min_steps=7, params=np.zeros(50 * 2**17)).lengths.tolist() == [3] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"workers": 2, "policy_in": "workers"}])
 @pytest.mark.parametrize(
     ("env", "episodes"),

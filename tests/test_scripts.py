@@ -147,6 +147,8 @@ def check(folder, seed):
     assert found == dict.fromkeys(LAYOUTS, expected)
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))]
+)
 def test_a_script_gives_the_same_paths_everywhere(seed, tmp_path):
     check(tmp_path, seed)

@@ -81,6 +81,7 @@ def test_a_trainer_that_traps_nothing_takes_its_workers_and_their_children_along
     trainer.communicate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "'auto'", "pool"])
 def test_close_works_from_a_handler_at_any_moment(workers, tmp_path):
     code = f"""{PRELUDE}
@@ -154,6 +155,7 @@ def test_an_envs_own_alarm_is_its_error():
     assert run(code)[0].split() == ["ZeroDivisionError"] * 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_launch_leaks_nothing():
     code = f"""{PRELUDE}
         signal.signal(signal.SIGINT, signal.default_int_handler)
