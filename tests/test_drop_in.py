@@ -186,3 +186,47 @@ def test_the_check_names_a_reset_that_replaces_the_task(has_getter):
     sign = "get_task()" if has_getter else "Fickle.goal"
     assert finding.kind == "task" and "reset replaces the task" in finding.problem
     assert sign in finding.problem
+
+
+class Listed(Pearl):
+    """As PEARL's envs are: the constructor draws the goals, which `sample_tasks` gives."""
+
+    def __init__(self):
+        self.goals = self.sample_tasks(3)
+
+    def sample_tasks(self, n):
+        return np.random.random(n)
+
+    def get_all_task_idx(self):
+        return range(3)
+
+    def reset_task(self, index):
+        self.goal = self.goals[index]
+
+
+def test_the_check_takes_pearls_indices_and_advises_an_instance():
+    (finding,) = check_env(Listed, steps=2)
+    assert "constructor draws" in finding.problem and "one instance" in finding.fix
+    assert check_env(Listed(), steps=2) == []
+
+
+def test_the_check_sees_an_index_go_to_the_wrong_one_of_two_setters():
+    class Both(Pearl):
+        def set_task(self, goal):
+            self.goal = goal
+
+    def hook(env, index):
+        env.reset_task(index)
+
+    (finding,) = check_env(Both, tasks=[0, 1], steps=2)
+    assert "differs from reset_task(0)" in finding.problem
+    assert check_env(Both, tasks=[0, 1], set_task=hook, steps=2) == []
+
+
+def test_a_sample_tasks_that_takes_no_seed_is_told_so(workers, keep):
+    sampler = keep(Sampler(Listed, zeros, max_path_length=1, workers=workers))
+    with pytest.raises(
+        EnvError, match=r"sample_tasks\(n, seed\), as a seed was given, but is \(n\)"
+    ):
+        sampler.sample_tasks(2, seed=0)
+    assert len(sampler.sample_tasks(2)) == 2

@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_same, posix_only
 from zoo import Count, Script, Walk, noisy, zeros
 
-from vecexec import Paths, Sampler
+from vecexec import Collector, Paths, Sampler
 
 
 @pytest.fixture
@@ -186,6 +186,18 @@ def test_a_path_is_a_success_if_any_step_was(paths):
     assert some.successes().tolist() == [True, False, False, True]
     assert some.summary()["success_rate"] == 0.5
     assert paths.successes().tolist() == [False, False] and not len(some[:0].successes())
+
+
+@pytest.mark.parametrize("unknown", [[np.nan], [np.nan, None]])
+def test_nan_is_no_success(unknown):
+    def script(t, task):
+        return {"info": {"success": 1.0 if t == task else unknown[t % len(unknown)]}}
+
+    settings = {"max_path_length": 3, "num_envs": 1}
+    sampler = Sampler(lambda: Script(script), zeros, **settings)
+    assert sampler.sample(1, tasks=[2, 9]).successes().tolist() == [True, False]
+    collector = Collector(lambda: Script(script), zeros, tasks=[9], **settings)
+    assert collector.collect(6).summary()["success_rate"] == 0
 
 
 def test_the_summary_is_flat_floats(paths):

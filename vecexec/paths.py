@@ -36,6 +36,7 @@ class Paths:
     Attributes:
         observations, actions: (steps, ...)
         rewards: (steps,)
+        next_observations, terminals: (steps, ...) and (steps,), which follow from the others.
         env_infos, agent_infos: dicts of (steps, ...). A key that some steps lack has a `_key` mask.
         states: (steps, ...) before each step, with `get_state`.
         episode_ends: (steps,) after `join_trials`, true on each episode's last step.
@@ -203,7 +204,7 @@ class Paths:
         flags = self.env_infos["success"]
         if not isinstance(flags, np.ndarray):
             raise TypeError(f"info['success'] must be a flag, got a dict of {list(flags)}.")
-        by_step = flags.astype(bool).reshape(len(flags), -1).any(1)
+        by_step = figures.is_success(flags).reshape(len(flags), -1).any(1)
         found: Array = np.logical_or.reduceat(by_step, self._starts)
         return found
 
@@ -318,7 +319,8 @@ class Paths:
 
         Args:
             dataset_id: such as "cartpole/random-v0".
-            env: what has the spaces: an id, an env, an executor or a sampler.
+            env: what has the spaces: an id, an env, an executor or a sampler. Only an id or an env
+                lets Minari recover the env later.
             append: add to the dataset if it exists. Only these paths are then held in memory.
             metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
         """

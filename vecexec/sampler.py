@@ -20,8 +20,16 @@ from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
 
 
+def _label(given: Any) -> Any:
+    """An entry of a tensor becomes its number. As a key, it would differ from every other."""
+    if type(given) is tuple:
+        return tuple(map(_label, given))
+    is_entry = getattr(given, "ndim", None) == 0 and not isinstance(given, np.generic)
+    return trees.to_numpy(given)[()] if is_entry else given
+
+
 def _labels(task_ids: Any, count: int) -> Array:
-    labels = checks.sequence("task_ids", task_ids, count, "task")
+    labels = list(map(_label, checks.sequence("task_ids", task_ids, count, "task")))
     alike = len(set(map(type, labels))) == 1 and np.isscalar(labels[0])
     if not alike:
         return trees.objects(labels)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,10 @@ _FIXES = {
 _PROCESS = (
     "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
     "a setting that the script has made in an installed package."
+)
+_CONSTRUCTOR_FIX = (
+    "Pass one instance, which is cloned, and not a factory. Or have the constructor draw from a "
+    "generator with a fixed seed."
 )
 _SEEDS = (11, 12, 13)
 
@@ -73,6 +77,9 @@ class _Probe:
     @property
     def env(self) -> Any:
         return self.engine.local_shard.envs.envs[0]
+
+    def has(self, name: str) -> bool:
+        return gym_compat.has_attribute(self.env, name)
 
     def episode(self, seed: int, meanwhile: Callable[[], Any] = int) -> list[Any]:
         """Each observation, with the reward that came with it. `meanwhile` follows the reset."""
@@ -126,6 +133,7 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
             problem += f" set_task draws from {names[0]}, which no task seeds. Use np.random there."
         elif trees.equal(reference, new().set_task(task).episodes()):
             problem += " Its constructor draws something that episodes depend on."
+            return Finding("seed", problem, _CONSTRUCTOR_FIX)
         else:
             problem += " It uses a generator without a seed, the clock, or the like."
         return _finding("seed", problem)
@@ -153,13 +161,27 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
 
 def _own_tasks(probe: _Probe) -> list[Any]:
     """Some from the env's `sample_tasks(n)`. Meta-World's has no `n`, and returns nothing."""
-    if not gym_compat.has_attribute(probe.env, "sample_tasks"):
+    if probe.has("get_all_task_idx") and not probe.has("set_task"):  # PEARL's take indices
+        return list(probe.engine.call([0], "get_all_task_idx")[0])[:4]
+    if not probe.has("sample_tasks"):
         return []
+    takes_count = gym_compat.accepts(gym_compat.attribute(probe.env, "sample_tasks"), 4)
+    return list(probe.engine.sample_tasks(4)) if takes_count else []
+
+
+def _two_setters(probe: _Probe, task: Any, reference: list[Any]) -> Finding | None:
+    """Whether an index went to `set_task`, and gave that `reference`, but is for `reset_task`."""
+    if not (probe.has("set_task") and probe.has("reset_task") and isinstance(task, Integral)):
+        return None
     try:
-        inspect.signature(gym_compat.attribute(probe.env, "sample_tasks")).bind(4)
-    except TypeError:
-        return []
-    return list(probe.engine.sample_tasks(4))
+        probe.engine.call([0], "reset_task", task)
+        if trees.equal(reference, probe.episodes()):
+            return None
+    except EnvError:
+        return None
+    problem = f"set_task({task}), which is what gets called, differs from reset_task({task})."
+    fix = "If tasks are meant for reset_task, pass a hook that calls it: set_task=hook."
+    return Finding("task", problem, fix)
 
 
 def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
@@ -172,7 +194,7 @@ def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
         return probe.engine.call([0], "get_task")[0]
 
     probe.set_task(other)
-    if gym_compat.has_attribute(probe.env, "get_task"):
+    if probe.has("get_task"):
         probe.set_task(task)
         was_held = trees.equal(held(), task)
         reset()
@@ -183,7 +205,7 @@ def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
     return _finding("task", f"reset replaces the task: {sign}.") if sign else None
 
 
-def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
+def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator[Finding]:
     first = new()
     description = first.engine.description
     yield from (_finding("rebuild", n) for n in description.warnings)
@@ -218,6 +240,9 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
                 "rebuild", f"In a worker the env gives other episodes than here. {cause}"
             )
 
+    if repeatable and not has_hook and (doubt := _two_setters(new(), task, reference)):
+        yield doubt
+
     others = [other for other in tasks or () if not trees.equal(other, task)]
     if others and (replaced := _replaced_task(new(), task, others[0])):
         yield replaced
@@ -235,10 +260,9 @@ def _findings(new: Any, tasks: Sequence[Any] | None) -> Iterator[Finding]:
 def _may_be_sparse(probe: _Probe, episodes: list[Any], task: Any) -> bool:
     """Whether the env holds its `task`, and random actions have just not found any reward."""
     rewards = {reward for episode in episodes for _, reward in episode[1:]}
-    has_getter = gym_compat.has_attribute(probe.env, "get_task")
     return (
         len(rewards) == 1
-        and has_getter
+        and probe.has("get_task")
         and trees.equal(probe.engine.call([0], "get_task")[0], task)
     )
 
@@ -258,7 +282,7 @@ def check_env(
 
     Args:
         env, set_task: as for `Executor`.
-        tasks: by default, some from the env's `sample_tasks(n)`.
+        tasks: by default, some from the env's `sample_tasks(n)`, or PEARL's indices.
         steps: the most that an episode takes.
     """
     steps = checks.integer("steps", steps)
@@ -277,7 +301,7 @@ def check_env(
             raise
         return [_finding("rebuild", str(error))]
     try:
-        found.extend(_findings(new, tasks))
+        found.extend(_findings(new, tasks, set_task is not None))
     except EnvError as error:
         unusable = not error.original_type and "observation" in str(error)
         found.append(_finding("spaces" if unusable else "error", _headline(error)))

@@ -134,3 +134,14 @@ def test_a_dataset_survives_an_export_that_is_killed(walker, moment):
     assert len(list(minari.load_dataset("walk-v0"))) == 3
     dataset = good.to_minari("walk-v0", walker, append=True)
     assert [each.rewards.tolist() for each in dataset] == [p["rewards"].tolist() for p in good] * 2
+
+
+def test_what_does_not_fit_is_refused_before_there_is_a_dataset(walker, root):
+    paths = walker.sample(1)
+    with pytest.raises(ValueError, match=r"observations must have the dataset's shapes \(6,\)"):
+        paths.to_minari("walk-v0", "Acrobot-v1")
+    with pytest.raises(ValueError, match="dataset_id must be a name and a version"):
+        paths.to_minari("walk", walker)
+    with pytest.raises(TypeError, match="env must be an id"):
+        paths.to_minari("walk-v0", lambda: Walk())
+    assert not contents(root)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import assert_same, assert_same_under
-from zoo import Echo, Script, Walk
+from zoo import Count, Echo, Script, Walk, zeros
 
 from vecexec import (
     Act,
@@ -164,3 +164,24 @@ def test_bfloat16_actions_and_tensors_in_infos_become_arrays(library, tmp_path, 
     Sampler(make, random_policy, max_path_length=2).sample(1).save(tmp_path / "paths.npz")
     found = Paths.load(tmp_path / "paths.npz").env_infos["at"]
     assert_same(found, np.array([[1, 0.5], [2, 0.5]], np.float32))
+
+
+@pytest.mark.parametrize("package", ["torch", "jax.numpy"])
+def test_tensors_serve_as_tasks_and_as_their_ids(package, tmp_path):
+    xp = pytest.importorskip(package)
+    sampler = Sampler(Count, zeros, max_path_length=2, set_task=lambda env, task: None)
+    calls = [
+        sampler.sample(1, tasks=[{"goal": xp.ones(2) * k} for k in (3, 1)], task_ids=ids)
+        for ids in (xp.asarray([3, 1]), list(xp.asarray([3, 1])))
+    ]
+    both = Paths.concatenate(calls)
+    assert {k: len(some) for k, some in both.by_task().items()} == {3: 2, 1: 2}
+    both.save(tmp_path / "paths.npz")
+    assert Paths.load(tmp_path / "paths.npz").tasks[3]["goal"].tolist() == [3, 3]
+
+
+def test_a_task_with_a_torch_tensor_as_a_key_is_left_out_of_a_file(tmp_path):
+    torch = pytest.importorskip("torch")
+    sampler = Sampler(Count, zeros, max_path_length=2, set_task=lambda env, task: None)
+    sampler.sample(1, tasks=[{(torch.ones(2), 0): 1}, "plain"]).save(tmp_path / "paths.npz")
+    assert Paths.load(tmp_path / "paths.npz").tasks == {1: "plain"}

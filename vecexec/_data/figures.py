@@ -7,6 +7,13 @@ import numpy as np
 from vecexec._base.trees import Array
 
 
+def is_success(flags: Array) -> Array:
+    """Where an env's `info["success"]` is true. NaN stands for "not known", as None does."""
+    if flags.dtype.kind in "fO":
+        flags = np.where(flags == flags, flags, 0)
+    return flags.astype(bool)
+
+
 def of_episodes(
     returns: Array, lengths: Array, terminated: Array, successes: Array
 ) -> dict[str, float]:

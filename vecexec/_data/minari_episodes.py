@@ -76,7 +76,8 @@ def _infos(of_steps: dict[Any, Any], of_reset: Any, steps: int, name: str) -> di
             rest = np.zeros((steps, *np.shape(first)), np.result_type(first))
         if not _is_numeric(rest):
             raise TypeError(
-                f"Minari takes only numeric infos, but {name}/{key} holds objects. Delete it first."
+                f"Minari takes only numeric infos, but {name}/{key} holds objects. "
+                f"Delete that key from paths.{name.split('/')[0]} first."
             )
         if not _is_numeric(first) or np.shape(first) != rest.shape[1:]:
             is_mask = str(key).startswith("_") and str(key)[1:] in of_reset

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from vecexec import _os
-from vecexec._base import trees
+from vecexec._base import checks, trees
 from vecexec._data import minari_episodes
 from vecexec._data.layout import Layout
 
@@ -26,6 +28,11 @@ def export(paths: Paths, dataset_id: str, env: Any, append: bool, metadata: dict
     import minari
     from minari.storage import get_dataset_path
 
+    if not isinstance(dataset_id, str) or not re.fullmatch(r"[-\w/]+-v\d+", dataset_id):
+        raise ValueError(
+            'dataset_id must be a name and a version, such as "cartpole/random-v0", '
+            f"got {checks.shown(dataset_id)}."
+        )
     folder = get_dataset_path(dataset_id)
     with filelock.FileLock(get_dataset_path() / f".{dataset_id.replace('/', '.')}.lock"):
         is_new = not folder.exists()
@@ -38,8 +45,11 @@ def export(paths: Paths, dataset_id: str, env: Any, append: bool, metadata: dict
             if is_new:  # JPEG, its default, would change image observations
                 settings = {"jpeg_encoding": False, **_source_of_spaces(env), **metadata}
                 minari.create_dataset_from_buffers(dataset_id, [], **settings)
+            storage = minari.load_dataset(dataset_id).storage
+            _check_fit("observations", paths.observations, storage.observation_space)
+            _check_fit("actions", paths.actions, storage.action_space)
             write = _append if append else _fill
-            write(minari.load_dataset(dataset_id).storage, paths)
+            write(storage, paths)
         except BaseException:
             if is_new:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -52,8 +62,12 @@ def _source_of_spaces(env: Any) -> dict[str, Any]:
         spaces = env.single_observation_space, env.single_action_space
     elif hasattr(env, "observation_space") and not isinstance(env, gymnasium.Env):
         spaces = env.observation_space, env.action_space
-    else:
+    elif env is None or isinstance(env, str | gymnasium.Env | EnvSpec):
         return {"env": env}
+    else:
+        raise TypeError(
+            f"env must be an id, an env, an executor or a sampler, got {checks.shown(env)}."
+        )
     return dict(zip(("observation_space", "action_space"), spaces))
 
 
@@ -69,8 +83,6 @@ def _append(storage: Any, paths: Paths) -> None:
     totals = storage.read_raw_metadata(storage.data_path)
     if totals["data_format"] != "hdf5":
         raise ValueError(f"append needs a dataset in hdf5, got one in {totals['data_format']}.")
-    _check_fit("observations", paths.observations, storage.observation_space)
-    _check_fit("actions", paths.actions, storage.action_space)
     first_id = totals["total_episodes"]
     with (
         tempfile.TemporaryDirectory() as scratch,

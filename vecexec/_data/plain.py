@@ -10,12 +10,15 @@ import numpy as np
 from vecexec._base import trees
 
 
+def is_tensor(given: Any) -> bool:
+    return hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | type)
+
+
 def value(given: Any) -> Any:
     """Anything else comes back as it is."""
     if isinstance(given, enum.Enum):
         return value(given.value)
-    is_tensor = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | type)
-    return trees.to_numpy(given) if is_tensor else given
+    return trees.to_numpy(given) if is_tensor(given) else given
 
 
 def column(given: Any) -> Any:

@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,7 +38,7 @@ class _Encoder:
         if isinstance(value, dict):
             return {
                 "dict": [
-                    [self.item(k, name), self.field(v, f"{name}/{k}")] for k, v in value.items()
+                    [self.key(k, name), self.field(v, f"{name}/{k}")] for k, v in value.items()
                 ]
             }
         if type(value) is tuple:
@@ -50,12 +50,20 @@ class _Encoder:
             return {"entry": entry}
         return self.item(value, name)
 
+    def key(self, value: Any, name: str) -> Any:
+        """A tensor can be a key, and so can any enum member, but not every value of theirs."""
+        for part in value if type(value) is tuple else ():
+            self.key(part, name)
+        if not isinstance(plain.value(value), Hashable):
+            raise TypeError(f"{name} has the key {checks.shown(value)}, which a file cannot hold.")
+        return self.item(value, name)
+
     def item(self, value: Any, name: str) -> Any:
         value = plain.value(value)
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, dict):
-            return {"dict": [[self.item(k, name), self.item(v, name)] for k, v in value.items()]}
+            return {"dict": [[self.key(k, name), self.item(v, name)] for k, v in value.items()]}
         for tag, kind in _SEQUENCES.items():
             if type(value) is kind:
                 return {tag: [self.item(each, name) for each in value]}
@@ -74,12 +82,12 @@ class _Encoder:
         raise TypeError(f"{name} holds {checks.shown(value)}, which needs pickle to save.{advice}")
 
     def tasks(self, tasks: dict[Any, Any]) -> list[Any]:
-        """Pairs of id and task, without those that would need pickle."""
+        """Pairs of id and task, without those that would need pickle, or whose id is no key."""
         pairs = []
         for task_id, task in tasks.items():
             size = len(self.heap)
             try:
-                pairs.append([self.item(task_id, "tasks"), self.item(task, "tasks")])
+                pairs.append([self.key(task_id, "tasks"), self.item(task, "tasks")])
             except (TypeError, RecursionError):
                 del self.heap[size:]
         return pairs

@@ -8,6 +8,7 @@ from typing import Any
 
 from vecexec._base import pickling, trees
 from vecexec._base.trees import Array
+from vecexec._data import plain
 
 TaskMap = dict[Any, Any] | None
 
@@ -21,7 +22,11 @@ def _alike(first: Any, second: Any) -> bool:
         if pickling.dumps(first) == pickling.dumps(second):
             return True
     shapes_agree = getattr(first, "shape", ()) == getattr(second, "shape", ())
-    return shapes_agree and trees.equal(first, second)
+    return shapes_agree and trees.equal(_without_tensors(first), _without_tensors(second))
+
+
+def _without_tensors(task: Any) -> Any:
+    return trees.apply(lambda leaf: trees.to_numpy(leaf) if plain.is_tensor(leaf) else leaf, task)
 
 
 def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> TaskMap:

@@ -14,7 +14,7 @@ from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._data.records import Records
-from vecexec._engine import global_rng, gym_compat
+from vecexec._engine import global_rng, gym_compat, hooks
 from vecexec._engine.advice import TIMED_STEPS, Stopwatch
 from vecexec._engine.envs import agree
 from vecexec._engine.flight import Flight, Kind, land_some
@@ -330,7 +330,7 @@ class Engine:
         return self.apply(rows, name, gym_compat.call, name, args, kwargs)
 
     def sample_tasks(self, *args: Any) -> Any:
-        return self.call([0], "sample_tasks", *args)[0]
+        return self.apply([0], "sample_tasks", hooks.sample_tasks, *args)[0]
 
     def _note_spaces(self, member: Member, spaces: dict[int, Spaces]) -> None:
         if spaces:

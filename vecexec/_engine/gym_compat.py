@@ -53,6 +53,19 @@ def call(env: Any, name: str, args: Any, kwargs: Any) -> Any:
     return found(*args, **kwargs) if callable(found) else found
 
 
+def accepts(method: Any, *args: Any) -> bool:
+    """False if the signature of `method` rules out a call with `args`."""
+    try:
+        signature = inspect.signature(method)
+    except (TypeError, ValueError):  # it has none
+        return True
+    try:
+        signature.bind(*args)
+    except TypeError:
+        return False
+    return True
+
+
 def is_wrapped(env: Any, kind: type) -> bool:
     return any(isinstance(layer, kind) for layer in layers(env))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,6 +73,15 @@ def _task_setter(env: Any) -> Any:
         f"{env} has no set_task or reset_task, nor has any env under it. Pass set_task=hook, where "
         "hook(env, task) applies a task: vecexec.tasks.set_attributes, for example."
     )
+
+
+def sample_tasks(env: Any, *args: Any) -> Any:
+    """`args` are the number of tasks, and a seed if the user gave one."""
+    method = gym_compat.attribute(env, "sample_tasks")
+    if not gym_compat.accepts(method, *args):
+        form = "sample_tasks(n)" if len(args) == 1 else "sample_tasks(n, seed), as a seed was given"
+        raise TypeError(f"it must be callable as {form}, but is {inspect.signature(method)}")
+    return method(*args)
 
 
 class _WithStates:

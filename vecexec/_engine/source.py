@@ -61,8 +61,9 @@ def _factory(env: Any, name: str, specs: list[EnvSpec]) -> Callable[[], Any]:
     if not isinstance(env, type) and gym_compat.is_env(env):
         return Cloner(env)
     if not callable(env):
+        lists = ", or a list of those" if name == "env" else ""
         raise TypeError(
-            f"{name} must be a Gymnasium id, a factory or an env, got {checks.shown(env)}."
+            f"{name} must be a Gymnasium id, a factory or an env{lists}, got {checks.shown(env)}."
         )
     factory: Callable[[], Any] = env
     return factory

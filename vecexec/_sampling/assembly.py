@@ -154,7 +154,7 @@ def summarize(fields: dict[str, Any], tally: Tally) -> tuple[dict[str, float], T
     trials, trial_left = _totals(rewards, fields["trial_ends"], tally.trial_returns)
     hits, hits_left = np.empty(0), np.zeros(done.shape[1])
     if has_success:
-        hits, hits_left = _totals(success.astype(bool), done, tally.successes)
+        hits, hits_left = _totals(figures.is_success(success), done, tally.successes)
     counts = {"steps": rewards.size, "episodes": len(returns), "trials": len(trials)}
     summary = {name: float(count) for name, count in counts.items()}
     summary |= figures.of_episodes(returns, lengths, fields["terminated"], hits > 0)
