@@ -62,6 +62,14 @@ def test_close_waits_for_as_long_as_envs_keep_finishing(workers, tmp_path, caplo
     assert closings(tmp_path) == ["begun closed"] * 9 and not caplog.records
 
 
+def test_limits_may_be_infinite(remote, tmp_path):
+    limits = dict.fromkeys(["timeout", "start_timeout", "close_timeout"], float("inf"))
+    with Executor(lambda: Closer(tmp_path), 2, workers=remote, **limits) as envs:
+        envs.reset_async()
+        envs.reset_wait(float("inf"))
+    assert closings(tmp_path) == ["begun closed"] * 2
+
+
 def test_an_env_that_hangs_in_close_is_named_and_the_others_are_closed(remote, tmp_path, caplog):
     with Executor(lambda: Closer(tmp_path), 4, workers=remote, close_timeout=0.5) as envs:
         envs.set_attr("mood", [{}, {}, {"close": "hang"}, {}])

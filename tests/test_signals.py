@@ -10,7 +10,7 @@ from zoo import closings
 import vecexec
 
 PRELUDE = """
-        import gc, logging, os, random, signal, subprocess, sys, threading, time
+        import gc, logging, os, pathlib, random, signal, subprocess, sys, threading, time
         import psutil, vecexec, zoo
         from helpers import assert_same, children, descriptors
         from test_closing import user
@@ -136,6 +136,35 @@ def test_an_exit_from_a_handler_is_an_exit_and_closes_the_envs(workers, handler,
     )
     assert trainer.communicate(timeout=100) == ("", "") and trainer.returncode == 42
     assert closings(tmp_path) == ["begun closed"] * 2
+
+
+@pytest.mark.parametrize("ending", ["first.close()", "pass"])
+@pytest.mark.parametrize("workers", ["0", "2", "vecexec.ProcessPool(1)"])
+def test_an_exit_from_a_handler_waits_for_a_close_that_is_under_way(workers, ending, tmp_path):
+    trainer = start(
+        f"""{PRELUDE}
+        class Env(zoo.Closer):
+            mood = {{"closing": 0.3}}
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+        def scheduler():
+            while not any(zoo.closings(folder)):
+                time.sleep(0.005)
+            signal.raise_signal(signal.SIGTERM)
+        folder = pathlib.Path(sys.argv[1])
+        second = vecexec.Executor(lambda: zoo.Closer(folder))
+        first = vecexec.Executor(lambda: Env(folder), 3, workers={workers})
+        threading.Thread(target=scheduler, daemon=True).start()
+        {ending}
+        """,
+        tmp_path,
+    )
+    _, err = trainer.communicate(timeout=100)
+    assert trainer.returncode == (0 if ending == "pass" else 42)
+    if workers == "0":  # the handler runs inside that env's `close`
+        assert err == "The close() of env 0 was cut short.\n"
+        assert closings(tmp_path) == ["begun", *["begun closed"] * 3]
+    else:
+        assert (err, closings(tmp_path)) == ("", ["begun closed"] * 4)
 
 
 @posix_only

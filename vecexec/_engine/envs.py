@@ -122,6 +122,11 @@ class Envs(abc.ABC):
                 logging.getLogger("vecexec").warning("%s", error)
             except _os.Overdue:
                 continue  # the caller has warned of it
+            except BaseException:
+                logging.getLogger("vecexec").warning(
+                    "The close() of env %d was cut short.", self.share[row]
+                )
+                raise
         self.envs.clear()
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ share lies beside them.
 import sys
 
 from vecexec._os.amendment import Amendment
-from vecexec._os.handlers import Overdue, raised_by_handler, signal_name, undisturbed
+from vecexec._os.handlers import Overdue, before_exit, raised_by_handler, signal_name, undisturbed
 from vecexec._os.kinship import (
     WaitTimeout,
     authentication_key,
@@ -47,6 +47,7 @@ __all__ = [
     "WaitTimeout",
     "after_fork",
     "authentication_key",
+    "before_exit",
     "change_environment",
     "change_folder",
     "cores",

@@ -6,6 +6,7 @@ import _thread
 import inspect
 import itertools
 import signal
+import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
@@ -48,6 +49,20 @@ def _signals_handled_in(frame: FrameType, interrupted: FrameType) -> list[int]:
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     installed = [n for n, h in handlers.items() if getattr(h, "__code__", None) is frame.f_code]
     return [*given, *installed]
+
+
+def before_exit(function: Callable[[], None]) -> None:
+    """Call `function`, and have a handler's `sys.exit` wait for it. Ctrl-C does not wait.
+
+    It must go on where it was interrupted when it is called again. If the script has ended already,
+    the exit is dropped, since it would only keep the other finalizers from running.
+    """
+    try:
+        function()
+    except SystemExit:
+        before_exit(function)
+        if threading.main_thread().is_alive():
+            raise
 
 
 def undisturbed(function: Callable[..., T], *args: Any) -> T:

@@ -49,7 +49,11 @@ def _open_unnamed(folder: Path, mode: int) -> IO[bytes] | None:
 
 @contextlib.contextmanager
 def _removed_if_ended(draft: Path) -> Iterator[None]:
-    """A TERM or HUP that nobody traps still ends the process, but removes `draft` first."""
+    """A TERM or HUP that nobody traps still ends the process, but removes `draft` first.
+
+    USR1 and USR2 are left alone. Programs give them to `faulthandler`, which `getsignal` does not
+    show, so we would take that handler away for good.
+    """
 
     def end(number: int, frame: object) -> None:
         draft.unlink(missing_ok=True)

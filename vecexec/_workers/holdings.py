@@ -59,7 +59,7 @@ class Holdings:
 
     def release_local(self) -> None:
         if self.local is not None:
-            self.local.close()
+            _os.before_exit(self.local.close)
 
     def release_workers(self) -> None:
         transport = self.transport
@@ -67,7 +67,7 @@ class Holdings:
             transport.close()
         elif transport is not None:
             try:
-                self._leave(transport)
+                _os.before_exit(lambda: self._leave(transport))
             except Exception as error:
                 if not transport.closed or _os.raised_by_handler(error):
                     raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import NamedTuple
 
 from vecexec._base import checks
@@ -21,7 +22,7 @@ class Limits(NamedTuple):
 
     def checked(self) -> Limits:
         seconds = {
-            name: checks.number(name, value, 1e-3)
+            name: min(checks.number(name, value, 1e-3), threading.TIMEOUT_MAX)
             for name, value in self._asdict().items()
             if name != "restarts" and value is not None
         }

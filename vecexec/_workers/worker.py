@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from vecexec import _os
 from vecexec._base.heartbeat import BEATS, CLOSING, EVERYTHING, EXITING, STARTING, private_cells
 from vecexec._workers import records
 from vecexec._workers.limits import NO_LIMITS, Limits
@@ -209,27 +210,37 @@ class Worker(abc.ABC):
     def envs(self) -> str:
         """For messages."""
         shares = [tenant.share for tenant in list(self.tenants.values())]
-        return " and ".join(f"envs {share[0]} to {share[-1]}" for share in shares) or "no envs"
+        spans = [f"envs {share[0]} to {share[-1]}" for share in shares]
+        return " and another user's ".join(spans) or "no envs"
 
 
 def see_off(workers: Iterable[Worker]) -> None:
     """Have these close their objects, and wait for as long as they keep doing so."""
     staying = [worker for worker in workers if worker.fault is None]
-    for worker in staying:
-        worker.cancel(EVERYTHING)
-        worker.dismiss()
     try:
-        while staying := [worker for worker in staying if not _is_through(worker)]:
-            for worker in staying:
-                limits = [tenant.limits for tenant in list(worker.tenants.values())]
-                longest = max(limits, key=lambda each: each.to_close, default=NO_LIMITS)
-                worker.hurry(longest, _LAST_CHANCE)
-            time.sleep(0.002)
+        _os.before_exit(lambda: _wait_until_gone(staying))
     except BaseException:
         for worker in staying:
             if worker.fault is None and worker.tenants:
                 log.warning("close() was cut short. The worker with %s is killed.", worker.envs())
         raise
+
+
+def _wait_until_gone(staying: list[Worker]) -> None:
+    """Each is taken off the list as it leaves."""
+    for worker in staying:
+        if worker.fault is None:
+            worker.cancel(EVERYTHING)
+            worker.dismiss()
+    while True:
+        staying[:] = [worker for worker in staying if not _is_through(worker)]
+        if not staying:
+            return
+        for worker in staying:
+            limits = [tenant.limits for tenant in list(worker.tenants.values())]
+            longest = max(limits, key=lambda each: each.to_close, default=NO_LIMITS)
+            worker.hurry(longest, _LAST_CHANCE)
+        time.sleep(0.002)
 
 
 def _is_through(worker: Worker) -> bool:
