@@ -132,7 +132,8 @@ def test_labels_spaces_tasks_and_counts(workers, policy_in, keep):
         Walk.observation_space,
         Walk.action_space,
     )
-    request = {"tasks": sampler.sample_tasks(3), "task_ids": ["a", "b", "c"], "seed": 0}
+    assert len(sampler.sample_tasks(3)) == 3
+    request = {"tasks": [0.1, 0.5, 0.9], "task_ids": ["a", "b", "c"], "seed": 0}
     paths = sampler.sample([2, 1, 3], **request)
     assert paths.agent_infos["label"].tolist() == paths.task_ids.tolist() == list("aabccc")
     assert_same(paths, sampler.sample(3, **request)[[0, 1, 3, 6, 7, 8]])
