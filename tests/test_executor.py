@@ -159,7 +159,7 @@ def test_odd_but_good_values_are_converted(workers, keep):
         ({"obs": 0.0}, None, r"shape \(2,\), got \(\)"),
         ({"obs": None}, None, "must be numbers"),
         ({"obs": 1.5}, spaces.Discrete(3), "int64, got float64"),
-        ({"obs": [300]}, spaces.Box(0, 255, (1,), np.uint8), "uint8, got int64"),
+        ({"obs": [300]}, spaces.Box(0, 255, (1,), np.uint8), "uint8, got int"),
         ({"reward": [1, 2]}, None, "reward must be one number"),
         ({"reward": None}, None, "reward must be one number"),
         ({"info": {"key": threading.Lock}}, None, r"info\['key'\] cannot be pickled"),

@@ -129,7 +129,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, paths, monkeypatch):
     assert list(tmp_path.iterdir()) == [file]
     assert_same(Paths.load(file), paths)
     odd.save(file, drop=["env_infos/deep/odd"])
-    assert_same(Paths.load(file).env_infos, {"fine": np.array([1, 2]), "deep": {}})
+    assert_same(Paths.load(file).env_infos, {"fine": np.array([1, 2], np.int64), "deep": {}})
 
 
 class Bomb:

@@ -295,4 +295,4 @@ def noisy(obs, ctx):
 
 
 def zeros(obs, ctx):
-    return np.zeros(len(ctx.t), int)
+    return np.zeros(len(ctx.t), np.int64)
