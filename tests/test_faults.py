@@ -128,7 +128,10 @@ def test_a_death_shows_although_a_child_holds_the_pipe(keep):
 @pytest.mark.parametrize("how", ["hang with the GIL", STOP])
 def test_timeouts_need_no_help_from_the_worker(how, keep):
     ex = keep(Executor(Moody, workers="auto", timeout=0.5))
-    where = "stopped" if how == "stop" else "holds the GIL" if WINDOWS else "misbehave"
+    if how == "stop":
+        where = "stopped" if hasattr(os, "waitid") else "finished no call"
+    else:
+        where = "holds the GIL" if WINDOWS else "misbehave"
     with pytest.raises(WorkerTimeout, match=where):
         ex.call("poke", how)
 
