@@ -169,10 +169,13 @@ def _own_tasks(probe: _Probe) -> list[Any]:
     return list(probe.engine.sample_tasks(4)) if takes_count else []
 
 
+def _may_go_astray(probe: _Probe, task: Any) -> bool:
+    """Whether `task` could be an index for `reset_task`, although `set_task` comes first."""
+    return isinstance(task, Integral) and probe.has("set_task") and probe.has("reset_task")
+
+
 def _two_setters(probe: _Probe, task: Any, reference: list[Any]) -> Finding | None:
     """Whether an index went to `set_task`, and gave that `reference`, but is for `reset_task`."""
-    if not (probe.has("set_task") and probe.has("reset_task") and isinstance(task, Integral)):
-        return None
     try:
         probe.engine.call([0], "reset_task", task)
         if trees.equal(reference, probe.episodes()):
@@ -240,7 +243,8 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
                 "rebuild", f"In a worker the env gives other episodes than here. {cause}"
             )
 
-    if repeatable and not has_hook and (doubt := _two_setters(new(), task, reference)):
+    is_in_doubt = repeatable and not has_hook and _may_go_astray(first, task)
+    if is_in_doubt and (doubt := _two_setters(new(), task, reference)):
         yield doubt
 
     others = [other for other in tasks or () if not trees.equal(other, task)]

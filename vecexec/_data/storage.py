@@ -27,6 +27,15 @@ File = str | os.PathLike[str] | IO[bytes]
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "graph": GraphInstance}
 
 
+def _check_key(value: Any, name: str) -> None:
+    """A tensor can be a key, and so can any enum member, but not every value of theirs."""
+    if type(value) is tuple:
+        for part in value:
+            _check_key(part, name)
+    elif not isinstance(plain.value(value), Hashable):
+        raise TypeError(f"{name} has the key {checks.shown(value)}, which a file cannot hold.")
+
+
 class _Encoder:
     """Turns values into JSON that refers to arrays."""
 
@@ -51,11 +60,7 @@ class _Encoder:
         return self.item(value, name)
 
     def key(self, value: Any, name: str) -> Any:
-        """A tensor can be a key, and so can any enum member, but not every value of theirs."""
-        for part in value if type(value) is tuple else ():
-            self.key(part, name)
-        if not isinstance(plain.value(value), Hashable):
-            raise TypeError(f"{name} has the key {checks.shown(value)}, which a file cannot hold.")
+        _check_key(value, name)
         return self.item(value, name)
 
     def item(self, value: Any, name: str) -> Any:

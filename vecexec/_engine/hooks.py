@@ -67,8 +67,9 @@ class Hooks(NamedTuple):
 
 def _task_setter(env: Any) -> Any:
     for name in ("set_task", "reset_task"):
-        if gym_compat.has_attribute(env, name):
-            return gym_compat.attribute(env, name)
+        owner = gym_compat.owner(env, name)
+        if owner is not None:
+            return getattr(owner, name)
     raise AttributeError(
         f"{env} has no set_task or reset_task, nor has any env under it. Pass set_task=hook, where "
         "hook(env, task) applies a task: vecexec.tasks.set_attributes, for example."
