@@ -19,7 +19,7 @@ from vecexec._engine.source import build_batched
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
 from vecexec.cli.timing import BARE, LIMIT, LOCKSTEP, Ratio
-from vecexec.envs import BatchedHalfCheetah, BatchedPointNavigation
+from vecexec.envs import BatchedPointNavigation
 
 Table = dict[str, dict[str, Any]]
 INLINE, AUTO = "vecexec workers=0", "vecexec workers=auto"
@@ -88,7 +88,7 @@ def batched(rounds: int) -> Table:
     work = {
         "point": (vecexec.Batched(BatchedPointNavigation), (800, 16384)),
         "Gymnasium's CartPole": (vecexec.BatchedGymnasium("CartPole-v1"), (800, 16384)),
-        "HalfCheetah": (vecexec.Batched(BatchedHalfCheetah), (16, 128)),
+        "HalfCheetah": (vecexec.envs.batched("vecexec/HalfCheetahVel-v1"), (16, 128)),
     }
     if importlib.util.find_spec("envpool"):
         work["EnvPool's HalfCheetah"] = (vecexec.BatchedEnvPool("HalfCheetah-v5"), (16, 128))

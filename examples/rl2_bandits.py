@@ -7,12 +7,14 @@ python examples/rl2_bandits.py
 
 import argparse
 
+import gymnasium
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 import vecexec
 
+ENV_ID = "vecexec/Bandit-v0"
 ARMS, PULLS, HIDDEN, TASKS, ITERATIONS = 5, 10, 48, 128, 700
 
 
@@ -76,15 +78,11 @@ def main():
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
-    rng, family = np.random.default_rng(args.seed), vecexec.envs.BernoulliBandit(ARMS)
+    rng, family = np.random.default_rng(args.seed), gymnasium.make(ENV_ID).unwrapped
     agent, curve = Agent(), []
     optimizer = torch.optim.Adam(agent.parameters(), 3e-3)
     with vecexec.Sampler(
-        "vecexec/BernoulliBandit-v0",
-        Policy(agent),
-        max_path_length=1,
-        num_envs=TASKS,
-        seed=args.seed,
+        ENV_ID, Policy(agent), max_path_length=1, num_envs=TASKS, seed=args.seed
     ) as sampler:
         for iteration in range(ITERATIONS):
             paths = sampler.sample(

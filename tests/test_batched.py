@@ -10,7 +10,7 @@ from zoo import noisy
 
 import vecexec
 from vecexec import Batched, BatchedGymnasium, EnvError, Executor, Sampler, _os, random_policy
-from vecexec.envs import BatchedHalfCheetah, BatchedPointNavigation, PointNavigation
+from vecexec.envs import BatchedPointNavigation, PointNavigation
 
 TWINS = (
     Batched(functools.partial(BatchedPointNavigation, start_noise=0.2)),
@@ -68,48 +68,10 @@ def test_a_batched_env_that_misbehaves_is_named():
         Executor(TWINS[0], set_task=print)
 
 
-def cheetahs(warm_start, tasks, goal="velocity", **settings):
-    import mujoco
-
-    def single():
-        env = gym.make(
-            "vecexec/HalfCheetahVel-v0" if goal == "velocity" else "vecexec/HalfCheetahDir-v0"
-        )
-        env.unwrapped.model.opt.disableflags |= (
-            0 if warm_start else int(mujoco.mjtDisableBit.mjDSBL_WARMSTART)
-        )
-        return env
-
-    def hook(env, task):
-        env.unwrapped.set_task({goal: task.pop(goal)})
-        vecexec.tasks.scale_mujoco(env, task)
-
-    batched = Batched(functools.partial(BatchedHalfCheetah, goal=goal, warm_start=warm_start))
-    for env, more in ((batched, settings), (single, {"set_task": hook})):
-        with Sampler(
-            env, random_policy, max_path_length=200, seed=0, num_envs=4, **more
-        ) as sampler:
-            yield sampler.sample(2, tasks=tasks)
-
-
-@pytest.mark.parametrize("goal", ["velocity", "direction"])
-def test_without_warm_start_whole_cheetah_episodes_agree(goal, pool):
-    tasks = [{goal: 1.0}, {goal: -1.0, "body_mass": 1.3, "dof_damping": 0.8}]
-    for workers in (0, pool):
-        assert_same(*cheetahs(False, tasks, goal, workers=workers))
-
-
-def test_one_cheetah_step_agrees_with_the_stock_env():
-    stock, ours, row = gym.make("HalfCheetah-v5"), BatchedHalfCheetah(1, "direction"), np.array([0])
-    stock.reset(seed=0), stock.action_space.seed(0)
-    for _ in range(300):
-        ours.state[0, 1:], action = stock.unwrapped.state_vector(), stock.action_space.sample()
-        for got, expected in zip(ours.step(row, action[None])[:2], stock.step(action)):
-            np.testing.assert_allclose(got[0], expected, rtol=0, atol=1e-9)
-
-
-def test_a_cheetah_beside_other_shards_uses_one_thread(workers, keep):
-    threads = keep(Executor(Batched(BatchedHalfCheetah), 4, workers=workers)).get_attr("threads")
+def test_a_batched_robot_beside_other_shards_uses_one_thread(workers, keep):
+    pytest.importorskip("mujoco.batch")
+    cheetahs = vecexec.envs.batched("vecexec/HalfCheetahVel-v1")
+    threads = keep(Executor(cheetahs, 4, workers=workers)).get_attr("threads")
     assert set(threads) == {min(4, _os.cores()) if workers == 0 else 1}
 
 

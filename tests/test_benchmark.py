@@ -189,7 +189,7 @@ def test_a_wrong_task_is_a_clear_error_and_changes_nothing(env_id, keep):
         (lambda: batched(SMALL[0], max_episode_steps=0), ValueError, "max_episode_steps must"),
         (lambda: batched(SMALL[0], render_mode="rgb_array"), ValueError, "render_mode must be"),
         (lambda: Executor(batched(SMALL[0], colour=1)), EnvError, "unexpected keyword.*colour"),
-        (lambda: split("vecexec/AntDir-v0"), ValueError, "env_id must be one of"),
+        (lambda: split("vecexec/PointNavigation-v0"), ValueError, "env_id must be one of"),
         (
             lambda: Sampler(batched(SMALL[0]), len, max_path_length=1, get_state=len),
             ValueError,
@@ -210,7 +210,6 @@ def test_building_and_stepping_print_nothing_and_leave_no_file(tmp_path):
                 gym.make(env_id).reset()
         for env_id in sys.argv[1:]:
             gym.make_vec(env_id, 2).reset()
-        vecexec.envs.BatchedHalfCheetah(2)
     """
     assert run(code, *TWINS, cwd=tmp_path) == ("", "")
     assert not os.listdir(tmp_path)

@@ -34,22 +34,11 @@ def test_our_envs_pass_both_checkers(env_id):
         env.set_task([1, 2, 3])
 
 
-def test_rewards_follow_the_task():
-    def step(env_id, task, action):
-        env = gym.make(f"vecexec/{env_id}-v0")
-        env.unwrapped.set_task(task)
-        env.reset(seed=0)
-        _, reward, _, _, info = env.step(action)
-        return reward, info
-
-    assert step("PointNavigation", [0.4, 0.4], np.array([5.0, 0]))[0] == pytest.approx(-0.5)
-    assert [step("BernoulliBandit", [0, 1, 0, 0, 0], arm)[0] for arm in (0, 1)] == [0, 1]
-    reward, info = step("HalfCheetahVel", {"velocity": 2}, np.ones(6))
-    assert reward == pytest.approx(-abs(info["x_velocity"] - 2) - 0.6)
-    reward, info = step("HalfCheetahDir", {"direction": -1}, np.ones(6))
-    assert reward == pytest.approx(-info["x_velocity"] - 0.6)
-    reward, info = step("AntDir", {"direction": np.pi / 2}, np.ones(8))
-    assert reward == pytest.approx(info["y_velocity"] + 1 - 4 + info["reward_contact"])
+def test_the_reward_of_point_navigation_follows_the_task():
+    env = gym.make("vecexec/PointNavigation-v0")
+    env.unwrapped.set_task([0.4, 0.4])
+    env.reset(seed=0)
+    assert env.step(np.array([5.0, 0]))[1] == pytest.approx(-0.5)
 
 
 class Unseeded(Walk):

@@ -1,13 +1,10 @@
 """Meta envs, registered under `vecexec/`. Each has `sample_tasks`, `set_task` and `get_task`."""
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
 from vecexec.envs import catalog
-from vecexec.envs.bandit import BernoulliBandit
-from vecexec.envs.batched_cheetah import BatchedHalfCheetah
 from vecexec.envs.catalog import batched, split
 from vecexec.envs.point import BatchedPointNavigation, PointNavigation
 
@@ -24,29 +21,12 @@ else:
         return Robot
 
 
-__all__ = [
-    "BatchedHalfCheetah",
-    "BatchedPointNavigation",
-    "BernoulliBandit",
-    "PointNavigation",
-    "batched",
-    "split",
-]
+__all__ = ["BatchedPointNavigation", "PointNavigation", "batched", "split"]
 
-for _name, _module, _steps in (
-    ("PointNavigation", "point", None),
-    ("BernoulliBandit", "bandit", None),
-    ("RandomPendulum", "pendulum", 200),
-    ("HalfCheetahVel", "locomotion", 1000),
-    ("HalfCheetahDir", "locomotion", 1000),
-    ("AntDir", "locomotion", 1000),
-):
-    gymnasium.register(
-        f"vecexec/{_name}-v0", f"{__name__}.{_module}:{_name}", max_episode_steps=_steps
-    )
-
-# The -v0 ids are other envs than the -v1 ids of the same names, and here to stay.
-warnings.filterwarnings("ignore", r".*The environment vecexec/\w+-v0 is out of date")
+gymnasium.register("vecexec/PointNavigation-v0", f"{__name__}.point:PointNavigation")
+gymnasium.register(
+    "vecexec/RandomPendulum-v0", f"{__name__}.pendulum:RandomPendulum", max_episode_steps=200
+)
 
 for _id, _entry in catalog.BENCHMARK.items():
     catalog.register(_id, f"{__name__}.{_entry.place}", _entry.steps, {})
