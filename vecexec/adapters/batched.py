@@ -64,7 +64,7 @@ def _put(old: Array, rows: Array, new: Array) -> Array:
 class BatchedGymnasium(ForeignBatched):
     """The `vector_entry_point` of Gymnasium's `env_id`. `kwargs` go to `gymnasium.make_vec`.
 
-    Its rows share one random stream and reset by themselves. See docs/batched.md for the limits.
+    Its rows share one random stream and reset by themselves. docs/ecosystem.md has the limits.
     """
 
     abilities = Abilities(seeds_rows=False, resets_rows=False)
@@ -137,7 +137,7 @@ class _Pool:
 class BatchedEnvPool(ForeignBatched):
     """EnvPool's env `env_id`. `kwargs` go to `envpool.make`.
 
-    It has no tasks, and takes no seed per episode. See docs/batched.md for the limits.
+    It has no tasks, and takes no seed per episode. docs/ecosystem.md has the limits.
     """
 
     abilities = Abilities(seeds_rows=False)
