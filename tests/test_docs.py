@@ -9,7 +9,8 @@ from helpers import ROOT, run
 
 import vecexec
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]}
 BLOCK = re.compile(r"(?s)(?:<!-- needs ([\w.]+) -->\n)?```python\n(.*?)```")
 
 
@@ -39,12 +40,23 @@ def test_code_blocks_run(blocks, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w²-]*)\)", PAGES[name].read_text()):
-        file = PAGES[name].parent / target
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w²-]*)\)", PAGES[name].read_text()):
+        file = PAGES[name].parent / (target or name)
         assert file.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_links_every_page():
+    readme = PAGES["README.md"].read_text()
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_source_names_only_pages_that_exist():
+    for file in (ROOT / "vecexec").rglob("*.py"):
+        for name in re.findall(r"docs/(\w+\.md)", file.read_text(encoding="utf-8")):
+            assert name in PAGES, file
 
 
 def test_the_reference_lists_every_export():
