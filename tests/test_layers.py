@@ -10,7 +10,7 @@ LEVELS = [
     {"_os"},
     {"_base"},
     {"_mirror"},
-    {"errors", "protocols", "_moved"},
+    {"errors", "protocols"},
     {"_data", "paths", "_workers"},
     {"_engine"},
     {"_sampling"},

@@ -1,14 +1,15 @@
-"""A seed keeps giving the data that it gave in a release, and what a release pickled loads."""
+"""A seed keeps giving the data that it gave in a release, and what a release stored loads."""
 
 import json
 import pickle
+import sys
 import zlib
 
 import cloudpickle
 import numpy as np
 import pinned
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT
 from zoo import zeros
 
 import vecexec
@@ -42,48 +43,63 @@ def test_what_a_hook_draws_follows_from_the_checksum_of_the_task(task):
     assert drawn == np.random.RandomState((x ^ x >> 31) >> 32).random_sample()
 
 
-def test_an_id_without_a_version_means_what_it_did():
+def test_an_id_without_a_version_means_what_it_does_to_gymnasium():
     with vecexec.Executor("vecexec/HalfCheetahVel") as envs:
-        assert envs.single_observation_space.shape == (17,)
+        assert envs.envs[0].spec.id == "vecexec/HalfCheetahVel-v1"
 
 
-def released(name):
-    """The objects of `data/pickles-v1.json`, each as a release pickled it."""
-    pickles = json.loads((ROOT / "tests" / "data" / "pickles-v1.json").read_text())
-    return pickle.loads(pickles[name].encode("latin-1"))
+def test_public_names_pickle_as_themselves():
+    for name in set(vecexec.__all__) - {"envs", "states", "tasks", "testing"}:
+        assert pickle.dumps(getattr(vecexec, name), 0).startswith(f"cvecexec\n{name}\n".encode())
 
 
-def test_pickled_classes_and_functions_load():
-    names = released("names")
-    assert len(names) == 29
-    for name, loaded in names.items():
-        assert loaded is getattr(vecexec, name)
+def stored(file, name):
+    return json.loads((ROOT / "tests" / "data" / file).read_text())[name]
 
 
-def test_a_pickle_loads_in_a_process_that_has_imported_nothing():
-    code = """
-        import json, pickle, sys
-        data = json.load(open(sys.argv[1]))["act"].encode("latin-1")
-        print(pickle.loads(data).extras)
-    """
-    assert run(code, ROOT / "tests" / "data" / "pickles-v1.json")[0] == "{'a': 2}\n"
+def unpickled(release, name):
+    if np.__version__.startswith("1."):
+        pytest.skip("NumPy 2 wrote these arrays")
+    return pickle.loads(stored(f"pickles-{release}.json", name).encode("latin-1"))
 
 
-@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 2 wrote these arrays")
-def test_pickled_paths_load():
-    paths, samples = released("paths"), released("parameter samples")
+def test_paths_pickled_by_the_first_release_load():
+    paths = unpickled("4c8a214", "paths")
     assert type(paths) is vecexec.Paths and paths.lengths.tolist() == [2, 2]
-    assert paths.returns().tolist() == samples[0].rollouts.returns().tolist() == [2, 2]
-    assert samples.mean_returns.tolist() == [2]
+    assert paths.returns().tolist() == [2, 2]
 
 
-def test_other_pickled_objects_load_and_work():
-    assert released("act") == vecexec.Act(1, {"a": 2})
-    assert released("finding").kind == "seed"
-    error = released("error")
-    assert (type(error), error.env_index) == (vecexec.EnvError, 3)
-    assert repr(error.__cause__) == "KeyError('boom')"
-    assert type(released("envpool")) is vecexec.BatchedEnvPool
-    for name, width in (("batched", 2), ("gymnasium", 4)):
-        with vecexec.Executor(released(name), 3, autoreset_mode="NextStep") as ex:
-            assert ex.reset()[0].shape == (3, width)
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its tasks hold Python 3.11's code")
+def test_paths_pickled_by_the_second_release_load_with_all_their_tasks():
+    paths = unpickled("cdbad78", "paths")
+    assert paths.rewards.sum() == pytest.approx(-2.037511509948891)
+    for each in (paths, pickle.loads(pickle.dumps(paths))):
+        plain, of_the_script, function, draw = each.tasks.values()
+        assert (plain, of_the_script.twice(), function()) == ({"goal": 1}, 3.0, 2)
+        assert 0 <= draw() < 1
+
+
+def test_a_pickled_rollout_loads():
+    rollout = unpickled("cdbad78", "rollout")
+    assert type(rollout) is vecexec.Rollout and rollout.tasks.keys() <= {0, 1}
+    assert rollout.next_observations.sum() == pytest.approx(1.3635282109324247)
+    assert rollout.prev_actions.sum() == pytest.approx(0.37702532301229036)
+    assert rollout.summary()["return_mean"] == pytest.approx(-0.3914111119185019)
+
+
+def wander(obs, ctx):
+    return ctx.uniform(2) / 10
+
+
+def test_a_samplers_checkpoint_of_version_1_loads():
+    with vecexec.Sampler("vecexec/PointNavigation-v0", wander, max_path_length=3) as sampler:
+        sampler.load_state_dict(stored("checkpoints-v1.json", "sampler"))
+        assert sampler.sample(2).rewards.sum() == pytest.approx(-1.0186554606274911)
+
+
+def test_the_checkpoints_of_a_normalizer_and_a_reward_scaler_of_version_1_load():
+    normalizer, scaler = vecexec.Normalizer(), vecexec.RewardScaler()
+    normalizer.load_state_dict(stored("checkpoints-v1.json", "normalizer"))
+    scaler.load_state_dict(stored("checkpoints-v1.json", "reward scaler"))
+    assert normalizer(np.array([[3.0, 2.0]]))[0] == pytest.approx([1, -0.99981878])
+    assert scaler(np.ones((1, 2)))[0] == pytest.approx([7.63691518] * 2)

@@ -6,7 +6,7 @@ What docs/api.md lists is public. Every other module may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vecexec import _moved, envs
+from vecexec import envs
 
 if TYPE_CHECKING:
     from vecexec import states, tasks, testing
@@ -128,5 +128,3 @@ def __dir__() -> list[str]:
 
 if not TYPE_CHECKING:  # type checkers should still catch a misspelt name
     __getattr__ = _load
-
-_moved.keep_importable(_load)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._base import checks, seeding, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
@@ -39,6 +40,7 @@ def _detached(leaf: Any) -> Any:
     return leaf.detach() if hasattr(leaf, "detach") else leaf
 
 
+@public
 class Collector(BaseSampler):
     """Runs `policy(obs, ctx)` in `num_envs` envs, each of which goes from trial to trial.
 

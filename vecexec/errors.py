@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from vecexec import _os
 from vecexec._base import pickling
 from vecexec._base.heartbeat import in_worker
+from vecexec._base.pickling import public
 
 # What user code may raise. An env that calls sys.exit must not end the training run.
 USER_ERRORS = (Exception, SystemExit)
@@ -16,6 +17,7 @@ USER_ERRORS = (Exception, SystemExit)
 _E = TypeVar("_E", bound="_UserCodeError")
 
 
+@public
 class VecExecError(Exception):
     """Base of every error but the `ValueError` and `TypeError` for a bad argument."""
 
@@ -37,6 +39,7 @@ def _rebuild(
     return error
 
 
+@public
 class StateError(VecExecError):
     """A call came at the wrong time. The message says what to call first."""
 
@@ -68,10 +71,12 @@ class _UserCodeError(VecExecError):
         return text
 
 
+@public
 class PolicyError(_UserCodeError):
     """A policy raised, or returned something unusable."""
 
 
+@public
 class EnvError(_UserCodeError):
     """An env, a factory or a hook raised, or an env returned something unusable.
 
@@ -105,6 +110,7 @@ class WorkerLost(VecExecError):
         return f"The worker{envs} {self.args[0]}"
 
 
+@public
 class WorkerDied(WorkerLost):
     """A worker exited, with `exit_code` or through the signal named `signal`."""
 
@@ -112,6 +118,7 @@ class WorkerDied(WorkerLost):
     signal: str | None = None
 
 
+@public
 class WorkerTimeout(WorkerLost, TimeoutError):
     """A busy worker finished no env or policy call in time. `stack` is where it was."""
 

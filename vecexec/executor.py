@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._data.infos import Infos, arrange, build_replaced, build_some
 from vecexec._engine import face
@@ -27,6 +28,7 @@ Seed = int | Sequence[int | None] | None
 Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
+@public
 class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     """A Gymnasium vector env with tasks: `num_tasks` blocks of `envs_per_task` envs each.
 

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec.paths import Paths
 from vecexec.rollout import Rollout
@@ -50,6 +51,7 @@ def _check_finite(name: str, values: Array) -> None:
         raise ValueError(f"{name} must be finite, got NaN or infinity. Nothing was updated.")
 
 
+@public
 class Normalizer:
     """Shifts and scales observations to a mean of 0 and a variance of 1, within ±`clip`.
 
@@ -136,6 +138,7 @@ def _rebuilt(like: Any, leaves: Any) -> Any:
     )
 
 
+@public
 class RewardScaler:
     """Divides rewards by the deviation of their discounted running sum, and clips them, as in PPO.
 

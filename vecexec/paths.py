@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._data import dropping, export, figures, minari_export, storage, task_maps
 from vecexec._data.table import Table
@@ -27,6 +28,7 @@ _PER_STEP = (*_FLAT, "_terminals")
 _INFOS = ("env_infos", "agent_infos", "reset_infos")
 
 
+@public
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Paths:
     """Episodes end to end, as flat arrays. Observations and actions nest as their spaces do.

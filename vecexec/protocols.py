@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from gymnasium import Space
 
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 
 TaskHook = Callable[[Any, Any], Any]  # (env, task) -> None, or the env to use from now on
@@ -14,6 +15,7 @@ InitState = Callable[[Any, Any], Any] | Literal["options"]  # (env, state) -> ob
 GetState = Callable[[Any], Any]  # env -> state
 
 
+@public
 class BatchedEnv(Protocol):
     """`n` envs in one object, for `vecexec.Batched`.
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._data import export
 
@@ -19,6 +20,7 @@ _PER_STEP = (
 )
 
 
+@public
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Rollout:
     """What `Collector.collect` returns. It cuts across episodes and trials.

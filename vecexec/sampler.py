@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._data import task_maps
 from vecexec._sampling.context import Policy
@@ -43,6 +44,7 @@ def _counts(name: str, value: Any, tasks: int) -> Any:
     return [checks.integer(f"each of {name}", each) for each in given]
 
 
+@public
 class Sampler(RunnerSampler):
     """Collects whole episodes under a policy, so many for each task.
 

@@ -26,6 +26,12 @@ T = TypeVar("T")
 _PLAIN = {str, bool, int, float, np.float64, np.float32, np.int64}
 
 
+def public(thing: T) -> T:
+    """Have a class or function pickle as `vecexec.Name`, which holds wherever its code moves."""
+    thing.__module__ = "vecexec"
+    return thing
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)

@@ -20,8 +20,6 @@ from vecexec._mirror.scan import Scan
 
 # Packages that register their ids when they are imported.
 _REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
-# Without a version these were released as -v0, so a program that names them must keep getting that.
-_FIRST_RELEASED = ("vecexec/HalfCheetahVel", "vecexec/HalfCheetahDir", "vecexec/AntDir")
 
 
 def _portable(spec: registration.EnvSpec) -> registration.EnvSpec:
@@ -40,9 +38,7 @@ def find(env_id: str) -> registration.EnvSpec:
         if module:
             importlib.import_module(module)
         namespace, stem, version = registration.parse_env_id(name)
-        if version is None and name in _FIRST_RELEASED:
-            version = 0
-        elif version is None:
+        if version is None:
             version = registration.find_highest_version(namespace, stem)
         return _portable(gymnasium.spec(registration.get_env_id(namespace, stem, version)))
     except (gymnasium.error.Error, ImportError) as error:

@@ -11,7 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from vecexec._base import checks
-from vecexec._base.pickling import Parcel
+from vecexec._base.pickling import Parcel, public
 from vecexec._engine import gym_compat, registry
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
@@ -26,6 +26,7 @@ class Abilities(NamedTuple):
     resets_rows: bool = True  # or else it steps all rows, and resets each one step after its end
 
 
+@public
 class Batched:
     """Pass as `env` to step natively batched envs: `make(n)` returns a `BatchedEnv` of `n` rows."""
 

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import seeding, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._engine.hooks import STATE
 from vecexec._sampling.episodes import Episodes
 
 
+@public
 @dataclasses.dataclass(slots=True)
 class Act:
     """What a policy returns when it has more than actions.
@@ -97,6 +99,7 @@ def _shape(shape: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(map(operator.index, shape[0] if shape and np.iterable(shape[0]) else shape))
 
 
+@public
 class Context:
     """The second argument of a policy. Arrays have one row per observation.
 

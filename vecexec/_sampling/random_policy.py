@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecexec._base.pickling import public
 from vecexec._sampling.context import Context
 
 
+@public
 def random_policy(obs: Any, ctx: Context) -> Any:
     """A policy whose (rows, ...) actions are distributed as `action_space.sample()`.
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from vecexec import _os
 from vecexec._base import checks, heartbeat, machine
+from vecexec._base.pickling import public
 from vecexec._workers import child
 from vecexec._workers.pool import Pool
 from vecexec._workers.transport import Transport
@@ -236,6 +237,7 @@ class ProcessTransport(Transport):
                 worker.process.disown()
 
 
+@public
 class ProcessPool(Pool):
     """`n` subprocesses. `env` adds to their environment variables."""
 

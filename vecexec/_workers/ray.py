@@ -11,6 +11,7 @@ from typing import Any
 from vecexec._base import checks, pickling
 from vecexec._base.heartbeat import EVERYTHING
 from vecexec._base.machine import thread_limits
+from vecexec._base.pickling import public
 from vecexec._workers import ray_connection, records
 from vecexec._workers.pool import Pool
 from vecexec._workers.ray_actor import PERIOD, Actor, Mailbox, Orders, Pulse
@@ -190,6 +191,7 @@ class RayTransport(Transport):
             self._finalizer.detach()
 
 
+@public
 class RayPool(Pool):
     """`n` Ray actors, on the Ray that is initialized, or at `address`, or on a private local one.
 

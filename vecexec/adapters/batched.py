@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecexec._base import machine, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._engine import registry
 from vecexec._engine.source import Abilities, ForeignBatched
@@ -61,6 +62,7 @@ def _put(old: Array, rows: Array, new: Array) -> Array:
     return result
 
 
+@public
 class BatchedGymnasium(ForeignBatched):
     """The `vector_entry_point` of Gymnasium's `env_id`. `kwargs` go to `gymnasium.make_vec`.
 
@@ -134,6 +136,7 @@ class _Pool:
         self.pool.close()
 
 
+@public
 class BatchedEnvPool(ForeignBatched):
     """EnvPool's env `env_id`. `kwargs` go to `envpool.make`.
 

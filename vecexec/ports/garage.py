@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vecexec._base import checks, pickling, seeding
+from vecexec._base.pickling import public
 from vecexec._mirror.survey import generators_of
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, Tasks, actors
@@ -72,6 +73,7 @@ def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any
     return first.objects
 
 
+@public
 class MetaEvaluator(RunnerSampler):
     """Measures how well an algorithm adapts to new tasks.
 

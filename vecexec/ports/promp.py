@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._data.infos import as_table
 from vecexec._data.layout import Unusable
@@ -82,6 +83,7 @@ class _MetaExecutor(face.BaseExecutor):
         return observations, step.rewards.tolist(), step.terminated | step.truncated, infos
 
 
+@public
 class MetaIterativeEnvExecutor(_MetaExecutor):
     """ProMP's executor with every env in the calling process.
 
@@ -129,6 +131,7 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
         face.fan_out(self, dict(enumerate(tasks)), width)
 
 
+@public
 class MetaParallelEnvExecutor(_MetaExecutor):
     """ProMP's executor over workers.
 
@@ -195,6 +198,7 @@ class _EveryRow:
         return Act(np.concatenate([trees.to_numpy(each) for each in actions])[rows], extras)
 
 
+@public
 class MetaSampler(BaseSampler):
     """ProMP's sampler.
 

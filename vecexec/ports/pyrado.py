@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import checks, seeding
+from vecexec._base.pickling import public
 from vecexec._base.trees import Array
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._sampling.context import Policy
@@ -39,6 +40,7 @@ def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
     ]
 
 
+@public
 class ParallelRolloutSampler(RunnerSampler):
     """Runs every pair of domain and initial state, repeated until both totals are reached.
 
@@ -145,6 +147,7 @@ class ParameterSamples:
         return np.array([sample.mean_return for sample in self.samples])
 
 
+@public
 class ParameterExplorationSampler(RunnerSampler):
     """Compares parameter vectors on the same domains, initial states and noise.
 

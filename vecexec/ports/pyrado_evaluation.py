@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._base import checks, seeding, trees
+from vecexec._base.pickling import public
 from vecexec._data import task_maps
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._sampling.context import Context, Policy
@@ -37,6 +38,7 @@ def _run(
         return runner.collect(plan.but(eval=True), demand)
 
 
+@public
 def eval_domain_params(
     pool: Workers,
     env: Any,
@@ -68,6 +70,7 @@ def eval_domain_params(
     return _run(pool, env, plan, states, {**settings, "init_state": init_state_hook})
 
 
+@public
 def eval_nominal_domain(
     pool: Workers, env: Any, policy: Policy, init_states: Sequence[Any], **settings: Any
 ) -> Paths:
@@ -84,6 +87,7 @@ def eval_nominal_domain(
     return paths
 
 
+@public
 def eval_randomized_domain(
     pool: Workers,
     env: Any,
@@ -129,6 +133,7 @@ def _segment(segment: Any, name: str) -> tuple[Any, Any, int]:
     return segment["states"][0], actions, lengths.pop()
 
 
+@public
 def eval_domain_params_with_segmentwise_reset(
     pool: Workers,
     env_sim: Any,

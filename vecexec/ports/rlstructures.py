@@ -8,6 +8,7 @@ from typing import Any
 
 from vecexec import _os
 from vecexec._base import checks, trees
+from vecexec._base.pickling import public
 from vecexec._data import task_maps
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
@@ -23,6 +24,7 @@ from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
 
 
+@public
 class Batcher(BaseSampler):
     """Runs `policy` in subprocesses, a slice at a time, while the caller does other work.
 
