@@ -18,7 +18,7 @@ from workloads import timed
 
 import vecexec
 from vecexec import _os
-from vecexec._base.pickling import Parcel
+from vecexec._util.pickling import LazyPickle
 from vecexec.cli import timing
 from vecexec.cli.timing import Ratio
 from vecexec.envs import batched
@@ -139,7 +139,7 @@ def small(rounds: int) -> Table:
 
             found = {
                 "ours": timed(sample, len(sample().rewards)),
-                "bare": timing.BareLoop(Parcel(make, "env"), 64).run,
+                "bare": timing.BareLoop(LazyPickle(make, "env"), 64).run,
             }
             rates = timing.interleave(found, rounds, 0.08)
         table[f"{name}, trials of {length}"] = {

@@ -13,8 +13,8 @@ from zoo import SPACES, Count, Echo, Script, Walk, zeros
 
 import vecexec
 from vecexec import EnvError, Executor, Sampler, random_policy
-from vecexec._base import trees
 from vecexec._data.table import Table
+from vecexec._util import trees
 
 
 class Shifty(Count):

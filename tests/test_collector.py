@@ -13,7 +13,7 @@ from zoo import SPACES, Count, Echo, OldPoint, Script, Trap, Walk, kill, noisy, 
 
 import vecexec
 from vecexec import Act, Collector, EnvError, PolicyError, random_policy
-from vecexec._base import trees
+from vecexec._util import trees
 
 FIELDS = (
     *("observations", "actions", "rewards", "terminated", "truncated", "next_observations"),

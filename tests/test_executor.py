@@ -490,14 +490,6 @@ def test_a_script_needs_no_guard_and_keeps_its_own_classes():
     assert out.split() == ["True", "2", "True", "None"]
 
 
-def test_a_few_cheap_envs_get_advice_once(caplog, keep):
-    ex = keep(Executor(Count, 4, workers=2))
-    ex.reset()
-    for _ in range(500):
-        ex.step(STAY)
-    assert caplog.text.count("workers=0 would be faster") == 1
-
-
 def test_an_empty_mask_resets_nothing(workers, keep):
     ex = keep(Executor(Count, 4, workers=workers))
     ex.reset()

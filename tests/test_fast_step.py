@@ -15,7 +15,6 @@ from zoo import Count, Script, zeros
 import vecexec
 from vecexec._data.packing import InfoPacker
 from vecexec._data.table import Table
-from vecexec._engine.advice import TIMED_STEPS
 from vecexec._workers.pool import transport_of
 
 
@@ -38,7 +37,7 @@ def our_calls(work):
     return names
 
 
-@pytest.mark.parametrize("earlier_steps", [1, TIMED_STEPS + 1])
+@pytest.mark.parametrize("earlier_steps", [1, 200])
 def test_a_step_on_two_workers_makes_at_most_35_calls_in_the_caller(earlier_steps, keep):
     envs = keep(vecexec.Executor("Pendulum-v1", 4, workers=2))
     envs.reset(seed=0)

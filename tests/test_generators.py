@@ -11,7 +11,8 @@ from zoo import Count, Script
 
 import vecexec
 from vecexec import Act, Executor, Sampler
-from vecexec._base import generators, pickling
+from vecexec._random import generators
+from vecexec._util import pickling
 
 
 def torch():

@@ -8,8 +8,7 @@ import pytest
 from zoo import Script
 
 from vecexec import Executor
-from vecexec._base import seeding
-from vecexec._engine import global_rng
+from vecexec._random import global_rng, seeding
 
 R = np.random
 SPECIAL = {

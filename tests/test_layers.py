@@ -8,7 +8,8 @@ from helpers import ROOT
 PACKAGE = ROOT / "vecexec"
 LEVELS = [
     {"_os"},
-    {"_base"},
+    {"_random"},
+    {"_util"},
     {"_mirror"},
     {"errors", "protocols"},
     {"_data", "paths", "_workers"},

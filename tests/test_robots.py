@@ -16,7 +16,7 @@ from helpers import assert_same, run
 
 import vecexec
 from vecexec import Executor, states
-from vecexec._base import scaling
+from vecexec._util import scaling
 from vecexec.envs import Robot, batched, catalog
 from vecexec.envs.family import quiet_mujoco
 

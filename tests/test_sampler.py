@@ -13,7 +13,7 @@ from zoo import SPACES, Count, Echo, Moody, OldPoint, Script, Walk, misbehave, n
 
 import vecexec
 from vecexec import Act, EnvError, PolicyError, Sampler, StateError, random_policy
-from vecexec._base import trees
+from vecexec._util import trees
 
 TASKS = [0.0, 0.3, -0.2]
 REQUESTS = [

@@ -8,11 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vecexec._base import checks, seeding, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
+from vecexec._random import seeding
 from vecexec._sampling.assembly import Assembly, Tally, summarize
 from vecexec._sampling.context import Policy
 from vecexec._sampling.crew import ManyLoops, OneLoop
@@ -24,6 +22,9 @@ from vecexec._sampling.runner import Placement, make_source
 from vecexec._sampling.schedule import Schedule
 from vecexec._sampling.supply import TaskNumbers
 from vecexec._sampling.trials import NO_TASK, Supply, TaskBook
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
 from vecexec.protocols import GetState, TaskHook

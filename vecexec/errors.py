@@ -7,9 +7,9 @@ import traceback
 from typing import Any, TypeVar
 
 from vecexec import _os
-from vecexec._base import pickling
-from vecexec._base.heartbeat import in_worker
-from vecexec._base.pickling import public
+from vecexec._util import pickling
+from vecexec._util.heartbeat import in_worker
+from vecexec._util.pickling import public
 
 # What user code may raise. An env that calls sys.exit must not end the training run.
 USER_ERRORS = (Exception, SystemExit)

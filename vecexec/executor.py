@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos, arrange, build_replaced, build_some
 from vecexec._engine import face
 from vecexec._engine.engine import Resetting
 from vecexec._engine.messages import SAME_STEP, Rule
 from vecexec._engine.spaces import batch_each
 from vecexec._engine.step import Step
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec._workers.pool import Workers
 from vecexec.errors import EnvError, StateError
 from vecexec.protocols import TaskHook

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec.paths import Paths
 from vecexec.rollout import Rollout
 

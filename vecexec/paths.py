@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._data import dropping, export, figures, minari_export, storage, task_maps
 from vecexec._data.table import Table
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 
 # An attribute that `dataclasses.replace` keeps, but that is not among `dataclasses.fields`.
 # Programs go through those, and take each for arrays with a row per step or path.

@@ -7,8 +7,8 @@ from typing import Any, Literal, Protocol
 
 from gymnasium import Space
 
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 
 TaskHook = Callable[[Any, Any], Any]  # (env, task) -> None, or the env to use from now on
 InitState = Callable[[Any, Any], Any] | Literal["options"]  # (env, state) -> observation

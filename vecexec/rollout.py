@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._data import export
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 
 _PER_STEP = (
     *("observations", "actions", "rewards", "terminated", "truncated", "next_observations"),

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._data import task_maps
 from vecexec._sampling.context import Policy
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, actors, freeze_options
 from vecexec._sampling.runner import Runner, RunnerSampler
 from vecexec._sampling.schedule import Schedule
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec._workers.pool import Workers
 from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecexec._base.trees import Array
+from vecexec._util.trees import Array
 
 __all__ = ["get_classic", "get_mujoco", "set_classic", "set_mujoco"]
 

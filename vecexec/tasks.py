@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from vecexec._base import checks, scaling
+from vecexec._util import checks, scaling
 
 __all__ = ["scale_mujoco", "set_attributes"]
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecexec._base import checks, pickling, trees
-from vecexec._base.trees import Array
 from vecexec._engine import causes, gym_compat
 from vecexec._engine.engine import Engine
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import DISABLED
 from vecexec._engine.source import Source
 from vecexec._mirror.scan import task_checksum
+from vecexec._util import checks, pickling, trees
+from vecexec._util.trees import Array
 from vecexec.errors import EnvError, VecExecError
 from vecexec.protocols import TaskHook
 

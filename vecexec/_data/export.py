@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from vecexec._base import trees
-from vecexec._base.trees import Array
+from vecexec._util import trees
+from vecexec._util.trees import Array
 
 
 def to_torch(padded: dict[str, Any], device: Any, dtype: Any) -> dict[str, Any]:

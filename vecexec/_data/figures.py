@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from vecexec._base.trees import Array
+from vecexec._util.trees import Array
 
 
 def is_success(flags: Array) -> Array:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._data.records import Records
 from vecexec._data.table import Table
+from vecexec._util.trees import Array
 
 # The infos of some rows. Where no row has any, None takes their place.
 Infos = Records | Table

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from vecexec._base import checks, trees
-from vecexec._base.trees import Array
 from vecexec._data.table import Path, dig
+from vecexec._util import checks, trees
+from vecexec._util.trees import Array
 
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _OBJECT = np.dtype(object)

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos, concatenate
 from vecexec._data.records import Records
 from vecexec._data.table import Table
+from vecexec._util.trees import Array
 
 _PENDING = 1 << 15  # bytes that may wait
 _OVERHEAD = 128  # bytes that an object around some data takes

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vecexec._base import trees
-from vecexec._base.trees import Array
 from vecexec._data import plain
+from vecexec._util import trees
+from vecexec._util.trees import Array
 
 if TYPE_CHECKING:
     from vecexec.paths import Paths

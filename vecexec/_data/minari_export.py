@@ -13,9 +13,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from vecexec import _os
-from vecexec._base import checks, trees
 from vecexec._data import minari_episodes
 from vecexec._data.layout import Layout
+from vecexec._util import checks, trees
 
 if TYPE_CHECKING:
     from vecexec.paths import Paths

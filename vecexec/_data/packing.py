@@ -9,9 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.trees import IMMUTABLE, SCALARS
-from vecexec._base.unrolling import FunctionWriter
 from vecexec._data.infos import Infos, arrange
 from vecexec._data.layout import Unusable
 from vecexec._data.records import (
@@ -25,6 +22,9 @@ from vecexec._data.records import (
     is_plain_name,
 )
 from vecexec._data.table import NODE, Key, Table
+from vecexec._util import checks, trees
+from vecexec._util.codegen import FunctionWriter
+from vecexec._util.trees import IMMUTABLE, SCALARS
 
 # Turns an info into a record if it has a certain form, and otherwise into a dict of its own.
 Pack = Callable[[Any], bytes | dict[Any, Any]]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import trees
+from vecexec._util import trees
 
 
 def is_tensor(given: Any) -> bool:

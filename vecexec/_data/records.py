@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import trees
-from vecexec._base.trees import Array
 from vecexec._data.table import NODE, OBJECT, Key, Table
+from vecexec._util import trees
+from vecexec._util.trees import Array
 
 MAX_RECORD = 4096  # bytes. Larger rows gain nothing from being packed.
 

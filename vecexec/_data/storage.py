@@ -15,9 +15,9 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from vecexec import _os
-from vecexec._base import checks, trees
-from vecexec._base.trees import Array
 from vecexec._data import plain
+from vecexec._util import checks, trees
+from vecexec._util.trees import Array
 
 FORMAT = "vecexec.paths"
 VERSION = 2

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import trees
-from vecexec._base.trees import SCALARS, Array
+from vecexec._util import trees
+from vecexec._util.trees import SCALARS, Array
 
 Path = tuple[Any, ...]
 Key = tuple[Path, str, tuple[int, ...]]  # where, dtype or one of the next two, shape of a row

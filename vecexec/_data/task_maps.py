@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vecexec._base import pickling, trees
-from vecexec._base.trees import Array
 from vecexec._data import plain
+from vecexec._util import pickling, trees
+from vecexec._util.trees import Array
 
 TaskMap = dict[Any, Any] | None
 
@@ -73,7 +73,7 @@ def freeze(tasks: TaskMap) -> dict[Any, bytes]:
 
 def thaw(pickles: dict[Any, bytes] | None) -> TaskMap:
     """Nor may a task whose class is gone keep that pickle from loading."""
-    return _each_that_works(pickling.loads, pickles) or None
+    return _each_that_works(pickling.load_stored, pickles) or None
 
 
 def _each_that_works(function: Any, values: TaskMap) -> dict[Any, Any]:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec import _os
-from vecexec._base import checks, trees
-from vecexec._base.trees import Array
 from vecexec._data.layout import Layout
 from vecexec._data.records import MAX_RECORD, Form, Records, described
+from vecexec._util import checks, trees
+from vecexec._util.trees import Array
 
 _ALIGN = 64  # a cache line
 _HEADER = 1 << 14  # bytes in front of an info table
@@ -33,9 +33,7 @@ def _padded(size: int) -> int:
 
 def _result_fields(layout: Layout) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
     """The shape of a row and the dtype of each array of `Results`."""
-    scalars = [
-        ((), np.dtype(kind)) for kind in (np.float64, bool, bool, bool, np.int64, np.float64)
-    ]
+    scalars = [((), np.dtype(kind)) for kind in (np.float64, bool, bool, bool, np.int64)]
     return scalars + 2 * [(leaf.row_shape, leaf.dtype) for leaf in layout.leaves]
 
 
@@ -48,7 +46,6 @@ class Results:
         rewards, terminated, truncated, done: of the env's last step. A reset outside a step clears
             the flags.
         steps: taken in its episode.
-        seconds: in the first row of a shard, how long one of its first steps took.
         observations: an array for each leaf of the space.
         finals: likewise, the last observation of the last episode that ended.
     """
@@ -76,7 +73,7 @@ class Results:
     def _name(self, arrays: list[Array]) -> None:
         self._arrays = arrays
         self.rewards, self.terminated, self.truncated, self.done, *rest = arrays
-        self.steps, self.seconds, *leaves = rest
+        self.steps, *leaves = rest
         half = len(leaves) // 2
         self.observations, self.finals = leaves[:half], leaves[half:]
         self.carried = self._unshared(arrays[:-half])

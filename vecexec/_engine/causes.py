@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from vecexec._base import generators
 from vecexec._engine import gym_compat
 from vecexec._engine.cloning import fingerprint
 from vecexec._mirror.scan import Scan
 from vecexec._mirror.survey import Survey
+from vecexec._random import generators
 
 
 def _survey(env: Any) -> Survey:

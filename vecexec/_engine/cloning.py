@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import generators, pickling
-from vecexec._base.trees import IMMUTABLE
 from vecexec._engine import gym_compat
 from vecexec._mirror import residence
+from vecexec._random import generators
+from vecexec._util import pickling
+from vecexec._util.trees import IMMUTABLE
 
 
 def _fresh(kind: Any, bit_generator: Any = None) -> Any:

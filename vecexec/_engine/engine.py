@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import pickling, seeding, trees
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._data.records import Records
-from vecexec._engine import global_rng, gym_compat, hooks
-from vecexec._engine.advice import TIMED_STEPS, Stopwatch
+from vecexec._engine import gym_compat, hooks
 from vecexec._engine.envs import agree
 from vecexec._engine.flight import Flight, Kind, land_some
 from vecexec._engine.journal import Journal, Setting
@@ -27,6 +24,9 @@ from vecexec._engine.source import Source
 from vecexec._engine.spaces import Spaces
 from vecexec._engine.step import Step
 from vecexec._engine.upkeep import Upkeep
+from vecexec._random import global_rng, seeding
+from vecexec._util import pickling, trees
+from vecexec._util.trees import Array
 from vecexec._workers.limits import NO_LIMITS, Limits
 from vecexec._workers.member import Call, Member
 from vecexec._workers.pool import Workers
@@ -79,15 +79,12 @@ class Engine:
         self.resetting: Resetting | None = None  # one that the user will come back for
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.members, generation)
-        has_choice = bool(self.supervisor.remote) and not limits.need_subprocesses
-        self._timed_steps = TIMED_STEPS if has_choice else 0
         self._spare: Flight | None = None  # the last one received, if it can be used again
         self._steady: Flight | None = None  # the same, if `step_again` may use it
-        held = "_seating", "_spare", "_steady", "_stopwatch", "roster", "journal", "upkeep"
+        held = "_seating", "_spare", "_steady", "roster", "journal", "upkeep"
         self.supervisor.drop_at_close(self, *held, "resetting")
 
         self.supervisor.start()
-        self._stopwatch = Stopwatch(self.roster.results) if self._timed_steps else None
         if limits.restarts:
             self.remember_envs_in_flight()
 
@@ -121,8 +118,6 @@ class Engine:
         """
         if self.supervisor.closed:  # by another thread, which waits for this call to end
             self.supervisor.check_open()
-        if self._stopwatch is not None:
-            self._stopwatch.start()
         seating, flight = self._seating, self._spare
         rows = seating.all_rows if rows is None else rows
         kind = Kind._make((rule, raw_infos, tuple(map(_dtype_of, inputs))))
@@ -140,8 +135,6 @@ class Engine:
             self.supervisor.flush()
         self.roster.flights.append(flight)
         self.roster.interrupted = False
-        if self._stopwatch is not None:
-            self._stopwatch.pause()
 
     def receive(self, min_rows: int | None = None, oldest: bool = False) -> Step:
         """Wait for all steps in flight, or until `min_rows` envs are done, and take all that are.
@@ -149,8 +142,6 @@ class Engine:
         With `oldest`, wait for the envs of the first `send` alone.
         Envs in the caller step in here.
         """
-        if self._stopwatch is not None:
-            self._stopwatch.start()
         self.roster.interrupted = True
         if oldest or (min_rows is None and len(self.roster.flights) == 1):
             flight = self.roster.flights[0]
@@ -162,8 +153,6 @@ class Engine:
             )
             step = flight.read(answers)
         self._take_stock(flight, step)
-        if self._stopwatch is not None:
-            self._stopwatch = self._stopwatch.stop(flight.whole)
         self.roster.interrupted = False
         return step
 
@@ -188,8 +177,6 @@ class Engine:
         array = flight.inputs[0]
         if actions.shape != array.shape or actions.dtype != array.dtype:
             return None
-        if self._stopwatch is not None:
-            self._stopwatch.start()
         self._steady = None
         self.roster.interrupted = True
         array[...] = actions
@@ -200,8 +187,6 @@ class Engine:
             self._take_stock(flight, step)
         else:
             self._steady = flight
-        if self._stopwatch is not None:
-            self._stopwatch = self._stopwatch.stop(whole=True)
         self.roster.interrupted = False
         return step
 
@@ -409,4 +394,4 @@ class Engine:
         generation = self._generations[member]
         seeded = self._seeded or generation > 0
         key = seeding.branch(self.root, seeding.ENVS, generation) if seeded else None
-        return self._seating.place(member, self._timed_steps), self.observations, self.actions, key
+        return self._seating.place(member), self.observations, self.actions, key

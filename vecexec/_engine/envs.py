@@ -9,17 +9,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks, trees
-from vecexec._base.heartbeat import CLOSING, HEARTBEAT
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
 from vecexec._engine.buffers import Results
-from vecexec._engine.global_rng import Streams
 from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.source import Source
 from vecexec._engine.spaces import Refusal, Spaces
 from vecexec._mirror import residence
+from vecexec._random.global_rng import Streams
+from vecexec._util import checks, trees
+from vecexec._util.heartbeat import CLOSING, HEARTBEAT
+from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
 
 

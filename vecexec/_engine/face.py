@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vecexec._base import checks, pickling, seeding, trees
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Unusable
 from vecexec._engine.engine import Engine, Resetting
@@ -19,6 +17,8 @@ from vecexec._engine.hooks import Adapter, Hooks
 from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Rule
 from vecexec._engine.source import Source, count_listed
 from vecexec._engine.step import Step
+from vecexec._util import checks, pickling, trees
+from vecexec._util.trees import Array
 from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
 from vecexec.errors import NotReady, StateError
@@ -72,7 +72,7 @@ def make_engine(
             "This batched env resets its rows by itself, one step after they end, so it needs "
             f"an Executor with autoreset_mode=NEXT_STEP, got {rule.name}."
         )
-    root = seeding.root(seed)
+    root = checks.root_seed(seed)
     limits = Limits(timeout, restarts, start_timeout, close_timeout)
     return Engine(source, root, workers, limits, seeded=seed is not None)
 

@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import trees
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
-from vecexec._engine import global_rng
 from vecexec._engine.buffers import ACTION_DTYPES, Buffers, InfoTable
 from vecexec._engine.messages import (
     EVENTFUL,
@@ -29,6 +26,9 @@ from vecexec._engine.messages import (
 )
 from vecexec._engine.seating import Part, join_infos
 from vecexec._engine.step import Step
+from vecexec._random import global_rng
+from vecexec._util import trees
+from vecexec._util.trees import Array
 from vecexec._workers.member import LocalMember, RemoteCall
 from vecexec._workers.supervisor import Supervisor
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import checks
 from vecexec._data.layout import Unusable
 from vecexec._engine import gym_compat
+from vecexec._util import checks
 from vecexec.protocols import GetState, InitState, TaskHook
 
 INIT_STATE = "init_state"  # the reset option that carries one

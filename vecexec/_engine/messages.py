@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium import Space
 
 from vecexec import _os
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._engine.buffers import Buffers
 from vecexec._engine.spaces import Spaces
+from vecexec._util.trees import Array
 from vecexec._workers.host import RAW
 
 
@@ -58,7 +58,6 @@ class Place(NamedTuple):
     memory: Buffers | _os.Region | None  # in the engine's process, shared with it, or neither
     rows: int
     share: range
-    timed_steps: int  # how many of its first steps the shard is to time
 
 
 # Where `np.random` starts for a `set_task`: a seed, a generator's state, or None for where it is.

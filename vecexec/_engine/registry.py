@@ -14,9 +14,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from vecexec._base import own_code, pickling
 from vecexec._mirror import residence
 from vecexec._mirror.scan import Scan
+from vecexec._util import own_code, pickling
 
 # Packages that register their ids when they are imported.
 _REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}

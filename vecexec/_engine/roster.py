@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._engine.buffers import Results
 from vecexec._engine.flight import Flight
 from vecexec._engine.messages import DISABLED, Rule, Snapshot
+from vecexec._util.trees import Array
 from vecexec.errors import StateError
 
 

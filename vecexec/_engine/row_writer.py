@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.trees import Array
-from vecexec._base.unrolling import FunctionWriter
 from vecexec._data.layout import Layout, Unusable
+from vecexec._util import checks, trees
+from vecexec._util.codegen import FunctionWriter
+from vecexec._util.trees import Array
 
 
 def as_reward(reward: Any) -> float:

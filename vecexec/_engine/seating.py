@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos, arrange, concatenate
 from vecexec._data.layout import Layout
 from vecexec._engine.buffers import Buffers, Results
 from vecexec._engine.messages import Place
+from vecexec._util.trees import Array
 from vecexec._workers.member import LocalMember, Member
 from vecexec._workers.supervisor import Supervisor
 
@@ -43,13 +43,13 @@ class Seating:
         self._starts = np.array([member.share.start for member in self._members])
         self._results = [self.buffers.results.part(member.share) for member in self._members]
 
-    def place(self, member: Member, timed_steps: int) -> Place:
+    def place(self, member: Member) -> Place:
         size, share = len(self.all_rows), member.share
         if isinstance(member, LocalMember):
-            return Place(self.buffers, size, share, timed_steps)
+            return Place(self.buffers, size, share)
         if self.shared:
-            return Place(self._region, size, share, timed_steps)
-        return Place(None, len(share), range(len(share)), timed_steps)
+            return Place(self._region, size, share)
+        return Place(None, len(share), range(len(share)))
 
     def split(self, rows: Sequence[int] | Array) -> list[Part]:
         """The parts of the ascending `rows`."""

@@ -5,18 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from vecexec._base import generators, machine, seeding
-from vecexec._base.heartbeat import HEARTBEAT, STARTING, in_worker
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._data.records import Form, Records
-from vecexec._engine import global_rng
 from vecexec._engine.batched_env import BatchedRows
 from vecexec._engine.buffers import Buffers
 from vecexec._engine.envs import Envs
@@ -45,6 +40,10 @@ from vecexec._engine.source import Source
 from vecexec._engine.spaces import Spaces
 from vecexec._mirror import residence
 from vecexec._mirror.survey import generators_of
+from vecexec._random import generators, global_rng, seeding
+from vecexec._util import machine
+from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
+from vecexec._util.trees import Array
 from vecexec.errors import EnvError
 
 _FEW = 12  # up to so many rows are copied quicker one by one
@@ -90,7 +89,7 @@ class Shard:
         self._safe_steps = 0  # no env reaches the limit within so many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
         self._lost: set[int] = set()  # rows whose episode went with the shard before this one
-        self._loan = global_rng.Loan()  # for `handler`
+        self._swap = global_rng.RngSwap()  # for `handler`
         self._process_key = seeding.branch(root, seeding.PROCESSES, share.start, generation)
         self.seed_process()
         crowded = machine.CROWDED.set(in_worker() or len(share) < source.size)
@@ -107,7 +106,7 @@ class Shard:
         if in_worker() and (share.start or generation):
             # With copies of a generator that all envs share, workers would repeat each other.
             for generator in generators_of(self.envs.code()):
-                generators.branch_off(generator, self._process_key)
+                generators.seed(generator, generators.branch(generator, self._process_key))
 
     # Stepping
 
@@ -124,11 +123,11 @@ class Shard:
 
     def handler(self, signal: bytes) -> Callable[[], Answer]:
         """`prepare` in a worker, where nobody else wants `np.random` before `rest`."""
-        self._streams.borrow(self._loan)
+        self._streams.borrow(self._swap)
         return functools.partial(self._step, self._order(Signal.decode(signal)))
 
     def rest(self) -> None:
-        self._streams.give_back(self._loan)
+        self._streams.give_back(self._swap)
 
     def _order(self, signal: Signal) -> _Order:
         buffers, share = self._buffers, self._share
@@ -141,7 +140,6 @@ class Shard:
         return order
 
     def _step(self, order: _Order) -> Answer:
-        start = self._timed_steps and perf_counter()
         results, rule, rows = self._results, order.rule, order.rows
         if order.picks is None:  # copies, as an env may keep or change its action
             actions = [*map(_copy, order.inputs)]
@@ -198,9 +196,6 @@ class Shard:
             else:
                 self._buffers.infos.write(moved + self._share.start, infos)
             bits, infos = bits | INFOS, None
-        if start:
-            self._timed_steps -= 1
-            results.seconds[0] = perf_counter() - start
         if infos is None and reset_infos is None and not lost and not self._carries:
             return ANSWERS[bits]
         carried = results.export(rows, bool(ended)) if self._carries else ()
@@ -334,7 +329,6 @@ class Shard:
             self._buffers = Buffers(observations, actions, place.rows, place.memory)
         self._results = results = self._buffers.results.part(place.share)
         self._carries = self._buffers is not place.memory and bool(results.carried)
-        self._timed_steps = place.timed_steps
         # Memoryviews, which take numbers and bytes several times quicker than arrays do.
         self._steps: Any = results.steps.data
         self._flags: list[Any] = [

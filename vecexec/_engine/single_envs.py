@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, seeding, trees
-from vecexec._base.heartbeat import BEATS, HEARTBEAT, in_worker
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout, Unusable
 from vecexec._data.packing import DictPacker, InfoPacker
@@ -21,6 +18,10 @@ from vecexec._engine.messages import Description, Edit, Edited
 from vecexec._engine.row_writer import as_reward, flat_view, observation_writer
 from vecexec._engine.spaces import Spaces
 from vecexec._mirror import residence
+from vecexec._random import seeding
+from vecexec._util import checks, trees
+from vecexec._util.heartbeat import BEATS, HEARTBEAT, in_worker
+from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS
 
 _ALL = slice(None)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from vecexec._base import checks
-from vecexec._base.pickling import Parcel, public
 from vecexec._engine import gym_compat, registry
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
 from vecexec._mirror import residence
+from vecexec._util import checks
+from vecexec._util.pickling import LazyPickle, public
 from vecexec.protocols import BatchedEnv
 
 
@@ -105,7 +105,7 @@ class Source:
         self.native = native and not self.batched
         self.abilities = env.abilities if isinstance(env, ForeignBatched) else Abilities()
         self.alike = alike
-        self._hooks = Parcel(hooks, "each hook")
+        self._hooks = LazyPickle(hooks, "each hook")
         self.specs: list[EnvSpec] = []
         makers: Sequence[Any]
         if isinstance(env, list | tuple):
@@ -113,7 +113,7 @@ class Source:
             makers = [_factory(entry, f"env[{i}]", self.specs) for i, entry in enumerate(entries)]
         else:
             makers = [env if self.batched else _factory(env, "env", self.specs)]
-        self._makers = Parcel(makers, "env")
+        self._makers = LazyPickle(makers, "env")
         self.given = env, hooks, self.specs
 
     def __getstate__(self) -> dict[str, Any]:

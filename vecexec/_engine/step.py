@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
+from vecexec._util.trees import Array
 
 _NOWHERE = np.empty(0, np.intp)
 _NOWHERE.flags.writeable = False

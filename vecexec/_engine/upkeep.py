@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from vecexec._base import checks
 from vecexec._engine import registry
 from vecexec._engine.source import Source
 from vecexec._mirror import residence
 from vecexec._mirror.entries import Entry, Key, Offer
 from vecexec._mirror.survey import Large, Survey, code_in
 from vecexec._mirror.update import update
+from vecexec._util import checks
 from vecexec._workers.member import Member, RemoteMember
 from vecexec._workers.supervisor import Supervisor
 from vecexec._workers.surroundings import Surroundings

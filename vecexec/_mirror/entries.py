@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vecexec._base import own_code, pickling
-from vecexec._base.trees import IMMUTABLE
+from vecexec._util import own_code, pickling
+from vecexec._util.trees import IMMUTABLE
 
 
 class Owner(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import own_code
-from vecexec._base.trees import IMMUTABLE
+from vecexec._util import own_code
+from vecexec._util.trees import IMMUTABLE
 
 ABSENT: Any = object()
 

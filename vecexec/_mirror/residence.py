@@ -14,12 +14,12 @@ import types
 import weakref
 from typing import Any, NamedTuple
 
-from vecexec._base import own_code, pickling
-from vecexec._base.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._mirror import items
 from vecexec._mirror.entries import Key, Offer, Owner
 from vecexec._mirror.items import ABSENT
 from vecexec._mirror.scan import Scan, class_of_token, container_label, quick_digest
+from vecexec._util import own_code, pickling
+from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 
 
 class Known(NamedTuple):

@@ -14,8 +14,9 @@ import cloudpickle
 import numpy as np
 from cloudpickle import cloudpickle as cloudpickle_internals
 
-from vecexec._base import generators, own_code, pickling
-from vecexec._base.trees import IMMUTABLE
+from vecexec._random import generators
+from vecexec._util import own_code, pickling
+from vecexec._util.trees import IMMUTABLE
 
 _SETS = (b"\x8f\x94", b"\x91\x94")  # how a pickle starts a set and ends a frozen one
 _SHORT = 200  # characters of a value's text that serve as its digest

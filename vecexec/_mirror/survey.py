@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import own_code
-from vecexec._base.trees import IMMUTABLE
 from vecexec._mirror.entries import Entry, Identity, Key, Offer, Owner
 from vecexec._mirror.items import is_small, items_of
 from vecexec._mirror.scan import Scan, class_token, container_label, quick_digest
+from vecexec._util import own_code
+from vecexec._util.trees import IMMUTABLE
 
 LARGE = 1 << 20  # bytes
 

@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import own_code, pickling
-from vecexec._base.trees import IMMUTABLE
 from vecexec._mirror import items, residence
 from vecexec._mirror.entries import Key, Offer
 from vecexec._mirror.items import ABSENT
 from vecexec._mirror.residence import KNOWN, TWINS, Known, Twin, digest_of, look_up
+from vecexec._util import own_code, pickling
+from vecexec._util.trees import IMMUTABLE
 
 # What envs keep counts and logs in.
 _TALLIES = {*IMMUTABLE, list, tuple, set, dict, np.ndarray, collections.deque, collections.Counter}

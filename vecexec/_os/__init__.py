@@ -8,7 +8,7 @@ import sys
 
 from vecexec._os.amendment import Amendment
 from vecexec._os.handlers import Overdue, before_exit, raised_by_handler, signal_name, undisturbed
-from vecexec._os.kinship import (
+from vecexec._os.mp_compat import (
     WaitTimeout,
     authentication_key,
     change_environment,

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import trees
-from vecexec._base.trees import Array
 from vecexec._data import figures
 from vecexec._data.layout import Layout
 from vecexec._data.table import Table
 from vecexec._engine.hooks import STATE
 from vecexec._sampling.grid import ARRAYS, Grid
+from vecexec._util import trees
+from vecexec._util.trees import Array
 
 _BLOCK = 8192  # so many cells are summed at once, which keeps the copies small
 

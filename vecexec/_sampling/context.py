@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import seeding, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._engine.hooks import STATE
+from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
+from vecexec._util import trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 
 
 @public

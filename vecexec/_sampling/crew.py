@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from vecexec._engine import global_rng
 from vecexec._engine.engine import Engine
 from vecexec._engine.source import Source
+from vecexec._random import global_rng
 from vecexec._sampling.distributed import DistributedLoop
 from vecexec._sampling.grid import LostEpisode
 from vecexec._sampling.ledger import Ledger

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.trees import Array
 from vecexec._sampling.plan import Lane, Plan, freeze_options
 from vecexec._sampling.recording import Index, Recording
+from vecexec._util import checks, trees
+from vecexec._util.trees import Array
 
 # A round runs at most this many times the episodes seen so far, which bounds a wrong estimate.
 _GROWTH = 4

@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vecexec._engine import global_rng
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import agree
 from vecexec._engine.messages import Description
 from vecexec._engine.source import Source
 from vecexec._engine.upkeep import Upkeep
+from vecexec._random import global_rng
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.recording import Recording

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, generators, pickling, seeding
-from vecexec._engine.global_rng import Streams
 from vecexec._mirror.survey import generators_of
-from vecexec._sampling.policy_rng import shared_generators
+from vecexec._random import generators, seeding
+from vecexec._util import checks, pickling
 
 
 class Drawing:
@@ -23,13 +22,12 @@ class Drawing:
     def __init__(self, function: Callable[[np.random.Generator], Any]) -> None:
         self._function = function
         self._held = self._find_generators()
-        self._streams = Streams()
-        self._streams.add(0)
+        self._seeded = generators.Seeded()
         self._is_checked = False
 
     def _find_generators(self) -> list[Any]:
         """What is in front keeps its place, and so its seed, whether torch is loaded or not."""
-        return [*generators_of(self._function), *shared_generators()]
+        return [*generators_of(self._function), *generators.shared()]
 
     def draw(self, key: int) -> bytes:
         """The pickle of the task."""
@@ -48,17 +46,6 @@ class Drawing:
         return first
 
     def _draw(self, key: int) -> bytes:
-        task = self._streams.lend(self._call_seeded, key)
+        keys = [(each, seeding.child(key, index)) for index, each in enumerate(self._held)]
+        task = self._seeded.run(lambda: self._function(np.random.default_rng(key)), key, keys)
         return pickling.freeze(task, "what tasks(rng) returns")
-
-    def _call_seeded(self, key: int) -> Any:
-        self._streams.reseed(0, key)
-        self._streams.install(0)
-        states = [generators.get_state(each) for each in self._held]
-        try:
-            for index, generator in enumerate(self._held):
-                generators.seed(generator, seeding.child(key, index))
-            return self._function(np.random.default_rng(key))
-        finally:
-            for generator, state in zip(self._held, states):
-                generators.set_state(generator, state)

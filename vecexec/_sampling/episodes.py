@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import seeding
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos, arrange, as_table
 from vecexec._data.table import Table
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import BOUND, SEED
 from vecexec._engine.step import Step
+from vecexec._random import seeding
 from vecexec._sampling.plan import Lane, Plan
+from vecexec._util.trees import Array
 
 _MAX_PIECES = 32
 _ALWAYS = np.iinfo(np.int64).max  # a bound that every episode's length is below

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from vecexec._base import checks, seeding
 from vecexec._engine.messages import Description
+from vecexec._random import seeding
+from vecexec._util import checks
 from vecexec._workers.supervisor import Supervisor
 
 STATE_FORMAT = "vecexec.sampler"
@@ -21,7 +22,7 @@ class Seeds:
     """A root seed and a count of calls, which together are all the state that a sampler has."""
 
     def __init__(self, seed: int | None) -> None:
-        self.root = seeding.root(seed)
+        self.root = checks.root_seed(seed)
         self.calls = 0
         self.lock = threading.RLock()
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._data.logs import ArrayLog, InfoLog
@@ -16,6 +15,7 @@ from vecexec._data.table import Table
 from vecexec._engine.step import Step
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.sink import Decision
+from vecexec._util.trees import Array
 
 ARRAYS = ("rewards", "task_ids", "terminated", "truncated", "trial_starts", "trial_ends")
 

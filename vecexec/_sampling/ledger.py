@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import trees
-from vecexec._base.trees import Array
 from vecexec._sampling.grid import Grid
 from vecexec._sampling.policies import States
 from vecexec._sampling.trials import NO_TASK, Progress
+from vecexec._util import trees
+from vecexec._util.trees import Array
 
 
 @dataclasses.dataclass(frozen=True)

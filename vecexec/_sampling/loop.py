@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import seeding
-from vecexec._base.heartbeat import HEARTBEAT, in_worker
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.table import Table
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description
 from vecexec._engine.step import Step
+from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.policies import Policies
@@ -24,6 +22,8 @@ from vecexec._sampling.recording import Recording
 from vecexec._sampling.schedule import SCHEDULES
 from vecexec._sampling.sink import Decision, Pending, Sink
 from vecexec._sampling.starter import Starter
+from vecexec._util.heartbeat import HEARTBEAT, in_worker
+from vecexec._util.trees import Array
 from vecexec.errors import EnvError, StateError
 
 _END_DRAW = -2  # policies' draws count up from 1
@@ -129,7 +129,7 @@ class Loop:
         # No two chunks begin with the same trial. A loop with budgets always has the same envs.
         first = queue[0] if run.budget is None else Lane(self.engine.indices.start, range(0))
         key = seeding.branch(plan.key, seeding.POLICIES, plan.slice, first.task, first.trials.start)
-        self._streams.run(key, self._go, run)
+        self._streams.run(key, lambda: self._go(run))
 
     def _go(self, run: Run) -> None:
         episodes = self.episodes

@@ -7,13 +7,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vecexec._base import checks, pickling
-from vecexec._base.pickling import Parcel
-from vecexec._base.trees import Array
 from vecexec._mirror import residence
 from vecexec._mirror.scan import task_checksum
+from vecexec._util import checks, pickling
+from vecexec._util.pickling import LazyPickle
+from vecexec._util.trees import Array
 
-Actors = Parcel[list[tuple[Any, Any]]]  # an actor is a policy and its params
+Actors = LazyPickle[list[tuple[Any, Any]]]  # an actor is a policy and its params
 
 
 class Lane(NamedTuple):
@@ -83,7 +83,7 @@ class Plan:
 def actors(*pairs: tuple[Any, Any]) -> Actors:
     for policy, _ in pairs:
         checks.function("policy", policy, "policy(obs, ctx)")
-    return Parcel(list(pairs), "With the policy in workers, policy and params")
+    return LazyPickle(list(pairs), "With the policy in workers, policy and params")
 
 
 def freeze_options(options: Any, name: str) -> bytes | None:

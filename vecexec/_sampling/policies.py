@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.heartbeat import HEARTBEAT
-from vecexec._base.trees import Array
 from vecexec._data.layout import Unusable
 from vecexec._data.table import Table
 from vecexec._engine.spaces import outline
 from vecexec._mirror import residence
 from vecexec._sampling.context import Act, Context, Rows
 from vecexec._sampling.episodes import Episodes
+from vecexec._util import checks, trees
+from vecexec._util.heartbeat import HEARTBEAT
+from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, PolicyError
 
 

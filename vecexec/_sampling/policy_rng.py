@@ -8,23 +8,11 @@ Their states are put back afterwards, since with "auto" this also happens in the
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from vecexec._base import generators, seeding
-from vecexec._engine.global_rng import Streams
 from vecexec._mirror.survey import generators_of
-
-T = TypeVar("T")
-
-
-def shared_generators() -> list[Any]:
-    """Those of the whole process, but for NumPy's."""
-    shared = [generators.process_wide("random")]
-    if torch := sys.modules.get("torch"):
-        shared += [torch.default_generator, *torch.cuda.default_generators]
-    return shared
+from vecexec._random import generators, seeding
 
 
 class PolicyStreams:
@@ -32,30 +20,21 @@ class PolicyStreams:
         self._policy: Any = None
         self._own: list[Any] = []  # those that it holds, or names in globals
         self._has_run = False
-        self._np_random = Streams()
-        self._np_random.add(0)
+        self._seeded = generators.Seeded()
 
     def follow(self, policy: Any) -> None:
         """`policy` is all that the next chunks' calls of it can reach."""
         self._policy, self._own = policy, generators_of(policy)
 
-    def run(self, key: int, function: Callable[..., T], *args: Any) -> T:
+    def run(self, key: int, function: Callable[[], None]) -> None:
         """Call `function` with generators that follow from `key`."""
-        shared = shared_generators()
-        states = [(each, generators.get_state(each)) for each in (*shared, *self._own)]
-        try:
-            for index, generator in enumerate(shared):
-                generators.seed(generator, seeding.child(key, index))
-            for index, generator in enumerate(self._own, start=-len(self._own) - 1):
-                generators.branch_off(generator, seeding.child(key, index))
-            result: T = self._np_random.lend(self._with_np_random, key, function, args)
-            if not self._has_run:
-                self._has_run = True
-                self._look_for_latecomers()
-            return result
-        finally:
-            for generator, state in states:
-                generators.set_state(generator, state)
+        keys = [(each, seeding.child(key, i)) for i, each in enumerate(generators.shared())]
+        for index, each in enumerate(self._own, start=-len(self._own) - 1):
+            keys.append((each, generators.branch(each, seeding.child(key, index))))
+        self._seeded.run(function, seeding.child(key, -1), keys)
+        if not self._has_run:
+            self._has_run = True
+            self._look_for_latecomers()
 
     def _look_for_latecomers(self) -> None:
         if len(generators_of(self._policy)) > len(self._own):
@@ -63,8 +42,3 @@ class PolicyStreams:
                 "The policy has made a random generator while it ran. If that has a fixed seed, "
                 "its noise repeats in each worker and call. Make it beforehand, or use ctx.normal."
             )
-
-    def _with_np_random(self, key: int, function: Callable[..., T], args: tuple[Any, ...]) -> T:
-        self._np_random.reseed(0, seeding.child(key, -1))
-        self._np_random.install(0)
-        return function(*args)

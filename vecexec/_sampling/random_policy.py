@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecexec._base.pickling import public
 from vecexec._sampling.context import Context
+from vecexec._util.pickling import public
 
 
 @public

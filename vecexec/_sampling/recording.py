@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec import _os
-from vecexec._base import seeding, trees
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.layout import Layout
 from vecexec._data.logs import ArrayLog, InfoLog
 from vecexec._engine.hooks import STATE
 from vecexec._engine.step import Step
+from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.sink import Decision
+from vecexec._util import trees
+from vecexec._util.trees import Array
 from vecexec.paths import Paths
 
 

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from vecexec._base import checks, pickling
 from vecexec._data import task_maps
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
@@ -20,6 +19,7 @@ from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.recording import Recording
 from vecexec._sampling.schedule import SCHEDULES, Schedule
+from vecexec._util import checks, pickling
 from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers, count_processes
 from vecexec._workers.supervisor import Supervisor

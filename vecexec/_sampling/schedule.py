@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from vecexec._base.trees import Array
 from vecexec._engine.engine import Engine
 from vecexec._engine.step import Step
+from vecexec._util.trees import Array
 
 Schedule = Literal["lockstep", "alternate", "first_ready"]
 

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
 from vecexec._data.table import Table
 from vecexec._engine.step import Step
 from vecexec._sampling.episodes import Episodes
+from vecexec._util.trees import Array
 
 
 class Decision(NamedTuple):

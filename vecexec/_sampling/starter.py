@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from vecexec._base import seeding
-from vecexec._base.trees import Array
 from vecexec._data.infos import Infos
+from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Lane
+from vecexec._util.trees import Array
 
 
 class Starter:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from vecexec._base import checks, pickling
-from vecexec._base.pickling import Parcel
 from vecexec._mirror.scan import task_checksum
 from vecexec._sampling.trials import Supply
+from vecexec._util import checks, pickling
+from vecexec._util.pickling import LazyPickle
 
 _DRAWN = 1 << 44  # ids for the tasks of each function, beyond those of sequences
 
@@ -37,7 +37,7 @@ class TaskNumbers(NamedTuple):
         if callable(tasks):
             goes_on = self.functions and self.function in (None, tasks)
             count = self.functions if goes_on else self.functions + 1
-            supply = Supply(draw=Parcel(tasks, "tasks"), first_drawn_id=count * _DRAWN)
+            supply = Supply(draw=LazyPickle(tasks, "tasks"), first_drawn_id=count * _DRAWN)
             return self._replace(functions=count, function=tasks, has_had_tasks=True), supply
         tasks = checks.sequence("tasks", tasks)
         pickles = pickling.freeze_each(tasks, "tasks[{}]")

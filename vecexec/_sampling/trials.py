@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import seeding
-from vecexec._base.pickling import Parcel
-from vecexec._base.trees import Array
 from vecexec._engine.engine import Engine
 from vecexec._engine.source import Source
 from vecexec._mirror import residence
+from vecexec._random import seeding
 from vecexec._sampling.drawing import Drawing
 from vecexec._sampling.grid import Grid, NoSink
 from vecexec._sampling.loop import Loop, Run
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.policies import States
+from vecexec._util.pickling import LazyPickle
+from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
 
 NO_TASK = -1  # the id where there are no tasks
@@ -35,7 +35,7 @@ class Supply(NamedTuple):
 
     ids: Sequence[int] = ()
     pickles: Sequence[bytes] = ()
-    draw: Parcel[Callable[[np.random.Generator], Any]] | None = None
+    draw: LazyPickle[Callable[[np.random.Generator], Any]] | None = None
     first_drawn_id: int = 0
 
 

@@ -8,9 +8,9 @@ import sys
 import threading
 
 from vecexec import _os
-from vecexec._base import heartbeat
-from vecexec._base.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
 from vecexec._mirror import residence
+from vecexec._util import heartbeat
+from vecexec._util.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
 from vecexec._workers import records
 from vecexec._workers.host import Host
 

@@ -19,8 +19,8 @@ from types import FrameType
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import pickling
-from vecexec._base.heartbeat import HEARTBEAT, STARTING
+from vecexec._util import pickling
+from vecexec._util.heartbeat import HEARTBEAT, STARTING
 from vecexec._workers.records import Forwarder
 from vecexec._workers.surroundings import Follower, Surroundings
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import NamedTuple
 
-from vecexec._base import checks
+from vecexec._util import checks
 
 # Seconds that work which nobody awaits any more may stay silent.
 GRACE = 3.0

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from vecexec._base import pickling
+from vecexec._util import pickling
 from vecexec._workers import host
 from vecexec._workers.limits import Limits
 from vecexec._workers.transport import Transport

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, TypeVar
 
 from vecexec import _os
-from vecexec._base import checks
+from vecexec._util import checks
 from vecexec._workers.transport import Transport
 
 _P = TypeVar("_P", bound="Pool")

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks, heartbeat, machine
-from vecexec._base.pickling import public
+from vecexec._util import checks, heartbeat, machine
+from vecexec._util.pickling import public
 from vecexec._workers import child
 from vecexec._workers.pool import Pool
 from vecexec._workers.transport import Transport

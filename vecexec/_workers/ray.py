@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from vecexec._base import checks, pickling
-from vecexec._base.heartbeat import EVERYTHING
-from vecexec._base.machine import thread_limits
-from vecexec._base.pickling import public
+from vecexec._util import checks, pickling
+from vecexec._util.heartbeat import EVERYTHING
+from vecexec._util.machine import thread_limits
+from vecexec._util.pickling import public
 from vecexec._workers import ray_connection, records
 from vecexec._workers.pool import Pool
 from vecexec._workers.ray_actor import PERIOD, Actor, Mailbox, Orders, Pulse

@@ -17,8 +17,8 @@ import traceback
 from typing import Any, NamedTuple
 
 from vecexec import _os
-from vecexec._base import machine
-from vecexec._base.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
+from vecexec._util import machine
+from vecexec._util.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
 from vecexec._workers.host import Host
 
 PERIOD = 0.1  # seconds between notes

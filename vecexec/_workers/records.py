@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vecexec._base.trees import IMMUTABLE
+from vecexec._util.trees import IMMUTABLE
 
 NUMBER = 0  # of a message that is a record, and no reply
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks, pickling
+from vecexec._util import checks, pickling
 from vecexec._workers import records
 from vecexec._workers.limits import Limits
 from vecexec._workers.worker import Request, Tenant, Worker

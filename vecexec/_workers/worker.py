@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from vecexec import _os
-from vecexec._base.heartbeat import BEATS, CLOSING, EVERYTHING, EXITING, STARTING, private_cells
+from vecexec._util.heartbeat import BEATS, CLOSING, EVERYTHING, EXITING, STARTING, private_cells
 from vecexec._workers import records
 from vecexec._workers.limits import NO_LIMITS, Limits
 from vecexec.errors import WorkerDied, WorkerLost, WorkerTimeout

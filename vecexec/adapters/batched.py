@@ -9,11 +9,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecexec._base import machine, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._engine import registry
 from vecexec._engine.source import Abilities, ForeignBatched
+from vecexec._util import machine, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec.protocols import BatchedEnv
 
 

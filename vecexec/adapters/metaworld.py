@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
-from vecexec._base import checks
+from vecexec._util import checks
 
 __all__ = ["make", "set_task"]
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 from typing import Any
 
 import numpy as np
 
 from vecexec import _os
-from vecexec._base import checks
+from vecexec._util import checks
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
 
@@ -22,8 +21,6 @@ def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
     workers = (0, "auto", _os.cores())
     columns: dict[str, dict[str, Any]] = {}
     speeds: dict[tuple[int, Any], float] = {}
-    log = logging.getLogger("vecexec")
-    log.addFilter(lambda record: "would be faster" not in record.getMessage())  # we say so below
     print(f"Timing {len(sizes)} batch sizes on {timing.environment()}", flush=True)
     for size in sizes:
         with contextlib.ExitStack() as stack:

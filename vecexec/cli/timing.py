@@ -17,8 +17,8 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
 from vecexec import _os
-from vecexec._base.pickling import Parcel
 from vecexec._engine import gym_compat
+from vecexec._util.pickling import LazyPickle
 from vecexec._workers.limits import NO_LIMITS
 from vecexec._workers.member import Member
 from vecexec._workers.supervisor import Supervisor
@@ -84,7 +84,7 @@ def prepared(factory: Callable[[], Any]) -> Any:
 class BareLoop:
     """A `for` over envs that steps, resets, and stores nothing."""
 
-    def __init__(self, factory: Parcel[Any], size: int) -> None:
+    def __init__(self, factory: LazyPickle[Any], size: int) -> None:
         self._envs = [factory.open()() for _ in range(size)]
         self._adapted = [gym_compat.adapt(env) for env in self._envs]
         for seed, env in enumerate(self._adapted):
@@ -110,7 +110,7 @@ class Limit:
     """One independent bare loop per core."""
 
     def __init__(self, factory: Callable[[], Any], size: int) -> None:
-        self._factory = Parcel(factory, "env")
+        self._factory = LazyPickle(factory, "env")
         self._supervisor = Supervisor(size, "auto", NO_LIMITS, self._set_up)
         self._supervisor.start()
 
@@ -170,7 +170,7 @@ def contenders(
     envpool_id: str | None = None,
 ) -> dict[str, Contender]:
     """Everything that can step `size` such envs. `stack` closes them."""
-    bare = stack.enter_context(contextlib.closing(BareLoop(Parcel(factory, "env"), size)))
+    bare = stack.enter_context(contextlib.closing(BareLoop(LazyPickle(factory, "env"), size)))
     limit = stack.enter_context(contextlib.closing(Limit(factory, size)))
     found: dict[str, Contender] = {BARE: bare.run, LIMIT: limit.run, LOCKSTEP: limit.lockstep}
     makers: dict[str, Callable[[], Any]] = {

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs import registration
 
-from vecexec._base import checks
+from vecexec._util import checks
 
 if TYPE_CHECKING:
     from vecexec._engine.source import Batched

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks
+from vecexec._util import checks
 
 
 class TaskFamily:

@@ -11,8 +11,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from vecexec._base import scaling
-from vecexec._base.trees import Array
+from vecexec._util import scaling
+from vecexec._util.trees import Array
 
 STATE = ("qpos", "qvel", "act")
 _BATCH_VERSION = "3.17"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from vecexec._base.trees import Array
+from vecexec._util.trees import Array
 
 Color = tuple[int, int, int]
 

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
-from vecexec._base.trees import Array
+from vecexec._util.trees import Array
 from vecexec.envs.family import TaskFamily, vector
 
 _REACH = 0.1  # per step and axis

@@ -10,7 +10,7 @@ import gymnasium
 import mujoco
 import numpy as np
 
-from vecexec._base.trees import Array
+from vecexec._util.trees import Array
 from vecexec.envs.physics import One, Physics
 
 # A step computes these only if the model has a sensor that needs them. They are then of the start

@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
-from vecexec._base import checks
-from vecexec._base.trees import Array
 from vecexec._engine.hooks import INIT_STATE
+from vecexec._util import checks
+from vecexec._util.trees import Array
 from vecexec.envs import catalog, physics
 from vecexec.envs.family import quiet_mujoco
 from vecexec.envs.readings import Reading, load_model, read_only

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks
-from vecexec._base.trees import Array
+from vecexec._util import checks
+from vecexec._util.trees import Array
 from vecexec.envs.robot import Robot
 
 _TORSO = 1  # the body's index

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecexec._base import checks, seeding
-from vecexec._base.trees import Array
 from vecexec._engine.hooks import INIT_STATE
+from vecexec._random import seeding
+from vecexec._util import checks
+from vecexec._util.trees import Array
 from vecexec.envs.twins import Results, Twin, plain
 
 _FIRST = np.array([0])

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecexec._base import checks
-from vecexec._base.trees import Array
+from vecexec._util import checks
+from vecexec._util.trees import Array
 from vecexec.envs import pictures
 from vecexec.envs.small import Small
 

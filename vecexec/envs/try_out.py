@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._base import checks
-from vecexec._base.trees import Array
+from vecexec._util import checks
+from vecexec._util.trees import Array
 from vecexec.envs.physics import One
 from vecexec.envs.readings import Recorder, read_only
 

@@ -13,11 +13,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecexec._base import checks, machine
-from vecexec._base.trees import Array
 from vecexec._engine.batched_env import PerRow
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._engine.source import Abilities, ForeignBatched
+from vecexec._util import checks, machine
+from vecexec._util.trees import Array
 from vecexec.envs.family import TaskFamily
 from vecexec.protocols import BatchedEnv
 

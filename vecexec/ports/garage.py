@@ -10,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vecexec._base import checks, pickling, seeding
-from vecexec._base.pickling import public
 from vecexec._mirror.survey import generators_of
+from vecexec._random import seeding
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, Tasks, actors
 from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._util import checks, pickling
+from vecexec._util.pickling import public
 from vecexec.paths import Paths
 
 _PROTOCOLS = ("batch", "sequential", "recurrent")

@@ -10,9 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._data.infos import as_table
 from vecexec._data.layout import Unusable
 from vecexec._data.packing import InfoPacker
@@ -22,6 +19,9 @@ from vecexec._sampling.context import Act, Context
 from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Lane, Plan, actors
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers
 

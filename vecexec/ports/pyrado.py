@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, seeding
-from vecexec._base.pickling import public
-from vecexec._base.trees import Array
 from vecexec._engine.hooks import INIT_STATE
+from vecexec._random import seeding
 from vecexec._sampling.context import Policy
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, actors
 from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._util import checks
+from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec._workers.pool import Workers
 from vecexec.paths import Paths
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._base import checks, seeding, trees
-from vecexec._base.pickling import public
 from vecexec._data import task_maps
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._sampling.context import Context, Policy
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, actors
 from vecexec._sampling.runner import Runner, default_num_envs
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
 from vecexec._workers.pool import Workers
 from vecexec.paths import Paths
 from vecexec.ports.pyrado import Randomizer, check_states, draw_domains
@@ -104,7 +104,7 @@ def eval_randomized_domain(
     """
     checks.function("randomizer", randomizer, "randomizer(rng)")
     states = check_states(init_states, settings.get("init_state"))
-    domains = draw_domains(randomizer, seeding.root(settings.get("seed")), len(states))
+    domains = draw_domains(randomizer, checks.root_seed(settings.get("seed")), len(states))
     plan = Plan(actors=actors((policy, None))).with_tasks(domains, "the randomizer's domains")
     paths = _run(pool, env, plan, states, settings)
     paths.init_state_ids = paths.task_ids.copy()

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vecexec import _os
-from vecexec._base import checks, trees
-from vecexec._base.pickling import public
 from vecexec._data import task_maps
 from vecexec._engine.envs import warn
 from vecexec._engine.hooks import Hooks
@@ -17,6 +15,8 @@ from vecexec._sampling.context import Policy
 from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.plan import Plan, Tasks, actors, freeze_options
 from vecexec._sampling.runner import make_source
+from vecexec._util import checks, trees
+from vecexec._util.pickling import public
 from vecexec._workers.limits import Limits
 from vecexec._workers.pool import Workers, count_processes
 from vecexec.errors import StateError

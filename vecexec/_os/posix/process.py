@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 
-from vecexec._os import kinship
+from vecexec._os import mp_compat
 from vecexec._os.posix import limits, signals
 from vecexec._os.posix.pipes import End, reserve_standard_streams
 from vecexec._os.posix.shared_memory import Arena
@@ -48,7 +48,7 @@ class Process:
         arena: Arena,
         note: str,
         environment: Mapping[str, str],
-        command: kinship.Command,
+        command: mp_compat.Command,
     ) -> None:
         reserve_standard_streams()
         signal.pthread_sigmask(signal.SIG_BLOCK, signals.HELD)
@@ -103,7 +103,7 @@ class Process:
         if self.stopped():
             return "The process was stopped by a signal."
         self._signal(signals.STACK)
-        return kinship.read_report(self._lifeline)
+        return mp_compat.read_report(self._lifeline)
 
     def interrupt(self) -> None:
         """Have it run the handler of `on_interrupt`."""
@@ -151,7 +151,7 @@ def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
         os.set_inheritable(descriptor, False)
     os.set_blocking(requests, False)
     _die_with_caller(lifeline)
-    kinship.pose_as_child(index, lifeline)
+    mp_compat.pose_as_child(index, lifeline)
     with contextlib.suppress(RuntimeError):  # no stderr
         faulthandler.enable()
     faulthandler.register(signals.STACK, lifeline)

@@ -16,7 +16,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 
-from vecexec._os import kinship
+from vecexec._os import mp_compat
 from vecexec._os.windows import signals
 from vecexec._os.windows.kernel import Job
 from vecexec._os.windows.pipes import End
@@ -51,7 +51,7 @@ class Process:
         arena: Arena,
         note: str,
         environment: Mapping[str, str],
-        command: kinship.Command,
+        command: mp_compat.Command,
     ) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.writer, requests = _connection(ours, theirs)
@@ -92,7 +92,7 @@ class Process:
 
     def stack(self) -> str:
         self._say(_STACK)
-        return kinship.read_report(self._lifeline) or "It is in C code that holds the GIL."
+        return mp_compat.read_report(self._lifeline) or "It is in C code that holds the GIL."
 
     def interrupt(self) -> None:
         """Have it run the handler of `on_interrupt`."""
@@ -131,7 +131,7 @@ def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
     atexit.register(replies.close)  # or Windows drops what the caller has not yet read
     atexit.register(requests.close)
     caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, os.getppid())
-    kinship.pose_as_child(index, caller)
+    mp_compat.pose_as_child(index, caller)
     with contextlib.suppress(RuntimeError):  # no stderr
         faulthandler.enable()
     signals.leave_to_trainer()

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import random
 import sys
 import zlib
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from vecexec._base import seeding
+from vecexec._random import seeding
+from vecexec._random.global_rng import Streams
+
+T = TypeVar("T")
 
 _KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
@@ -102,6 +107,36 @@ def _flatten(state: Any) -> list[bytes]:
     return [state.tobytes() if isinstance(state, np.ndarray) else pickle.dumps(state, 5)]
 
 
-def branch_off(generator: Any, key: int) -> None:
-    """Give a copy of a generator a stream of its own, which follows from its state and `key`."""
-    seed(generator, seeding.child(key, checksum(generator)))
+def branch(generator: Any, key: int) -> int:
+    """A key for a copy of a generator, which follows from its state and `key`."""
+    return seeding.child(key, checksum(generator))
+
+
+def shared() -> list[Any]:
+    """Those of the whole process, but for NumPy's."""
+    found = [process_wide("random")]
+    if torch := sys.modules.get("torch"):
+        found += [torch.default_generator, *torch.cuda.default_generators]
+    return found
+
+
+class Seeded:
+    """Runs users' code with seeded generators, and afterwards restores those."""
+
+    def __init__(self) -> None:
+        self._streams = Streams()
+        self._streams.add(0)
+
+    def run(self, function: Callable[[], T], key: int, others: Iterable[tuple[Any, int]]) -> T:
+        """`key` is for `np.random`. `others` are more generators, each with its key."""
+
+        def call() -> T:
+            self._streams.reseed(0, key)
+            self._streams.install(0)
+            return function()
+
+        with contextlib.ExitStack() as stack:
+            for generator, its_key in others:
+                stack.callback(set_state, generator, get_state(generator))
+                seed(generator, its_key)
+            return self._streams.lend(call)

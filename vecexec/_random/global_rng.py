@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vecexec import _os
-from vecexec._base import seeding
+from vecexec._random import seeding
 
 T = TypeVar("T")
 
@@ -43,12 +43,12 @@ def seed_process(key: int) -> None:
             getattr(sys.modules[name], seeder)(seeding.env_seed(seeding.child(key, len(name))))
 
 
-class Loan:
+class RngSwap:
     """One borrowing of `np.random`, and the generator that it displaced.
 
-    Within a thread, loans nest, and each puts back what it displaced. Those of two threads can end
-    in the other order. The later loan then holds a stream of the earlier one's, and would leave
-    that installed for good. So a loan that ends early hands what it displaced on to the next.
+    Within a thread, swaps nest, and each puts back what it displaced. Those of two threads can end
+    in the other order. The later swap then holds a stream of the earlier one's, and would leave
+    that installed for good. So a swap that ends early hands what it displaced on to the next.
     Making threads wait for each other instead would let one hung env block every executor.
     """
 
@@ -57,7 +57,7 @@ class Loan:
     displaced: Any
 
 
-_loans: list[Loan] = []  # those under way, oldest first
+_swaps: list[RngSwap] = []  # those under way, oldest first
 _lock = threading.RLock()  # over that list and the swaps that go with it, never over an env
 
 
@@ -95,32 +95,32 @@ class Streams:
 
     def lend(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function`, which may use the methods below, and then restore `np.random`."""
-        loan = Loan()
+        swap = RngSwap()
         try:
-            self.borrow(loan)
+            self.borrow(swap)
             return function(*args)
         finally:
             try:
-                self.give_back(loan)
+                self.give_back(swap)
             except BaseException:  # Ctrl-C must not cost the caller its generator
-                self.give_back(loan)
+                self.give_back(swap)
                 raise
 
-    def borrow(self, loan: Loan) -> None:
+    def borrow(self, swap: RngSwap) -> None:
         with _lock:
-            loan.displaced = _installed()
-            _loans.append(loan)
+            swap.displaced = _installed()
+            _swaps.append(swap)
 
-    def give_back(self, loan: Loan) -> None:
+    def give_back(self, swap: RngSwap) -> None:
         """Safe to repeat."""
         with _lock:
             self.armed_for = ""
-            if _loans and _loans[-1] is loan:
-                _install(loan.displaced)
-                _loans.pop()
-            elif loan in _loans:
-                _loans[_loans.index(loan) + 1].displaced = loan.displaced
-                _loans.remove(loan)
+            if _swaps and _swaps[-1] is swap:
+                _install(swap.displaced)
+                _swaps.pop()
+            elif swap in _swaps:
+                _swaps[_swaps.index(swap) + 1].displaced = swap.displaced
+                _swaps.remove(swap)
 
     def reseed(self, row: int, start: int | dict[str, Any]) -> None:
         """From its next `install` on, the row's stream follows from a seed, or has a `state`."""

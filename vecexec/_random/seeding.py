@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import functools
 import math
-import random
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from vecexec._base import checks
 
 # Branches of a root seed.
 ENVS, CALLS, FIXED_CALLS, PROCESSES, CONSTRUCTORS, DOMAINS, POLICIES, TRIALS, TASKS = range(9)
@@ -26,13 +23,6 @@ _U = np.uint64
 _GAMMA_U, _11, _31, _32 = (np.array(number, _U) for number in (_GAMMA, 11, 31, 32))
 _PER_STEP = np.array((_GAMMA << 32) & _MASK, _U)
 _ROUNDS = [(np.array(30, _U), np.array(_MIX1, _U)), (np.array(27, _U), np.array(_MIX2, _U))]
-
-
-def root(seed: object) -> int:
-    """Check a constructor's `seed`. None stands for fresh entropy."""
-    if seed is None:
-        return random.SystemRandom().getrandbits(128)
-    return checks.integer("seed", seed, 0)
 
 
 def branch(root: int, *path: int) -> int:

@@ -19,10 +19,12 @@ import cloudpickle
 import numpy as np
 
 from vecexec import _os
-from vecexec._base import generators, own_code
+from vecexec._random import generators
+from vecexec._util import own_code
 
 T = TypeVar("T")
 
+_STORED_AS = {"vecexec._base.pickling": __name__, "vecexec._base.generators": generators.__name__}
 _PLAIN = {str, bool, int, float, np.float64, np.float32, np.int64}
 
 
@@ -149,6 +151,16 @@ def loads(
         _arrival.reset(outer)
 
 
+class _OfAnyRelease(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_STORED_AS.get(module, module), name)
+
+
+def load_stored(data: bytes) -> Any:
+    """`loads` for bytes that a user has kept. They name the helpers here, which must stay."""
+    return _OfAnyRelease(io.BytesIO(data)).load()
+
+
 def _function(home: str, make: Any, code: Any, own: dict[str, Any], *rest: Any) -> Any:
     namespace = _arrival.get().namespace(home)
     if namespace is None:
@@ -192,7 +204,7 @@ def freeze_each(values: Any, name: str) -> list[bytes]:
     return [pickles[id(value)] for value in values]
 
 
-class Parcel(Generic[T]):
+class LazyPickle(Generic[T]):
     """A value that is used as it is at home, and unpickled on demand in a worker.
 
     The code that opens it can then report a missing module as the fault of an env or a policy.
@@ -207,9 +219,9 @@ class Parcel(Generic[T]):
         self._data = self._data or freeze(self._value[0], self._name)
         return {**vars(self), "_value": []}
 
-    def sealed(self) -> Parcel[T]:
+    def sealed(self) -> LazyPickle[T]:
         """One that gives a copy of the value as it is now, at home too."""
-        parcel: Parcel[T] = object.__new__(Parcel)
+        parcel: LazyPickle[T] = object.__new__(LazyPickle)
         vars(parcel).update(self.__getstate__())
         return parcel
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vecexec._base import pickling
+from vecexec._util import pickling
 
 Array = NDArray[Any]
 

@@ -8,6 +8,7 @@ import itertools
 import math
 import numbers
 import os
+import random
 import reprlib
 import traceback
 import warnings
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecexec import _os
-from vecexec._base import trees
+from vecexec._util import trees
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -44,6 +45,11 @@ def integer(name: str, value: object, least: int = 1) -> int:
 
 def optional_integer(name: str, value: object, least: int = 1) -> int | None:
     return None if value is None else integer(name, value, least)
+
+
+def root_seed(seed: object) -> int:
+    """A constructor's `seed`. None stands for fresh entropy."""
+    return random.SystemRandom().getrandbits(128) if seed is None else integer("seed", seed, 0)
 
 
 def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:

@@ -1,0 +1,1 @@
+"""Seeds, and the random generators of envs, policies and the process."""
