@@ -15,7 +15,7 @@ import workloads
 
 import vecexec
 from vecexec import _os
-from vecexec._engine.source import build_batched
+from vecexec._engine.factory import build_batched
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
 from vecexec.cli.timing import BARE, LIMIT, LOCKSTEP, Ratio

@@ -4,8 +4,8 @@ import importlib.util
 import pytest
 
 import vecexec
-from vecexec._workers.local_ray import confined
-from vecexec._workers.pool import transport_of
+from vecexec._workers.ray_connection import confined
+from vecexec._workers.transport import transport_of
 
 
 class PipesOnly(vecexec.ProcessPool):

@@ -159,7 +159,7 @@ def offset(draw):
                 "reset": lambda _, seed, **k: LAST.update(seed=seed),
                 "step": offset(lambda _: LAST["seed"]),
             },
-            "It changes LAST",
+            "It changes test_envs.LAST",
         ),
     ],
 )

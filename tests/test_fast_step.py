@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from zoo import Count, Script, zeros
 
 import vecexec
-from vecexec._data.packing import InfoPacker
+from vecexec._data.infos import InfoPacker
 from vecexec._data.table import Table
-from vecexec._workers.pool import transport_of
+from vecexec._workers.transport import transport_of
 
 
 def our_calls(work):

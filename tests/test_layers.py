@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md on what a module may import and touch."""
 
 import ast
+import graphlib
 
 import pytest
 from helpers import ROOT
@@ -10,20 +11,20 @@ LEVELS = [
     {"_os"},
     {"_random"},
     {"_util"},
-    {"_mirror"},
     {"errors", "protocols"},
-    {"_data", "paths", "_workers"},
+    {"_data", "_workers"},
+    {"paths"},
+    {"_sync"},
     {"_engine"},
     {"_sampling"},
     {"tasks", "states", "rollout"},
     {"executor", "sampler", "collector", "normalizer", "testing"},
-    {"envs"},
+    {"envs", "_internal"},
     {"ports", "adapters"},
     {"cli"},
     {"__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
-TOGETHER = {"_data", "paths"}  # `Paths` keeps the module that users' pickles name
 SYSTEM_MODULES = {"ctypes", "faulthandler", "fcntl", "mmap", "select", "signal", "socket"}
 SYSTEM_MODULES |= {"subprocess", "multiprocessing"}
 PORTABLE = {"PathLike", "SEEK_CUR", "environ", "fspath", "fsync", "getpid", "path", "urandom"}
@@ -64,7 +65,27 @@ def test_imports_point_downwards(name):
     home = name.split("/")[0]
     used = {path[1] for path in imports(MODULES[name]) if path[0] == "vecexec"} - {home}
     upwards = {other for other in used if LEVEL[other] >= LEVEL[home]}
-    assert not upwards - (TOGETHER if home in TOGETHER else set())
+    assert not upwards
+
+
+@pytest.mark.parametrize("name", [n for n in MODULES if n.startswith(("ports/", "adapters/"))])
+def test_ports_and_adapters_use_one_interface(name):
+    used = {path[1] for path in imports(MODULES[name]) if path[0] == "vecexec"}
+    assert set(filter(is_private, used)) <= {"_internal", "_util"}
+
+
+def test_no_imports_go_in_a_circle():
+    """Those inside functions are left out, as they only put off the cost of an import."""
+    needs = {}
+    for name, tree in MODULES.items():
+        at_the_top = ast.Module(
+            [n for n in tree.body if isinstance(n, ast.ImportFrom | ast.If)], []
+        )
+        paths = [path[1:] for path in imports(at_the_top) if path[0] == "vecexec"]
+        needs[name] = {
+            "/".join(path[:end]) for path in paths for end in (-1, None)
+        } & MODULES.keys()
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(MODULES)
 
 
 @pytest.mark.parametrize("name", MODULES)

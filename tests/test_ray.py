@@ -9,7 +9,7 @@ from helpers import alive, assert_same, eventually, run
 from zoo import Count, Trap, Walk, noisy
 
 from vecexec import Executor, RayPool, Sampler
-from vecexec._workers.local_ray import confined
+from vecexec._workers.ray_connection import confined
 
 ray = pytest.importorskip("ray")
 

@@ -1,5 +1,6 @@
 """A seed keeps giving the data that it gave in a release, and what a release stored loads."""
 
+import dataclasses
 import json
 import pickle
 import sys
@@ -95,6 +96,25 @@ def test_a_samplers_checkpoint_of_version_1_loads():
     with vecexec.Sampler("vecexec/PointNavigation-v0", wander, max_path_length=3) as sampler:
         sampler.load_state_dict(stored("checkpoints-v1.json", "sampler"))
         assert sampler.sample(2).rewards.sum() == pytest.approx(-1.0186554606274911)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_collectors_checkpoint_of_version_1_keeps_its_task_ids(saved_again):
+    @dataclasses.dataclass
+    class Goal:
+        x: float
+
+    settings = {"num_envs": 4, "max_path_length": 2, "set_task": lambda env, task: None}
+    settings["tasks"] = [7, Goal(1.5), set("abc")]
+    with vecexec.Collector("vecexec/PointNavigation-v0", wander, **settings) as collector:
+        collector.load_state_dict(stored("checkpoints-v1.json", "collector"))
+        if saved_again:
+            collector.load_state_dict(json.loads(json.dumps(collector.state_dict())))
+        rollout = collector.collect(6)
+        assert rollout.task_ids[::2].tolist() == [[3, 1, 3, 1], [3, 2, 2, 3], [1, 2, 3, 2]]
+        assert rollout.rewards.sum() == pytest.approx(-2.962074948725822)
+        collector.tasks = [7, Goal(2.5), set("abc")]
+        assert collector.collect(20).tasks.keys() == {1, 3, 4}
 
 
 def test_the_checkpoints_of_a_normalizer_and_a_reward_scaler_of_version_1_load():

@@ -10,7 +10,7 @@ from vecexec import envs
 
 if TYPE_CHECKING:
     from vecexec import states, tasks, testing
-    from vecexec._engine.source import Batched
+    from vecexec._engine.factory import Batched
     from vecexec._sampling.context import Act, Context
     from vecexec._sampling.random_policy import random_policy
     from vecexec._workers.process import ProcessPool
@@ -90,7 +90,7 @@ __all__ = [
 _HOMES = {
     "adapters.batched": "BatchedEnvPool BatchedGymnasium",
     "ports.promp": "MetaIterativeEnvExecutor MetaParallelEnvExecutor MetaSampler",
-    "_engine.source": "Batched",
+    "_engine.factory": "Batched",
     "errors": "EnvError PolicyError StateError VecExecError WorkerDied WorkerTimeout",
     "collector": "Collector",
     "rollout": "Rollout",

@@ -9,29 +9,27 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._engine.envs import warn
-from vecexec._engine.hooks import Hooks
+from vecexec._engine.settings import Schedule, Settings
 from vecexec._random import seeding
 from vecexec._sampling.assembly import Assembly, Tally, summarize
+from vecexec._sampling.base_sampler import BaseSampler, Seeds
 from vecexec._sampling.context import Policy
 from vecexec._sampling.crew import ManyLoops, OneLoop
-from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.ledger import Ledger
 from vecexec._sampling.plan import Plan, actors
 from vecexec._sampling.policies import fresh_state
-from vecexec._sampling.runner import Placement, make_source
-from vecexec._sampling.schedule import Schedule
+from vecexec._sampling.runner import Placement, make_factory
 from vecexec._sampling.supply import TaskNumbers
 from vecexec._sampling.trials import NO_TASK, Supply, TaskBook
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
-from vecexec._workers.limits import Limits
-from vecexec._workers.pool import Workers
+from vecexec._workers.transport import Workers
 from vecexec.protocols import GetState, TaskHook
 from vecexec.rollout import Rollout
 
 STATE_FORMAT = "vecexec.collector"
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 # With the policy in workers, a large rollout comes in several runs, as each is held thrice.
 _RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many bytes
@@ -81,23 +79,35 @@ class Collector(BaseSampler):
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
         self._trial_length = checks.integer("trial_length", trial_length)
-        self._seeds = Seeds(seed)
+        settings = Settings(
+            max_path_length=max_path_length,
+            workers=workers,
+            seed=seed,
+            set_task=set_task,
+            timeout=timeout,
+            restarts=restarts,
+            start_timeout=start_timeout,
+            close_timeout=close_timeout,
+            policy_in=policy_in,
+            get_state=get_state,
+            schedule=schedule,
+            fixed_batch=fixed_batch,
+        )
+        self._seeds = Seeds(settings.root)
         self._numbers = TaskNumbers()
         self._tasks = None
         self.tasks = tasks
-        hooks = Hooks(set_task, get_state=get_state)
-        source = make_source(env, num_envs, max_path_length, hooks, restarts)
-        if not source.abilities.seeds_rows:
+        factory = make_factory(env, num_envs, settings)
+        if not factory.capabilities.seeds_rows:
             raise ValueError(
                 "env must take a seed for each episode, which this batched env does not. "
                 "Step it with an Executor."
             )
-        self._placement = Placement(workers, policy_in, schedule, fixed_batch)
-        self._source = source
-        self._go_to(np.zeros(source.size, np.int64))
+        self._placement = Placement(settings)
+        self._factory = factory
+        self._go_to(np.zeros(factory.size, np.int64))
         kind = ManyLoops if self._placement.distributed else OneLoop
-        limits = Limits(timeout, restarts, start_timeout, close_timeout)
-        self._crew: OneLoop | ManyLoops = kind(source, self._seeds.root, workers, limits)
+        self._crew: OneLoop | ManyLoops = kind(factory, settings)
         super().__init__(self._seeds, self._crew)
         warn(self._crew.description)
 
@@ -110,12 +120,12 @@ class Collector(BaseSampler):
     @property
     def num_envs(self) -> int:
         """The width of a rollout."""
-        return self._source.size
+        return self._factory.size
 
     @property
     def max_path_length(self) -> int | None:
         """The steps after which an episode is truncated, or None."""
-        return self._source.limit
+        return self._factory.limit
 
     @property
     def trial_length(self) -> int:
@@ -155,7 +165,7 @@ class Collector(BaseSampler):
     def _collect(self, steps: int, params: Any) -> tuple[Rollout, Ledger, Tally, TaskNumbers]:
         """Return the rollout, and what the collector is to hold afterwards."""
         crew = self._crew
-        observations, actions = crew.description.layouts()
+        observations, actions = crew.description.flat_spaces()
         size = steps * self.num_envs * (observations.row_size + actions.row_size + 20)
         checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
         numbers, supply = self._numbers.next(self._tasks)
@@ -164,7 +174,7 @@ class Collector(BaseSampler):
             key=seeding.branch(self._seeds.root, seeding.TRIALS),
             trial_length=self.trial_length,
         )
-        plan = self._placement.complete(plan, crew.upkeep, crew.supervisor, self._tasks)
+        plan = self._placement.complete(plan, crew.sync, crew.supervisor, [self._tasks])
         is_there = self._is_there and self._had_tasks == (self._tasks is not None)
         self._is_there = False
         crew.begin()
@@ -172,6 +182,7 @@ class Collector(BaseSampler):
         runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if self._placement.distributed else 1
         assembly = Assembly(steps, self.num_envs, observations)
         ledger, pickles = self._run(assembly, plan, supply, steps, runs, is_there)
+        crew.sync.after_call()
         rollout, tally = self._rollout(assembly.fields(actions), ledger, pickles)
         return rollout, ledger, tally, numbers
 
@@ -198,7 +209,7 @@ class Collector(BaseSampler):
     def _rollout(
         self, fields: dict[str, Any], after: Ledger, pickles: dict[int, bytes]
     ) -> tuple[Rollout, Tally]:
-        before, actions = self._ledger, self._crew.description.layouts()[1]
+        before, actions = self._ledger, self._crew.description.flat_spaces()[1]
         starts = fields["trial_starts"]
         ran = {*fields["task_ids"][0].tolist(), *fields["task_ids"][starts].tolist()}
         book = TaskBook(pickles)
@@ -244,7 +255,7 @@ class Collector(BaseSampler):
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
         trials = [checks.integer("each of state['trials']", each, 0) for each in given]
-        numbers = self._numbers.loaded(state.get("tasks"), self._tasks)
+        numbers = self._numbers.loaded(state.get("tasks"), state["version"], self._tasks)
         with self._seeds.lock:
             self._seeds.load(state)
             self._numbers = numbers

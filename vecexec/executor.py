@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,15 +11,15 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecexec._data.infos import Infos, arrange, build_replaced, build_some
-from vecexec._engine import face
-from vecexec._engine.engine import Resetting
-from vecexec._engine.messages import SAME_STEP, Rule
+from vecexec._engine.base_executor import BaseExecutor
+from vecexec._engine.messages import SAME_STEP, Autoreset
+from vecexec._engine.settings import Settings
 from vecexec._engine.spaces import batch_each
 from vecexec._engine.step import Step
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
-from vecexec._workers.pool import Workers
+from vecexec._workers.transport import Workers
 from vecexec.errors import EnvError, StateError
 from vecexec.protocols import TaskHook
 
@@ -29,7 +30,7 @@ Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 
 @public
-class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
+class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
     """A Gymnasium vector env with tasks: `num_tasks` blocks of `envs_per_task` envs each.
 
     Args:
@@ -69,12 +70,8 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
                 f"autoreset_mode must be an AutoresetMode or one of "
                 f"{[mode.value for mode in AutoresetMode]}, got {autoreset_mode!r}."
             ) from None
-        self._rule = Rule[self.autoreset_mode.name]
-        self._engine = face.make_engine(
-            env,
-            num_tasks,
-            envs_per_task,
-            max_path_length,
+        settings = Settings(
+            max_path_length=max_path_length,
             workers=workers,
             seed=seed,
             set_task=set_task,
@@ -82,9 +79,10 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             restarts=restarts,
             start_timeout=start_timeout,
             close_timeout=close_timeout,
-            rule=self._rule,
         )
-        super().__init__(self._engine, envs_per_task)
+        super().__init__(
+            env, num_tasks, envs_per_task, settings, Autoreset[self.autoreset_mode.name]
+        )
         self._is_in_caller = workers == 0
         self._used_send = False  # since the last `step_async`
         observations, actions, metadata, self.render_mode, *_ = self._engine.description
@@ -120,11 +118,11 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
     @property
     def envs(self) -> tuple[Any, ...]:
         """The envs themselves. Only with `workers=0`, and not for a batched env."""
-        if not self._is_in_caller or self._engine.source.batched:
+        if not self._is_in_caller or self._engine.factory.batched:
             raise AttributeError(
                 "envs needs workers=0 and single envs. Use get_attr, set_attr and call instead."
             )
-        return tuple(self._engine.local_shard.envs.envs)
+        return tuple(self._engine.local_envs())
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
         """Start new episodes. Return (num_envs, ...) observations, and infos as `step` does.
@@ -136,24 +134,21 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         """
         engine = self._engine
         with engine.serving():
-            resetting = self._start_reset(seed, options)
-            return self._after_reset(resetting.rows, engine.finish_reset(resetting))
+            rows, seeds, pickles = self._checked_reset(seed, options)
+            return self._after_reset(rows, engine.reset(rows, seeds, pickles))
 
     def reset_async(self, seed: Seed = None, options: Options = None) -> None:
         """Start a `reset` with this `seed` and these `options` in the workers, and return."""
-        engine = self._engine
-        with engine.serving():
-            resetting = self._start_reset(seed, options)
-            engine.supervisor.flush()
-            engine.resetting = resetting
+        with self._engine.serving():
+            self._engine.reset_async(*self._checked_reset(seed, options))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Finish the reset that `reset_async` started. `timeout` is as in `step_wait`."""
         timeout = _checked_wait(timeout)
         with self._engine.serving():
-            return self._after_reset(*face.finish_reset(self._engine, timeout))
+            return self._after_reset(*self._engine.reset_wait(timeout))
 
-    def _start_reset(self, seed: Seed, options: Options) -> Resetting:
+    def _checked_reset(self, seed: Seed, options: Options) -> tuple[Array, list[Any], list[Any]]:
         size = self.num_envs
         seeds: Sequence[int | None] = [None] * size
         if seed is not None and np.ndim(seed) == 0:  # type: ignore[arg-type]
@@ -172,17 +167,17 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             checks.options("each entry of options", entry)
         engine = self._engine
         masked = len(rows) < size
-        seeds_rows, resets_rows = engine.source.abilities
+        seeds_rows, resets_rows = engine.factory.capabilities
         if masked and not (resets_rows and (seed is None or seeds_rows)):
             raise ValueError("This batched env can be reset this way only as a whole, got a mask.")
-        return face.start_reset(engine, rows, seeds, options, not (masked and self._used_send))
+        return self._prepare_reset(rows, seeds, options, not (masked and self._used_send))
 
     def _after_reset(self, rows: Array, infos: Infos | None) -> tuple[Any, dict[str, Any]]:
         engine = self._engine
         self._follow_spaces()
         if infos is not None and len(rows) < self.num_envs:
             infos = arrange([(rows, infos)], np.arange(self.num_envs))
-        arrays = engine.roster.snapshot().observations
+        arrays = engine.last_seen().observations
         observations = engine.observations.batch(trees.unshared(arrays))
         return observations, {} if infos is None else infos.build(all_masks=True)
 
@@ -206,15 +201,14 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             raise
         if step is None or supervisor.closed:
             with engine.serving():
-                face.send(engine, actions, self._rule)
+                self._send(actions)
                 step = engine.receive()
         return self._batch(step)
 
     def step_async(self, actions: Any) -> None:
         """Start a `step` with these (num_envs, ...) `actions` in the workers, and return."""
-        engine = self._engine
-        with engine.serving():
-            face.send(engine, actions, self._rule)
+        with self._engine.serving():
+            self._send(actions)
             self._used_send = False
 
     def step_wait(self, timeout: float | None = None) -> Batch:
@@ -226,7 +220,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         """
         timeout = _checked_wait(timeout)
         with self._engine.serving():
-            return self._batch(face.finish_step(self._engine, timeout))
+            return self._batch(self._finish_step(timeout))
 
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
         """Start a step of some envs, which must be idle, and return.
@@ -241,10 +235,10 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             self._check_steps_some("env_ids must be None", len(ids))
         with engine.serving():
             if ids is not None and not len(ids):
-                face.check_no_actions(actions)
+                _check_no_actions(actions)
                 return
-            engine.remember_envs_in_flight()
-            face.send(engine, actions, self._rule, ids)
+            engine.remember_stepping_envs()
+            self._send(actions, ids)
             self._used_send = True
 
     def recv(self, min_envs: int | None = None) -> Batch:
@@ -256,7 +250,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         min_envs = checks.optional_integer("min_envs", min_envs)
         engine = self._engine
         with engine.serving():
-            count = len(engine.roster.in_flight())
+            count = len(engine.stepping())
             if not count:
                 raise StateError("No env is in flight. Call send(actions, env_ids) first.")
             if min_envs is not None and min_envs > count:
@@ -277,7 +271,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         return batch
 
     def _check_steps_some(self, demand: str, count: int) -> None:
-        if not self._engine.source.abilities.resets_rows:
+        if not self._engine.factory.capabilities.resets_rows:
             raise ValueError(
                 f"{demand}, as this batched env steps only as a whole, got {count} of "
                 f"{self.num_envs} envs."
@@ -291,9 +285,9 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         elif step.infos is not None or step.reset_infos is not None:
             infos = build_replaced(step.infos, len(step.rows), step.reset, step.reset_infos)
         if step.done is not None:
-            if self._rule is SAME_STEP:
+            if self._autoreset is SAME_STEP:
                 infos = {
-                    "final_obs": face.final_observations(self._engine, step),
+                    "final_obs": self._final_observations(step),
                     "_final_obs": step.done,
                     "final_info": {} if step.infos is None else build_some(step.infos, step.done),
                     "_final_info": step.done.copy(),
@@ -302,11 +296,11 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
             if len(step.lost):
                 infos["restarted"] = np.isin(np.arange(len(step.rows)), step.lost)
                 infos["_restarted"] = infos["restarted"].copy()
-        layout = self._engine.observations
-        if layout.plain:
+        space = self._engine.observations
+        if space.plain:
             observations = step.observations[0]
         else:
-            observations = layout.batch(trees.unshared(step.observations))
+            observations = space.batch(trees.unshared(step.observations))
         return observations, step.rewards, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -322,7 +316,7 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         values = checks.sequence("values", values, self.num_envs)
-        face.set_attribute(self._engine, list(range(self.num_envs)), name, values)
+        self._set_attribute(list(range(self.num_envs)), name, values)
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
@@ -353,6 +347,14 @@ class Executor(face.BaseExecutor, VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Older Gymnasium closes here. Our finalizer does that, and knows about forks."""
+
+
+def _check_no_actions(actions: Any) -> None:
+    """For a step of no envs, whose actions may be empty in any shape."""
+    sizes: list[int] = []
+    trees.apply(lambda leaf: sizes.append(operator.length_hint(leaf, 1)), actions)
+    if any(sizes):
+        raise ValueError(f"actions must be empty, as env_ids is, got {checks.shown(actions)}.")
 
 
 def _checked_wait(timeout: float | None) -> float | None:

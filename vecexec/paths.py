@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from vecexec._data import dropping, export, figures, minari_export, storage, task_maps
+from vecexec._data import minari, results, storage, task_maps
 from vecexec._data.table import Table
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
@@ -206,7 +206,7 @@ class Paths:
         flags = self.env_infos["success"]
         if not isinstance(flags, np.ndarray):
             raise TypeError(f"info['success'] must be a flag, got a dict of {list(flags)}.")
-        by_step = figures.is_success(flags).reshape(len(flags), -1).any(1)
+        by_step = results.is_success(flags).reshape(len(flags), -1).any(1)
         found: Array = np.logical_or.reduceat(by_step, self._starts)
         return found
 
@@ -218,7 +218,7 @@ class Paths:
         """
         has_flags = isinstance(self.env_infos.get("success"), np.ndarray)
         successes = self.successes() if has_flags else np.empty(0, bool)
-        of_episodes = figures.of_episodes(self.returns(), self.lengths, self.terminated, successes)
+        of_episodes = results.of_episodes(self.returns(), self.lengths, self.terminated, successes)
         return {"steps": float(len(self.rewards)), "episodes": float(len(self)), **of_episodes}
 
     def _discount_backwards(self, terms: Array, factor: float) -> Array:
@@ -314,7 +314,7 @@ class Paths:
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
         """`padded()` as tensors on `device`. Floats become `dtype`, by default torch's."""
-        return export.to_torch(self.padded(), device, dtype)
+        return results.to_torch(self.padded(), device, dtype)
 
     def to_minari(self, dataset_id: str, env: Any, *, append: bool = False, **metadata: Any) -> Any:
         """Write the paths to a Minari dataset, all of them or none, and return the dataset.
@@ -326,7 +326,7 @@ class Paths:
             append: add to the dataset if it exists. Only these paths are then held in memory.
             metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
         """
-        return minari_export.export(self, dataset_id, env, checks.flag("append", append), metadata)
+        return minari.export(self, dataset_id, env, checks.flag("append", append), metadata)
 
     @staticmethod
     def concatenate(parts: Iterable[Paths]) -> Paths:
@@ -363,7 +363,7 @@ class Paths:
         """
         fields = self._fields()
         names = [drop] if isinstance(drop, str) else drop
-        fields |= dropping.without({field: fields[field] for field in _INFOS}, names)
+        fields |= storage.without({field: fields[field] for field in _INFOS}, names)
         storage.save(file, fields, self.tasks)
 
     @staticmethod

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data import export
+from vecexec._data import results
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
@@ -144,4 +144,4 @@ class Rollout:
         """The arrays as tensors on `device`, by name. Floats become `dtype`, by default torch's."""
         names = (*_PER_STEP, "last_observations", "initial_state")
         fields = {name: getattr(self, name) for name in names}
-        return export.to_torch({k: v for k, v in fields.items() if v is not None}, device, dtype)
+        return results.to_torch({k: v for k, v in fields.items() if v is not None}, device, dtype)

@@ -8,15 +8,15 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._data import task_maps
+from vecexec._engine.settings import Schedule, Settings
 from vecexec._sampling.context import Policy
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.plan import Plan, actors, freeze_options
 from vecexec._sampling.runner import Runner, RunnerSampler
-from vecexec._sampling.schedule import Schedule
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
-from vecexec._workers.pool import Workers
+from vecexec._workers.transport import Workers
 from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
 
@@ -87,10 +87,8 @@ class Sampler(RunnerSampler):
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
-        self._runner = Runner(
-            env,
+        settings = Settings(
             max_path_length=max_path_length,
-            num_envs=num_envs,
             workers=workers,
             seed=seed,
             set_task=set_task,
@@ -103,6 +101,7 @@ class Sampler(RunnerSampler):
             schedule=schedule,
             fixed_batch=fixed_batch,
         )
+        self._runner = Runner(env, num_envs, settings)
         super().__init__(self._runner)
 
     def sample(

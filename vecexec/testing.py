@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
@@ -10,13 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecexec._engine import causes, gym_compat
+from vecexec._engine import gym_compat
 from vecexec._engine.engine import Engine
-from vecexec._engine.hooks import Hooks
+from vecexec._engine.factory import EnvFactory, fingerprint
 from vecexec._engine.messages import DISABLED
-from vecexec._engine.source import Source
-from vecexec._mirror.scan import task_checksum
+from vecexec._engine.settings import Settings
+from vecexec._random import generators
+from vecexec._sync.usage import Usage
+from vecexec._sync.watch import Watch
 from vecexec._util import checks, pickling, trees
+from vecexec._util.digest import Scan, task_checksum
 from vecexec._util.trees import Array
 from vecexec.errors import EnvError, VecExecError
 from vecexec.protocols import TaskHook
@@ -63,20 +67,20 @@ def _finding(kind: str, problem: str) -> Finding:
 class _Probe:
     """A new env, run through the engine with the same actions in every episode."""
 
-    def __init__(self, source: Source, steps: int, root: int = 0, workers: int = 0) -> None:
-        self.engine = Engine(source, root, workers)
+    def __init__(self, factory: EnvFactory, steps: int, root: int = 0, workers: int = 0) -> None:
+        self.engine = Engine(factory, Settings(seed=root, workers=workers))
         self._steps = steps
 
     def set_task(self, task: Any) -> _Probe:
         if task is not None:
             data = pickling.freeze(task, "each of tasks")
-            self.engine.send_along(tasks=[task])
+            self.engine.update_workers([task])
             self.engine.edit([0], None, [data], [task_checksum(task, data)])
         return self
 
     @property
     def env(self) -> Any:
-        return self.engine.local_shard.envs.envs[0]
+        return self.engine.local_envs()[0]
 
     def has(self, name: str) -> bool:
         return gym_compat.has_attribute(self.env, name)
@@ -125,11 +129,11 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
     second = new(root=1).set_task(task)
     if not trees.equal(reference, second.episodes()):
         problem = "Two new envs gave different episodes for one seed and the same actions."
-        if cause := causes.shared_draws(first.env, build_and_play):
+        if cause := _shared_draws(first.env, build_and_play):
             return _finding("seed", f"{problem} {cause}")
-        if cause := causes.shared_changes(first.env, build_and_play):
+        if cause := _shared_changes(first.env, build_and_play):
             return _finding("state", f"{problem} {cause}")
-        if names := causes.own_draws(first.env, lambda: first.set_task(task)):
+        if names := _own_draws(first.env, lambda: first.set_task(task)):
             problem += f" set_task draws from {names[0]}, which no task seeds. Use np.random there."
         elif trees.equal(reference, new().set_task(task).episodes()):
             problem += " Its constructor draws something that episodes depend on."
@@ -142,9 +146,7 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
         problem = (
             "An env that had run before gave other episodes than a new one, for the same seeds."
         )
-        if names := [
-            name for name in causes.own_draws(first.env, play) if name != "self.np_random"
-        ]:
+        if names := [name for name in _own_draws(first.env, play) if name != "self.np_random"]:
             return _finding(
                 "seed", f"{problem} It draws from {names[0]}, which reset does not seed."
             )
@@ -152,9 +154,9 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
 
     if not trees.equal(reference, first.episodes(meanwhile=lambda: second.episode(0))):
         problem = "An env gave other episodes while another env ran in its process."
-        if cause := causes.shared_draws(first.env, play):
+        if cause := _shared_draws(first.env, play):
             return _finding("seed", f"{problem} {cause}")
-        cause = causes.shared_changes(first.env, lambda: second.episode(0))
+        cause = _shared_changes(first.env, lambda: second.episode(0))
         return _finding("state", f"{problem} {cause}".strip())
     return None
 
@@ -203,7 +205,7 @@ def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
         reset()
         sign = "get_task() then gives another" if was_held and not trees.equal(held(), task) else ""
     else:
-        names = causes.overwritten_task(probe.env, lambda: probe.set_task(task), reset)
+        names = _overwritten_task(probe.env, lambda: probe.set_task(task), reset)
         sign = f"it overwrites {' and '.join(names)}" if names else ""
     return _finding("task", f"reset replaces the task: {sign}.") if sign else None
 
@@ -234,13 +236,12 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
 
     try:
         remote = new(workers=1).set_task(task).episodes()
-    except (VecExecError, TypeError) as error:
+    except (VecExecError, TypeError, ValueError) as error:
         yield _finding("rebuild", f"The env does not work in a worker: {_headline(error)}")
     else:
         if repeatable and not trees.equal(reference, remote):
-            cause = causes.uncopied(first.env) or _PROCESS
             yield _finding(
-                "rebuild", f"In a worker the env gives other episodes than here. {cause}"
+                "rebuild", f"In a worker the env gives other episodes than here. {_PROCESS}"
             )
 
     is_in_doubt = repeatable and not has_hook and _may_go_astray(first, task)
@@ -295,11 +296,11 @@ def check_env(
     found: list[Finding] = []
 
     def new(**kwargs: int) -> _Probe:
-        probes.append(_Probe(source, steps, **kwargs))
+        probes.append(_Probe(factory, steps, **kwargs))
         return probes[-1]
 
     try:
-        source = Source(env, 1, None, Hooks(set_task))
+        factory = EnvFactory(env, 1, Settings(set_task=set_task))
     except TypeError as error:
         if not hasattr(env, "step"):
             raise
@@ -313,3 +314,63 @@ def check_env(
         for probe in probes:
             probe.engine.close()
     return found
+
+
+# Naming why episodes depend on more than task and seed
+
+
+def _usage(env: Any) -> Usage:
+    return Usage((type(layer).__name__, type(layer)) for layer in gym_compat.layers(env))
+
+
+def _shared_generators(env: Any) -> dict[str, Any]:
+    """Those that every env of a process would draw from."""
+    found = {"Python's `random`": generators.process_wide("random")}
+    if "torch" in sys.modules:
+        found["torch's global generator"] = generators.process_wide("torch")
+    for name, generator in _usage(env).generators:
+        found[f"the generator in {name}"] = generator
+    return found
+
+
+def _moved(found: dict[str, Any], work: Callable[[], Any]) -> list[str]:
+    before = {name: generators.checksum(generator) for name, generator in found.items()}
+    work()
+    return [name for name in found if generators.checksum(found[name]) != before[name]]
+
+
+def _shared_draws(env: Any, work: Callable[[], Any]) -> str:
+    """A sentence, or "" if `work` draws from no generator that envs share."""
+    names = " and ".join(_moved(_shared_generators(env), work))
+    return f"It draws from {names}, which all envs of a process share." if names else ""
+
+
+def _own_draws(env: Any, work: Callable[[], Any]) -> list[str]:
+    """The env's attributes that hold a generator from which `work` draws."""
+    found = {
+        "self.np_random" if name == "_np_random" else f"self.{name}": generator
+        for layer in gym_compat.layers(env)
+        for name, value in getattr(layer, "__dict__", {}).items()
+        if not hasattr(value, "step")
+        for generator in Scan(value, contents=False).generators[:1]
+    }
+    return _moved(found, work)
+
+
+def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
+    """A sentence, or "" if `work` changes no global or class attribute that the env names."""
+    watch = Watch([type(layer) for layer in gym_compat.layers(env)])
+    work()
+    names = watch.edited()
+    return f"It changes {' and '.join(names)}, which all envs of a process share." if names else ""
+
+
+def _overwritten_task(env: Any, set_task: Callable[[], Any], reset: Callable[[], Any]) -> list[str]:
+    """The attributes that `set_task` changes, if `reset` leaves nothing of any of them."""
+    before = fingerprint(env)
+    set_task()
+    written = {name: new for name, new in fingerprint(env).items() if new != before.get(name)}
+    reset()
+    after = fingerprint(env)
+    changed = [digest for name, digest in after.items() if digest != before.get(name)]
+    return [] if any(digest in changed for digest in written.values()) else list(written)

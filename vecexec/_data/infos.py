@@ -1,15 +1,29 @@
-"""The infos of a batch of envs, and joining those of several shards or steps."""
+"""The infos of a batch of envs: taking them from single envs, and joining those of shards."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecexec._data.records import Records
-from vecexec._data.table import Table
-from vecexec._util.trees import Array
+from vecexec._data.flat_space import Unusable
+from vecexec._data.records import (
+    MAX_RECORD,
+    NONE,
+    TEXT,
+    TEXT_BYTES,
+    InfoSchema,
+    Records,
+    is_plain_name,
+    schema_of,
+)
+from vecexec._data.table import NODE, Key, Table
+from vecexec._util import checks, trees
+from vecexec._util.codegen import FunctionWriter
+from vecexec._util.trees import IMMUTABLE, SCALARS, Array
 
 # The infos of some rows. Where no row has any, None takes their place.
 Infos = Records | Table
@@ -30,12 +44,12 @@ def concatenate(pieces: Sequence[Infos]) -> Infos:
     if type(first) is Records:
         size, chunks = 0, []
         for piece in pieces:
-            if type(piece) is not Records or piece.form is not first.form:
+            if type(piece) is not Records or piece.schema is not first.schema:
                 break
             size += piece.size
             chunks.append(piece.data)
         else:
-            return Records(first.form, size, b"".join(chunks))
+            return Records(first.schema, size, b"".join(chunks))
     table = Table()
     for piece in pieces:
         table.extend(piece.table())
@@ -94,3 +108,155 @@ def _put_numbers(built: dict[Any, Any], size: int, rows: Array, others: dict[Any
         column[rows] = values
         built[f"_{name}"][rows] = True
     return True
+
+
+# Turns an info into a record if it has a certain schema, and otherwise into a dict of its own.
+Pack = Callable[[Any], bytes | dict[Any, Any]]
+
+_STRUCT_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
+_STRUCT_CODES |= dict(zip(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"), "bhiqBHIQ"))
+_MAX_KEYS = 256
+_MAX_SCHEMAS = 32  # per packer. An env with more has no regular infos to speak of.
+
+
+def copy_info(info: Any) -> dict[Any, Any]:
+    """A copy that shares nothing with the env."""
+    if type(info) is not dict and not isinstance(info, Mapping):
+        raise Unusable(f"the info must be a dict, got {checks.shown(info)}")
+    copied = {**info}
+    try:
+        for key, value in info.items():
+            if type(value) not in IMMUTABLE:
+                copied[key] = trees.snapshot(value)
+    except Exception as error:
+        raise Unusable(f"info[{key!r}] cannot be pickled ({error})") from error
+    return copied
+
+
+def _signature(info: dict[Any, Any]) -> tuple[tuple[Key, type], ...] | None:
+    """The key and the type of each value. None if records cannot hold this info."""
+    found: list[tuple[Key, type]] = []
+    size = 0
+    dicts: list[tuple[tuple[str, ...], dict[Any, Any]]] = [((), info)]
+    for where, entries in dicts:  # which grows meanwhile
+        for name, value in entries.items():
+            path, kind = (*where, name), type(value)
+            if not is_plain_name(name) or len(found) == _MAX_KEYS:
+                return None
+            if kind is dict:
+                found.append(((path, NODE, ()), kind))
+                dicts.append((path, value))
+            elif kind is np.ndarray and value.dtype.kind in "biufc" and value.size:
+                found.append(((path, value.dtype.str, value.shape), kind))
+                size += value.nbytes
+            elif kind in SCALARS and SCALARS[kind][1:] in _STRUCT_CODES:
+                found.append(((path, SCALARS[kind], ()), kind))
+            elif kind is str or value is None:
+                found.append(((path, NONE if value is None else TEXT, ()), kind))
+            else:
+                return None
+    return tuple(found) if size <= MAX_RECORD else None
+
+
+@functools.lru_cache(256)
+def _packing(signature: tuple[tuple[Key, type], ...]) -> tuple[InfoSchema, Pack]:
+    """For `{"x": 1.5, "at": np.zeros(2)}`, the function comes to this:
+
+    def pack(info):
+        if type(info) is not dict or (*info,) != ("x", "at"): return copy_info(info)
+        v0, v1, = info.values()
+        if type(v0) is not float: return copy_info(info)
+        if type(v1) is not ndarray: return copy_info(info)
+        if v1.shape != (2,) or v1.dtype != float64: return copy_info(info)
+        return Struct("=d16s").pack(v0, v1.tobytes())
+    """
+    keys = tuple(key for key, _ in signature)
+    schema = schema_of(keys)
+    code = FunctionWriter("pack", "info")
+    give_up = f"return {code.value(copy_info)}(info)"
+
+    def open_dict(variable: str, path: tuple[str, ...]) -> None:
+        inner = {f"v{i}": key[0][-1] for i, key in enumerate(keys) if key[0][:-1] == path}
+        names = code.value(tuple(inner.values()))
+        code.line(f"if type({variable}) is not dict or (*{variable},) != {names}: {give_up}")
+        if inner:
+            code.line(f"{', '.join(inner)}, = {variable}.values()")
+
+    open_dict("info", ())
+    codes, fields = "=", []
+    for i, ((path, kind, shape), value_type) in enumerate(signature):
+        v = f"v{i}"
+        if kind == NODE:
+            open_dict(v, path)
+            continue
+        code.line(f"if type({v}) is not {code.value(value_type)}: {give_up}")
+        if kind == TEXT:  # padded with zeros, so it must have none, and no lone surrogates
+            code.line(f"if not {v}.isprintable() or len({v} := {v}.encode()) > {TEXT_BYTES}:")
+            code.line(f"    {give_up}")
+            codes += f"{TEXT_BYTES}s"
+            fields.append(v)
+        elif value_type is np.ndarray:
+            dtype = code.value(np.dtype(kind))
+            code.line(f"if {v}.shape != {code.value(shape)} or {v}.dtype != {dtype}: {give_up}")
+            codes += f"{schema.dtype[f'f{i}'].itemsize}s"
+            fields.append(f"{v}.tobytes()")
+        elif kind != NONE:
+            if value_type is int:
+                code.line(f"if not {-(2**63)} <= {v} < {2**63}: {give_up}")
+            codes += _STRUCT_CODES[kind[1:]]
+            fields.append(v)
+    codes += "" if fields else "x"
+    code.line(f"return {code.value(struct.Struct(codes).pack)}({', '.join(fields)})")
+    return schema, code.finish()
+
+
+class InfoPacker:
+    """Call `pack(info)` for each info of a batch that is not empty, and then `finish`.
+
+    It packs those of the schema that it has last seen in a first row, and copies the others.
+    """
+
+    def __init__(self) -> None:
+        self.pack: Pack = copy_info
+        self._schema: InfoSchema | None = None
+        self._signatures: set[Any] = set()
+
+    def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
+        """The infos of `rows`. `packed` has some of them, by row and in the same order."""
+        if self._schema is not None and len(packed) == len(rows):
+            try:
+                return Records(self._schema, len(rows), b"".join(packed.values()))
+            except TypeError:  # some are dicts
+                pass
+        others = {row: each for row, each in packed.items() if type(each) is dict}
+        if len(others) == len(packed) and self._learn(next(iter(others.values()))):
+            return self.finish({row: self.pack(info) for row, info in others.items()}, rows)
+        if len(others) == len(rows):
+            return Table.of_rows(list(others.values()))
+        regular = {row: each for row, each in packed.items() if row not in others}
+        pieces: list[tuple[list[int], Infos]] = []
+        if regular and self._schema is not None:
+            records = Records(self._schema, len(regular), b"".join(regular.values()))
+            pieces.append((list(regular), records))
+        if others:
+            pieces.append((list(others), Table.of_rows(list(others.values()))))
+        return arrange(sorted(pieces, key=lambda piece: piece[0][0]), rows)
+
+    def _learn(self, info: dict[Any, Any]) -> bool:
+        """Return whether there is a new schema to try."""
+        signature = _signature(info) if len(self._signatures) < _MAX_SCHEMAS else None
+        if signature is None:
+            return False
+        self._signatures.add(signature)
+        before = self.pack
+        self._schema, self.pack = _packing(signature)
+        return self.pack is not before
+
+
+class DictPacker:
+    """An `InfoPacker` for those who want one dict per env in the end, from `Table.rows`."""
+
+    pack = staticmethod(copy_info)
+
+    def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
+        return Table.opaque([packed.get(row, {}) for row in rows])

@@ -66,7 +66,7 @@ class InfoLog:
 
     def append(self, infos: Infos | None, size: int) -> None:
         if type(infos) is Records:
-            if self._pending and self._pending[0].form is not infos.form:
+            if self._pending and self._pending[0].schema is not infos.schema:
                 self.table()
             self._pending.append(infos)
             self._pending_size += len(infos.data) + 2 * _OVERHEAD

@@ -20,16 +20,17 @@ from vecexec._util.trees import Array
 
 MAX_RECORD = 4096  # bytes. Larger rows gain nothing from being packed.
 
-# The kinds of a form's keys are those of a table's, but with these two in the place of OBJECT.
+# The kinds of a schema's keys are those of a table's, but with these two in the place of OBJECT.
 TEXT, NONE = "text", "none"
 TEXT_BYTES = 48  # of UTF-8, padded with zeros
 
 
-class Form:
+class InfoSchema:
     """What a record holds: `keys`, where a dict comes before its entries.
 
-    The `i`-th has the field `f{i}` of `dtype`, unless it is a dict or None. There is one `Form` per
-    description, so compare them with `is`. Where that fails for two equal ones, only time is lost.
+    The `i`-th has the field `f{i}` of `dtype`, unless it is a dict or None. There is one
+    schema per description, so compare them with `is`. Where that fails for two equal ones, only
+    time is lost.
     """
 
     def __init__(self, description: bytes) -> None:
@@ -52,12 +53,12 @@ class Form:
 
 
 @functools.lru_cache(256)
-def described(description: bytes) -> Form:
-    return Form(description)
+def described(description: bytes) -> InfoSchema:
+    return InfoSchema(description)
 
 
 @functools.lru_cache(256)
-def form_of(keys: tuple[Key, ...]) -> Form:
+def schema_of(keys: tuple[Key, ...]) -> InfoSchema:
     """Not by pickle, whose bytes for equal keys can differ between processes."""
     return described(repr(keys).encode())
 
@@ -68,17 +69,17 @@ def is_plain_name(name: object) -> bool:
 
 
 class Records:
-    """`size` rows of one form."""
+    """`size` rows of one schema."""
 
-    __slots__ = ("data", "form", "size")
+    __slots__ = ("data", "schema", "size")
 
-    def __init__(self, form: Form, size: int, data: bytes | bytearray) -> None:
-        self.form = form
+    def __init__(self, schema: InfoSchema, size: int, data: bytes | bytearray) -> None:
+        self.schema = schema
         self.size = size
         self.data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Records, (self.form, self.size, self.data)
+        return Records, (self.schema, self.size, self.data)
 
     @staticmethod
     def of_batch(batch: Mapping[Any, Any], size: int) -> Records | None:
@@ -88,19 +89,19 @@ class Records:
             if type(array) is not np.ndarray:
                 return None
             signature.append((name, array.dtype, array.shape))
-        form = _form_of_batch(size, *signature)
-        if form is None:
+        schema = _schema_of_batch(size, *signature)
+        if schema is None:
             return None
-        data = bytearray(size * form.dtype.itemsize)
-        rows = np.ndarray(size, form.dtype, data)
-        for entry, array in zip(form.entries, batch.values()):
+        data = bytearray(size * schema.dtype.itemsize)
+        rows = np.ndarray(size, schema.dtype, data)
+        for entry, array in zip(schema.entries, batch.values()):
             rows[entry[0]] = array
-        return Records(form, size, data)
+        return Records(schema, size, data)
 
     def table(self) -> Table:
         table = Table(self.size)
-        rows = np.ndarray(self.size, self.form.dtype, self.data)
-        for (path, kind, shape), (field, *_) in zip(self.form.keys, self.form.entries):
+        rows = np.ndarray(self.size, self.schema.dtype, self.data)
+        for (path, kind, shape), (field, *_) in zip(self.schema.keys, self.schema.entries):
             present = bytearray(b"\1" * self.size)
             if kind == NODE:
                 table.columns[path, NODE, ()] = present, bytearray()
@@ -125,9 +126,9 @@ class Records:
             present = _all_true(self.size)
         else:
             data = np.frombuffer(data, np.uint8).reshape(self.size, -1) * present[:, None]
-        rows = np.ndarray(self.size, self.form.dtype, data)
+        rows = np.ndarray(self.size, self.schema.dtype, data)
         dicts: dict[Any, dict[Any, Any]] = {(): {}}
-        for field, kind, where, name, mask_name in self.form.entries:
+        for field, kind, where, name, mask_name in self.schema.entries:
             parent = dicts[where]
             if kind == NODE:
                 parent[name] = dicts[(*where, name)] = {}
@@ -150,12 +151,12 @@ def _all_true(size: int) -> Array:
 
 
 @functools.lru_cache(256)
-def _form_of_batch(
+def _schema_of_batch(
     size: int, *signature: tuple[Any, np.dtype[Any], tuple[int, ...]]
-) -> Form | None:
+) -> InfoSchema | None:
     for name, dtype, shape in signature:
         if not is_plain_name(name) or dtype.kind not in "biufc":
             return None
         if shape[:1] != (size,) or 0 in shape or math.prod(shape[1:]) > MAX_RECORD:
             return None
-    return form_of(tuple(((name,), dtype.str, shape[1:]) for name, dtype, shape in signature))
+    return schema_of(tuple(((name,), dtype.str, shape[1:]) for name, dtype, shape in signature))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +16,6 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from vecexec import _os
-from vecexec._data import plain
 from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 
@@ -32,7 +32,7 @@ def _check_key(value: Any, name: str) -> None:
     if type(value) is tuple:
         for part in value:
             _check_key(part, name)
-    elif not isinstance(plain.value(value), Hashable):
+    elif not isinstance(plain_value(value), Hashable):
         raise TypeError(f"{name} has the key {checks.shown(value)}, which a file cannot hold.")
 
 
@@ -52,7 +52,7 @@ class _Encoder:
             }
         if type(value) is tuple:
             return {"tuple": [self.field(v, f"{name}/{i}") for i, v in enumerate(value)]}
-        value = plain.column(value)
+        value = plain_column(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             entry = name if name.isidentifier() else f"{name.split('/')[0]}.{len(self.arrays)}"
             self.arrays[entry] = value
@@ -64,7 +64,7 @@ class _Encoder:
         return self.item(value, name)
 
     def item(self, value: Any, name: str) -> Any:
-        value = plain.value(value)
+        value = plain_value(value)
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, dict):
@@ -187,3 +187,51 @@ def load(file: File) -> tuple[dict[str, Any], dict[Any, Any] | None]:
     fields = {name: _decode(node, arrays) for name, node in manifest["fields"].items()}
     pairs = manifest["tasks"] if manifest["version"] > 1 else []
     return fields, _decode({"dict": pairs}, arrays) or None
+
+
+def without(fields: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """`fields` are dicts of infos. A name is "key", "env_infos/key/inner" or "env_infos"."""
+    kept = dict(fields)
+    for name in names:
+        parts = name.split("/")
+        routes = [parts] if parts[0] in fields else [[field, *parts] for field in fields]
+        found = [route for route in routes if _has(fields, route)]
+        if not found:
+            known = sorted({str(key) for infos in fields.values() for key in infos})
+            raise ValueError(f"drop must name info keys, which are {known}, got {name!r}.")
+        for field, *route in found:
+            kept[field] = _without(kept[field], route)
+    return kept
+
+
+def _has(tree: Any, route: list[str]) -> bool:
+    entries = tree.items() if isinstance(tree, dict) else ()
+    return not route or any(str(k) == route[0] and _has(v, route[1:]) for k, v in entries)
+
+
+def _without(infos: dict[Any, Any], route: list[str]) -> dict[Any, Any]:
+    if len(route) > 1:
+        return {k: _without(v, route[1:]) if str(k) == route[0] else v for k, v in infos.items()}
+    return {k: v for k, v in infos.items() if route and str(k) not in (route[0], f"_{route[0]}")}
+
+
+def _is_tensor(given: Any) -> bool:
+    return hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | type)
+
+
+def plain_value(given: Any) -> Any:
+    """An enum member or a tensor as what a file can hold. Anything else comes back as it is."""
+    if isinstance(given, enum.Enum):
+        return plain_value(given.value)
+    return trees.to_numpy(given) if _is_tensor(given) else given
+
+
+def plain_column(given: Any) -> Any:
+    """An array of nothing but such objects becomes a numeric one, if their values stack."""
+    if not isinstance(given, np.ndarray) or given.dtype != object or given.ndim != 1:
+        return given
+    values = list(map(plain_value, given))
+    if not values or any(new is old for new, old in zip(values, given)):
+        return given
+    stacked = trees.stack(values)
+    return stacked if isinstance(stacked, np.ndarray) else given

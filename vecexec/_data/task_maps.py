@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vecexec._data import plain
 from vecexec._util import pickling, trees
+from vecexec._util.digest import digest
 from vecexec._util.trees import Array
 
 TaskMap = dict[Any, Any] | None
@@ -18,15 +17,7 @@ _UNKNOWN = object()
 def _alike(first: Any, second: Any) -> bool:
     if first is _UNKNOWN or second is _UNKNOWN or first is second:
         return first is second
-    with contextlib.suppress(Exception):  # for objects that have no `==` of their own
-        if pickling.dumps(first) == pickling.dumps(second):
-            return True
-    shapes_agree = getattr(first, "shape", ()) == getattr(second, "shape", ())
-    return shapes_agree and trees.equal(_without_tensors(first), _without_tensors(second))
-
-
-def _without_tensors(task: Any) -> Any:
-    return trees.apply(lambda leaf: trees.to_numpy(leaf) if plain.is_tensor(leaf) else leaf, task)
+    return digest(first) == digest(second)
 
 
 def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> TaskMap:

@@ -1,1 +1,1 @@
-"""Stepping, resetting and tasking envs. Executors and samplers are faces over `Engine`."""
+"""Stepping, resetting and tasking envs. Executors and samplers all stand on `Engine`."""

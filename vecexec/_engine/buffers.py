@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec import _os
-from vecexec._data.layout import Layout
-from vecexec._data.records import MAX_RECORD, Form, Records, described
+from vecexec._data.flat_space import FlatSpace
+from vecexec._data.records import MAX_RECORD, InfoSchema, Records, described
 from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 
@@ -31,10 +31,10 @@ def _padded(size: int) -> int:
     return size + -size % _ALIGN
 
 
-def _result_fields(layout: Layout) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+def _result_fields(space: FlatSpace) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
     """The shape of a row and the dtype of each array of `Results`."""
     scalars = [((), np.dtype(kind)) for kind in (np.float64, bool, bool, bool, np.int64)]
-    return scalars + 2 * [(leaf.row_shape, leaf.dtype) for leaf in layout.leaves]
+    return scalars + 2 * [(leaf.row_shape, leaf.dtype) for leaf in space.leaves]
 
 
 class Results:
@@ -50,10 +50,10 @@ class Results:
         finals: likewise, the last observation of the last episode that ended.
     """
 
-    def __init__(self, layout: Layout, rows: int, memory: memoryview, shared: bool) -> None:
+    def __init__(self, space: FlatSpace, rows: int, memory: memoryview, shared: bool) -> None:
         self._shared = shared
         arrays, offset = [], 0
-        for shape, dtype in _result_fields(layout):
+        for shape, dtype in _result_fields(space):
             if dtype.hasobject:
                 arrays.append(np.empty(rows, object))
             else:
@@ -62,13 +62,13 @@ class Results:
         self._name(arrays)
 
     @staticmethod
-    def size(layout: Layout, rows: int) -> int:
-        fields = _result_fields(layout)
+    def size(space: FlatSpace, rows: int) -> int:
+        fields = _result_fields(space)
         return sum(_padded(rows * math.prod(shape) * dtype.itemsize) for shape, dtype in fields)
 
     @staticmethod
-    def check_size(layout: Layout, rows: int) -> None:
-        checks.fits(f"The observations of {rows:,} envs", Results.size(layout, rows))
+    def check_size(space: FlatSpace, rows: int) -> None:
+        checks.fits(f"The observations of {rows:,} envs", Results.size(space, rows))
 
     def _name(self, arrays: list[Array]) -> None:
         self._arrays = arrays
@@ -119,21 +119,21 @@ class Inputs:
     """What a step takes: each leaf of the actions, then the next episodes.
 
     Actions keep the dtype that the caller gave them, so each input has room for every width, one
-    after the other. Steps of different envs can then be in flight with different dtypes, and each
+    after the other. Steps of different envs can then be under way with different dtypes, and each
     is a plain contiguous array. Pages that are never touched take no memory.
     """
 
-    def __init__(self, layout: Layout, rows: int, memory: memoryview) -> None:
-        self._shapes = self._shapes_of(layout, rows)
+    def __init__(self, space: FlatSpace, rows: int, memory: memoryview) -> None:
+        self._shapes = self._shapes_of(space, rows)
         self._memory = memory
 
     @staticmethod
-    def _shapes_of(layout: Layout, rows: int) -> list[tuple[int, ...]]:
-        return [*((rows, *leaf.row_shape) for leaf in layout.leaves), (rows, 2)]
+    def _shapes_of(space: FlatSpace, rows: int) -> list[tuple[int, ...]]:
+        return [*((rows, *leaf.row_shape) for leaf in space.leaves), (rows, 2)]
 
     @staticmethod
-    def size(layout: Layout, rows: int) -> int:
-        shapes = Inputs._shapes_of(layout, rows)
+    def size(space: FlatSpace, rows: int) -> int:
+        shapes = Inputs._shapes_of(space, rows)
         return sum((1 + 2 + 4 + 8) * _padded(math.prod(shape)) for shape in shapes)
 
     def arrays(self, dtypes: Sequence[str]) -> list[Array]:
@@ -147,64 +147,64 @@ class Inputs:
         return arrays
 
 
-class Agreement(NamedTuple):
-    """A form for an `InfoTable`. It is replaced as a whole, so Ctrl-C cannot tear it."""
+class SharedSchema(NamedTuple):
+    """A schema for an `InfoTable`. It is replaced as a whole, so Ctrl-C cannot tear it."""
 
     number: int  # 0 for none
-    form: Form | None
+    schema: InfoSchema | None
     records: Array  # (envs, bytes)
 
 
 class InfoTable:
-    """A record for each env, in the form that the engine has *agreed* on.
+    """A record for each env, in the schema that the engine shares with its shards.
 
-    The engine agrees on a form when a step has brought it for all rows, and writes it in front of
-    the records. Its signals then carry the agreement's number, and a shard whose infos have that
-    form writes them here.
+    The engine shares a schema when a step has brought it for all rows, by writing it in front of
+    the records. Its commands then carry the schema's number, and a shard whose infos have that
+    schema writes them here.
     """
 
     def __init__(self, rows: int, memory: memoryview) -> None:
         self._rows = rows
         self._header = memory[:_HEADER]
         self._memory = memory[_HEADER:]
-        self._none = self.agreed = Agreement(0, None, np.empty((rows, 0), np.uint8))
+        self._none = self.shared = SharedSchema(0, None, np.empty((rows, 0), np.uint8))
 
     @staticmethod
     def size(rows: int) -> int:
         return _HEADER + _padded(min(rows * MAX_RECORD, max(rows * 256, 1 << 24)))
 
-    def agree(self, form: Form) -> bool:
-        """Return whether the form has changed. No step that uses the old one may be in flight."""
-        if form is self.agreed.form:
+    def share(self, schema: InfoSchema) -> bool:
+        """Return whether the schema has changed. No step that uses the old one may be under way."""
+        if schema is self.shared.schema:
             return False
-        number = self.agreed.number + 1
-        header = b"%d %b" % (number, form.description)
-        if len(header) > _HEADER or self._rows * form.dtype.itemsize > len(self._memory):
+        number = self.shared.number + 1
+        header = b"%d %b" % (number, schema.description)
+        if len(header) > _HEADER or self._rows * schema.dtype.itemsize > len(self._memory):
             return False
         self._header[:] = header.ljust(_HEADER)
-        self.agreed = self._agreement(number, form)
+        self.shared = self._shared_schema(number, schema)
         return True
 
-    def look_up(self, number: int) -> Agreement:
-        """The agreement that a signal names."""
-        if number and number != self.agreed.number:
+    def look_up(self, number: int) -> SharedSchema:
+        """The schema that a command names."""
+        if number and number != self.shared.number:
             found, _, description = self._header.tobytes().rstrip().partition(b" ")
-            self.agreed = self._agreement(int(found), described(description))
-        return self.agreed if number == self.agreed.number else self._none
+            self.shared = self._shared_schema(int(found), described(description))
+        return self.shared if number == self.shared.number else self._none
 
-    def _agreement(self, number: int, form: Form) -> Agreement:
-        records = np.ndarray((self._rows, form.dtype.itemsize), np.uint8, self._memory)
-        return Agreement(number, form, records)
+    def _shared_schema(self, number: int, schema: InfoSchema) -> SharedSchema:
+        records = np.ndarray((self._rows, schema.dtype.itemsize), np.uint8, self._memory)
+        return SharedSchema(number, schema, records)
 
     def write(self, rows: Array, infos: Records) -> None:
-        self.agreed.records[rows] = np.frombuffer(infos.data, np.uint8).reshape(len(rows), -1)
+        self.shared.records[rows] = np.frombuffer(infos.data, np.uint8).reshape(len(rows), -1)
 
     def read(self, rows: Array) -> Records:
         """A copy of the ascending `rows`."""
-        _, form, records = self.agreed
-        assert form is not None
+        _, schema, records = self.shared
+        assert schema is not None
         some = records if len(rows) == self._rows else records.take(rows, 0)
-        return Records(form, len(rows), some.tobytes())
+        return Records(schema, len(rows), some.tobytes())
 
 
 class Buffers:
@@ -214,7 +214,7 @@ class Buffers:
     """
 
     def __init__(
-        self, observations: Layout, actions: Layout, rows: int, region: _os.Region | None
+        self, observations: FlatSpace, actions: FlatSpace, rows: int, region: _os.Region | None
     ) -> None:
         sizes = self._sizes(observations, actions, rows)
         memory = memoryview(region.buffer) if region else np.zeros(sum(sizes), np.uint8).data
@@ -226,10 +226,10 @@ class Buffers:
         self.reset_infos = InfoTable(rows, reset_infos)
 
     @staticmethod
-    def _sizes(observations: Layout, actions: Layout, rows: int) -> list[int]:
+    def _sizes(observations: FlatSpace, actions: FlatSpace, rows: int) -> list[int]:
         table = InfoTable.size(rows)
         return [Results.size(observations, rows), Inputs.size(actions, rows), table, table]
 
     @staticmethod
-    def size(observations: Layout, actions: Layout, rows: int) -> int:
+    def size(observations: FlatSpace, actions: FlatSpace, rows: int) -> int:
         return sum(Buffers._sizes(observations, actions, rows))

@@ -2,260 +2,359 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from itertools import repeat
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout
-from vecexec._data.records import Records
 from vecexec._engine import gym_compat, hooks
 from vecexec._engine.envs import agree
-from vecexec._engine.flight import Flight, Kind, land_some
-from vecexec._engine.journal import Journal, Setting
-from vecexec._engine.messages import DISABLED, Description, Rule, Start
-from vecexec._engine.roster import Roster
-from vecexec._engine.seating import Part, Seating, join_infos
+from vecexec._engine.factory import EnvFactory
+from vecexec._engine.messages import DISABLED, Autoreset, Description, Edit, LastSeen, Start
+from vecexec._engine.settings import Settings
 from vecexec._engine.shard import Shard
-from vecexec._engine.source import Source
 from vecexec._engine.spaces import Spaces
-from vecexec._engine.step import Step
-from vecexec._engine.upkeep import Upkeep
+from vecexec._engine.step import (
+    Part,
+    Partition,
+    PendingStep,
+    Step,
+    StepKind,
+    join_infos,
+    wait_for_some,
+)
 from vecexec._random import global_rng, seeding
+from vecexec._sync.sync import CallerState, supervise
 from vecexec._util import pickling, trees
 from vecexec._util.trees import Array
-from vecexec._workers.limits import NO_LIMITS, Limits
-from vecexec._workers.member import Call, Member
-from vecexec._workers.pool import Workers
-from vecexec._workers.supervisor import Supervisor
-from vecexec.errors import StateError
+from vecexec._workers.handles import Call, Handle
+from vecexec.errors import NotReady, StateError
 
 _dtype_of = operator.attrgetter("dtype")
 
 
-class Resetting(NamedTuple):
-    """A reset that has been started."""
-
+class _PendingReset(NamedTuple):
     rows: Array
     parts: list[Part]
     calls: list[Call]
 
 
 class Engine:
-    """The source's envs, or only those in `part`. Rows count from the first of them.
+    """The factory's envs, or only those in `part`. An env's *row* counts from the first of them.
 
-    With `seeded`, each env's first reset is seeded from `root`. A face has `serving()` around
-    each of the user's calls, and starts each with `begin`.
+    Each env is in one of three states:
+
+        needs a reset --reset--> idle --send--> stepping --receive--> idle
+
+    Each of the user's calls runs inside `serving()`, and starts with `begin`. With `seeded`, each
+    env's first reset is seeded from the settings. `generation` counts the engines before this one
+    that had these envs.
     """
 
     description: Description
-    observations: Layout
-    actions: Layout
+    observations: FlatSpace
+    actions: FlatSpace
 
     def __init__(
         self,
-        source: Source,
-        root: int,
-        workers: Workers = 0,
-        limits: Limits = NO_LIMITS,
+        factory: EnvFactory,
+        settings: Settings,
         *,
         seeded: bool = False,
         part: range | None = None,
         generation: int = 0,
     ) -> None:
-        self.source = source
-        self.root = root
-        self.indices = part or range(source.size)
+        self.factory = factory
+        self.root = settings.root
+        self.indices = part or range(factory.size)
         self.size = len(self.indices)
-        self.supervisor = Supervisor(self.size, workers, limits, self._set_up)
+        self.supervisor, self.sync = supervise(
+            factory.watch, self.size, settings.workers, settings.limits, self._set_up
+        )
         self.serving = self.supervisor.serving
         self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
         self.journal = Journal()
-        self.upkeep = Upkeep(source, self.supervisor)
-        self.roster = Roster(self.size)
-        self.resetting: Resetting | None = None  # one that the user will come back for
         self._seeded = seeded
-        self._generations = dict.fromkeys(self.supervisor.members, generation)
-        self._spare: Flight | None = None  # the last one received, if it can be used again
-        self._steady: Flight | None = None  # the same, if `step_again` may use it
-        held = "_seating", "_spare", "_steady", "roster", "journal", "upkeep"
-        self.supervisor.drop_at_close(self, *held, "resetting")
+        self._generations = dict.fromkeys(self.supervisor.handles, generation)
+        self._needs_reset: Array | None = np.ones(self.size, bool)  # None when no env does
+        self._is_interrupted = False  # see `_moving_envs`
+        self._pending: list[PendingStep] = []  # sent and not received, oldest first
+        self._pending_reset: _PendingReset | None = None
+        self._before_step: LastSeen | None = None  # the stepping envs, if anyone may ask
+        self._spare: PendingStep | None = None  # the last step received, if it can be used again
+        self._steady: PendingStep | None = None  # the same, if `step_again` may use it
 
+        self.supervisor.on_close(self._release)
         self.supervisor.start()
-        if limits.restarts:
-            self.remember_envs_in_flight()
-
-    def begin(self) -> None:
-        """Start one of the user's calls."""
-        self._steady = None
-        if self.roster.interrupted:
-            if self.resetting is not None:
-                raise StateError("A reset is under way. Call reset_wait(), or reset() to drop it.")
-            self._spare = None
-            self.roster.recover()
-        self.supervisor.begin(keep_calls=bool(self.roster.flights))
-
-    def expire(self) -> None:
-        """Abandon the steps in flight. From the next `begin` on, every env needs a reset."""
-        self._steady = self.resetting = None
-        self.roster.interrupted = True
+        if settings.restarts:
+            self.remember_stepping_envs()
 
     def close(self) -> None:
         self.supervisor.close()
 
+    def _release(self) -> None:
+        """Let go of the shared memory, and of the user's objects."""
+        self._pending, self.journal = [], Journal()
+        self._spare = self._steady = self._pending_reset = self._before_step = None
+        vars(self).pop("_partition", None)
+
+    # The states of the envs
+
+    def begin(self) -> None:
+        """Start one of the user's calls."""
+        self._steady = None
+        if self._is_interrupted:
+            self._pending, self._pending_reset, self._spare = [], None, None
+            self._mark(slice(None), needs_reset=True)
+            self._is_interrupted = False
+        if self._pending_reset is not None:
+            raise StateError("A reset is under way. Call reset_wait(), or reset() to drop it.")
+        self.supervisor.begin(keep_calls=bool(self._pending))
+
+    def expire(self) -> None:
+        """Abandon what is under way. From the next `begin` on, every env needs a reset."""
+        self._steady = None
+        self._is_interrupted = True
+
+    @contextlib.contextmanager
+    def _moving_envs(self, may_move: bool = True) -> Iterator[None]:
+        """If an error or Ctrl-C cuts this short, nobody knows which envs moved, so all expire."""
+        self._steady = None
+        self._is_interrupted = may_move or bool(self._pending)
+        yield
+        self._is_interrupted = False
+
+    def _mark(self, rows: Sequence[int] | Array | slice, needs_reset: bool) -> None:
+        marks = self._needs_reset
+        if marks is not None or needs_reset:
+            marks = np.zeros(self.size, bool) if marks is None else marks
+            marks[rows] = needs_reset
+            self._needs_reset = marks if marks.any() else None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a step or a reset has been started and not finished."""
+        return bool(self._pending or self._pending_reset) and not self._is_interrupted
+
+    def stepping(self, oldest: bool = False) -> Array:
+        """The rows that have been sent a step and not received, or those of the first `send`."""
+        if self._is_interrupted or not self._pending:
+            return np.empty(0, np.intp)
+        if oldest or len(self._pending) == 1:
+            return self._pending[0].rows
+        return np.sort(np.concatenate([pending.rows for pending in self._pending]))
+
+    def check_idle(self, rows: Sequence[int] | Array | None = None) -> None:
+        """Raise if one of `rows`, or any env for None, is stepping."""
+        if self._pending:
+            busy = self.stepping() if rows is None else np.intersect1d(self.stepping(), rows)
+            if len(busy):
+                raise StateError(
+                    f"A step is under way in {self._name(busy).lower()}. Call recv() or "
+                    "step_wait(), or reset() all envs to drop it."
+                )
+
+    def check_ready(self, autoreset: Autoreset, rows: Array | None = None) -> None:
+        """Raise unless `rows`, or all envs for None, can step."""
+        self.check_idle(rows)
+        due = self._needs_reset
+        if autoreset is DISABLED:
+            done = self._partition.results.done
+            due = done if due is None else due | done
+        if due is not None:
+            waiting = due.nonzero()[0] if rows is None else rows[due[rows]]
+            if len(waiting):
+                raise StateError(
+                    f"{self._name(waiting)} must be reset before the next step. Call reset()."
+                )
+
+    def _name(self, rows: Array) -> str:
+        return "The envs" if len(rows) == self.size else f"Envs {rows.tolist()}"
+
+    def observe(self, rows: Array) -> list[Array]:
+        """A copy of the observations of the idle `rows`."""
+        return [array.take(rows, 0) for array in self._partition.results.observations]
+
+    def step_counts(self) -> Array:
+        self.supervisor.check_open()
+        return self.last_seen().steps if self._pending else self._partition.results.steps.copy()
+
+    def last_seen(self) -> LastSeen:
+        """A copy of what the caller has last been told of every env."""
+        seen: LastSeen = trees.apply(np.ndarray.copy, self._in_buffers())
+        if self._before_step is not None:
+            for pending in self._pending:
+                _copy_rows(seen, self._before_step, pending.rows)
+        return seen
+
+    def _in_buffers(self) -> LastSeen:
+        results = self._partition.results
+        return LastSeen(results.observations, results.done, results.steps)
+
+    def remember_stepping_envs(self) -> None:
+        """From now on, pay one more copy per step, so that `last_seen` is right for them."""
+        if self._before_step is None:
+            self._steady = None
+            self._before_step = self.last_seen()
+
     # Stepping
 
     def send(
-        self, inputs: list[Array], rule: Rule, rows: Array | None = None, raw_infos: bool = False
+        self,
+        inputs: list[Array],
+        autoreset: Autoreset,
+        rows: Array | None = None,
+        raw_infos: bool = False,
     ) -> None:
         """Start a step of the ascending, idle `rows`, or of all envs.
 
-        `inputs` are the leaves of their actions, and for the rule PLANNED their next episodes.
+        `inputs` are the leaves of their actions, and for the mode PLANNED their next episodes.
         With `raw_infos`, `Step.infos.table().rows()` will be the envs' dicts as they were.
         """
-        if self.supervisor.closed:  # by another thread, which waits for this call to end
-            self.supervisor.check_open()
-        seating, flight = self._seating, self._spare
-        rows = seating.all_rows if rows is None else rows
-        kind = Kind._make((rule, raw_infos, tuple(map(_dtype_of, inputs))))
-        if flight is None or flight.rows is not rows or flight.kind != kind:
-            flight = Flight(seating.buffers, kind, rows, seating.split(rows))
-            flight.route(inputs, self.actions, seating.shared)
-        for array, values in zip(flight.inputs, inputs):
-            array[flight.where] = values
-        if self.roster.before is not None:
-            self.roster.remember(flight.where)
-        self._steady = None
-        self.roster.interrupted = True
-        if flight.remote:
-            self.supervisor.send(flight.remote)
-            self.supervisor.flush()
-        self.roster.flights.append(flight)
-        self.roster.interrupted = False
+        self.supervisor.check_open()  # another thread may have closed it, and waits for this call
+        if self.sync.look_at_step():
+            with self._moving_envs(False):
+                self.sync.deliver()
+        rows = self._partition.all_rows if rows is None else rows
+        kind = StepKind._make((autoreset, raw_infos, tuple(map(_dtype_of, inputs))))
+        pending = self._spare
+        if pending is None or pending.rows is not rows or pending.kind != kind:
+            pending = self._partition.plan_step(kind, rows, inputs)
+        for array, values in zip(pending.inputs, inputs):
+            array[pending.where] = values
+        if self._before_step is not None:
+            _copy_rows(self._before_step, self._in_buffers(), pending.where)
+        with self._moving_envs():
+            if pending.remote:
+                self.supervisor.send(pending.remote)
+                self.supervisor.flush()
+            self._pending.append(pending)
 
     def receive(self, min_rows: int | None = None, oldest: bool = False) -> Step:
-        """Wait for all steps in flight, or until `min_rows` envs are done, and take all that are.
+        """Wait for all stepping envs, or until `min_rows` are done, and take all that are.
 
-        With `oldest`, wait for the envs of the first `send` alone.
-        Envs in the caller step in here.
+        With `oldest`, wait for the envs of the first `send` alone. Envs in the caller step in here.
         """
-        self.roster.interrupted = True
-        if oldest or (min_rows is None and len(self.roster.flights) == 1):
-            flight = self.roster.flights[0]
-            step = flight.land(self.supervisor)
-            del self.roster.flights[0]
-        else:
-            flight, answers, self.roster.flights = land_some(
-                self.roster.flights, self.supervisor, min_rows
-            )
-            step = flight.read(answers)
-        self._take_stock(flight, step)
-        self.roster.interrupted = False
+        self.sync.before_local_envs()
+        with self._moving_envs():
+            if oldest or (min_rows is None and len(self._pending) == 1):
+                done = self._pending[0]
+                step = done.wait(self.supervisor)
+                del self._pending[0]
+            else:
+                done, answers, self._pending = wait_for_some(
+                    self._pending, self.supervisor, min_rows
+                )
+                step = done.read(answers)
+            self.sync.after_local_envs()
+            if done.parts[-1].handle is not self.supervisor.local:
+                self.sync.check_set_up()
+            self._keep_for_reuse(done, step)
         return step
 
-    def has_landed(self, seconds: float) -> bool:
-        """Step the envs in the caller, and then wait at most so long for the others in flight."""
-        self.roster.interrupted = True
-        self.roster.flights = flights = [flight.with_local_done() for flight in self.roster.flights]
-        calls = [call for flight in flights for call in flight.remote]
-        are_answered = self.supervisor.wait(calls, seconds)
-        self.roster.interrupted = False
-        return are_answered
+    def wait(self, seconds: float) -> bool:
+        """Step the envs in the caller. Return whether the others are done within `seconds`."""
+        self.sync.before_local_envs()
+        with self._moving_envs():
+            self._pending = [pending.with_local_done() for pending in self._pending]
+            self.sync.after_local_envs()
+            calls = [call for pending in self._pending for call in pending.remote]
+            return self.supervisor.wait(calls, seconds)
 
     def step_again(self, actions: Any) -> Step | None:
         """`begin`, `check_ready`, `send` and `receive`, for a step of all envs just like the last.
 
         That is so if nothing has happened since that one, and the actions are an array of the same
-        shape and dtype. There is then nothing to check or to work out. Otherwise this does nothing.
+        shape and dtype. There is then nothing to check or to work out, which gains 2 to 13%.
+        Otherwise this does nothing.
         """
-        flight = self._steady
-        if flight is None or type(actions) is not np.ndarray or self.supervisor.closed:
+        pending = self._steady
+        if pending is None or type(actions) is not np.ndarray or self.supervisor.closed:
             return None
-        array = flight.inputs[0]
+        array = pending.inputs[0]
         if actions.shape != array.shape or actions.dtype != array.dtype:
             return None
+        if pending.remote and self.sync.look_at_step():
+            return None
         self._steady = None
-        self.roster.interrupted = True
+        self._is_interrupted = True  # as `_moving_envs` does, without the cost of a generator
         array[...] = actions
-        if flight.remote:
-            self.supervisor.send(flight.remote)
-        step = flight.land(self.supervisor)
-        if flight.reported or flight.rule is DISABLED:
-            self._take_stock(flight, step)
+        if pending.remote:
+            self.supervisor.send(pending.remote)
+        step = pending.wait(self.supervisor)
+        if pending.remote and pending.local:
+            self.sync.after_local_envs()
+        if pending.reported or pending.autoreset is DISABLED:
+            self._keep_for_reuse(pending, step)
         else:
-            self._steady = flight
-        self.roster.interrupted = False
+            self._steady = pending
+        self._is_interrupted = False
         return step
 
-    def _take_stock(self, flight: Flight, step: Step) -> None:
-        """Agree on the forms that a step has brought, and keep its flight if it can serve again."""
-        self._spare = flight if flight.reusable else None
-        if flight.reported:
-            buffers = self._seating.buffers
-            for table, infos in (
-                (buffers.infos, step.infos),
-                (buffers.reset_infos, step.reset_infos),
-            ):
-                unused = table.agreed.form is None or not self.roster.flights
-                if unused and type(infos) is Records and table.agree(infos.form):
-                    self._spare = None
-        waits_for_reset = flight.rule is DISABLED and step.done is not None
-        if flight.repeatable and self.roster.before is None and not waits_for_reset:
+    def _keep_for_reuse(self, done: PendingStep, step: Step) -> None:
+        has_new_schema = done.reported and self._partition.learn_schemas(step, not self._pending)
+        self._spare = done if done.reusable and not has_new_schema else None
+        waits_for_reset = done.autoreset is DISABLED and step.done is not None
+        if done.repeatable and self._before_step is None and not waits_for_reset:
             self._steady = self._spare
 
-    def observe(self, rows: Array) -> list[Array]:
-        """A copy of the observations of the idle `rows`."""
-        return [array.take(rows, 0) for array in self.roster.results.observations]
-
-    def remember_envs_in_flight(self) -> None:
-        """From now on, pay one more copy per step, so that `roster.snapshot` is right for them."""
-        if self.roster.before is None:
-            self._steady = None
-            self.roster.before = self.roster.snapshot()
-
-    # Other calls on envs
+    # Resetting
 
     def reset(self, rows: Array, seeds: list[Any], options: list[bytes | None]) -> Infos | None:
         """Reset the ascending, idle `rows` and return their infos."""
-        return self.finish_reset(self.start_reset(rows, seeds, options))
+        self._undo_failed_tasks(rows)
+        with self._moving_envs():
+            return self._finish_reset(self._start_reset(rows, seeds, options))
 
-    def start_reset(self, rows: Array, seeds: list[Any], options: list[bytes | None]) -> Resetting:
-        if self.journal.doubtful:
-            self._undo_failed_tasks(rows.tolist())
-        self.roster.interrupted = True
-        parts = self._seating.split(rows)
+    def reset_async(self, rows: Array, seeds: list[Any], options: list[bytes | None]) -> None:
+        self._undo_failed_tasks(rows)
+        with self._moving_envs():
+            self._pending_reset = self._start_reset(rows, seeds, options)
+            self.supervisor.flush()
+
+    def reset_wait(self, timeout: float | None) -> tuple[Array, Infos | None]:
+        """The rows of `reset_async`, and their infos."""
+        pending = self._pending_reset
+        if pending is None or self._is_interrupted:
+            raise StateError("No reset is under way. Call reset_async() first.")
+        self.sync.before_local_envs()
+        with self._moving_envs():
+            if timeout is None or self.supervisor.wait(pending.calls, timeout):
+                self._pending_reset = None
+                return pending.rows, self._finish_reset(pending)
+            self.sync.after_local_envs()
+        raise NotReady(f"The reset has not ended within {timeout:g} s. Call reset_wait() again.")
+
+    def _start_reset(self, rows: Array, seeds: list[Any], options: list[Any]) -> _PendingReset:
+        parts = self._partition.split(rows)
         calls = []
         for part in parts:
             args = part.own_list(), seeds[part.span], options[part.span]
-            calls.append(part.member.call("reset", args, plain=True))
-        return Resetting(rows, parts, calls)
+            calls.append(part.handle.call("reset", args, plain=True))
+        return _PendingReset(rows, parts, calls)
 
-    def finish_reset(self, resetting: Resetting) -> Infos | None:
-        rows, parts, calls = resetting
+    def _finish_reset(self, pending: _PendingReset) -> Infos | None:
         pieces = []
-        for part, (infos, carried, spaces) in zip(parts, self._gather(calls)):
-            self._note_spaces(part.member, spaces)
+        for part, (infos, carried, spaces) in zip(pending.parts, self._gather(pending.calls)):
+            self._note_spaces(part.handle, spaces)
             part.results.accept(part.own_rows, carried)
             if infos is not None:
                 pieces.append((part.rows, infos))
-        self.roster.mark(rows, needs_reset=False)
-        self.roster.interrupted = False
-        return join_infos(pieces, rows) if pieces else None
+        self._mark(pending.rows, needs_reset=False)
+        return join_infos(pieces, pending.rows) if pieces else None
 
-    def send_along(self, *, tasks: Any = None, argument: Any = None) -> None:
-        """Bring the workers up to date for envs and `tasks`, or else for an `argument` alone."""
-        if not self.supervisor.remote:
-            return
-        if argument is None:
-            self.upkeep.look(tasks)
-        elif not self.upkeep.look_at_argument(argument):
-            return
-        self.roster.interrupted = bool(self.roster.flights)
-        self.upkeep.deliver(self.upkeep.latest)
-        self.roster.interrupted = False
+    # Tasks, attributes and methods
+
+    def update_workers(self, sent: Sequence[Any] = (), globals_only: bool = False) -> None:
+        """Give them the user's edits, and what the values that are about to be `sent` use."""
+        self.sync.look(sent, globals_only)
+        with self._moving_envs(False):
+            self.sync.deliver()
 
     def edit(
         self,
@@ -265,32 +364,26 @@ class Engine:
         starts: Sequence[Start] | None = None,
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
-        roster, journal = self.roster, self.journal
         starts = starts or [None] * len(rows)
-        roster.interrupted = name is None or bool(roster.flights)
-        if name is None:
-            journal.doubtful.update(rows)
-        parts = self._seating.split(rows)
-        calls = []
-        for part in parts:
-            edits = zip(part.own_list(), repeat(name), values[part.span], starts[part.span])
-            calls.append(part.member.call("edit", (list(edits),), plain=True))
-        swapped: list[int] = []
-        drawn_from: dict[int, Start] = {}
-        for part, edited in zip(parts, self._gather(calls)):
-            self._note_spaces(part.member, edited.spaces)
-            swapped += [part.member.share[row] for row in edited.swapped]
-            drawn_from |= {part.member.share[row]: start for row, start in edited.starts.items()}
-        for row, value, start in zip(rows, values, starts):
-            journal.record(
-                row, name, Setting(value, drawn_from.get(row, start), self.upkeep.latest)
-            )
-        if name is None:
-            journal.doubtful.difference_update(rows)
-            journal.outdated.difference_update(rows)
-        if swapped:
-            roster.mark(swapped, needs_reset=True)
-        roster.interrupted = False
+        with self._moving_envs(name is None):
+            if name is None:
+                self.journal.doubtful.update(rows)
+            parts = self._partition.split(rows)
+            calls = []
+            for part in parts:
+                names = itertools.repeat(name)
+                edits = zip(part.own_list(), names, values[part.span], starts[part.span])
+                calls.append(part.handle.call("edit", (list(edits),), plain=True))
+            drawn_from: dict[int, Start] = {}
+            for part, edited in zip(parts, self._gather(calls)):
+                share = part.handle.share
+                self._note_spaces(part.handle, edited.spaces)
+                drawn_from |= {share[row]: start for row, start in edited.starts.items()}
+                if edited.swapped:
+                    self._mark([share[row] for row in edited.swapped], needs_reset=True)
+            for row, value, start in zip(rows, values, starts):
+                entry = _Entry(value, drawn_from.get(row, start), self.sync.latest)
+                self.journal.record(row, name, entry)
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
         """One of the user's calls: `function(env, *args)` for the ascending `rows`.
@@ -300,16 +393,14 @@ class Engine:
         request = pickling.freeze((function, args), f"each argument for {doing}")
         with self.serving():
             self.begin()
-            self.roster.check_idle(rows)
-            self.send_along(argument=args)
-            self.roster.interrupted = bool(self.roster.flights)
-            calls = [
-                part.member.call("apply", (part.own_list(), doing, request), plain=True)
-                for part in self._seating.split(rows)
-            ]
-            found = [each for results in self._gather(calls) for each in results]
-            self.roster.interrupted = False
-            return found
+            self.check_idle(rows)
+            self.update_workers(args, globals_only=True)
+            with self._moving_envs(False):
+                calls = [
+                    part.handle.call("apply", (part.own_list(), doing, request), plain=True)
+                    for part in self._partition.split(rows)
+                ]
+                return [each for results in self._gather(calls) for each in results]
 
     def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.apply(rows, name, gym_compat.call, name, args, kwargs)
@@ -317,19 +408,37 @@ class Engine:
     def sample_tasks(self, *args: Any) -> Any:
         return self.apply([0], "sample_tasks", hooks.sample_tasks, *args)[0]
 
-    def _note_spaces(self, member: Member, spaces: dict[int, Spaces]) -> None:
-        if spaces:
-            self.spaces = self.spaces | {member.share[row]: each for row, each in spaces.items()}
-
     def spaces_of(self, row: int) -> Spaces:
         return self.spaces.get(row) or Spaces(*self.description[:2])
 
+    def local_envs(self) -> list[Any]:
+        """Those in this process."""
+        return self._local_shard().env_objects()
+
+    def seed_process(self) -> None:
+        """In a worker, after anything that may have imported torch."""
+        self._local_shard().seed_process()
+
+    def _local_shard(self) -> Shard:
+        self.supervisor.check_open()
+        assert self.supervisor.local is not None
+        shard: Shard = self.supervisor.local.target
+        return shard
+
+    def _note_spaces(self, handle: Handle, spaces: dict[int, Spaces]) -> None:
+        if spaces:
+            self.spaces = self.spaces | {handle.share[row]: each for row, each in spaces.items()}
+
     def _gather(self, calls: list[Call]) -> list[Any]:
         global_rng.drop_cached_gaussian()
-        return self.supervisor.gather(calls)
+        results = self.supervisor.gather(calls)
+        self.sync.after_local_envs()
+        return results
 
-    def _undo_failed_tasks(self, rows: list[int]) -> None:
-        doubtful = sorted(self.journal.doubtful.intersection(rows))
+    def _undo_failed_tasks(self, rows: Array) -> None:
+        if not self.journal.doubtful:
+            return
+        doubtful = sorted(self.journal.doubtful.intersection(rows.tolist()))
         tasks = list(filter(None, map(self.journal.recorded_task, doubtful)))
         if len(tasks) < len(doubtful):  # only new envs are without a task
             self.expire()
@@ -340,58 +449,111 @@ class Engine:
 
     # Setting shards up, at first and after a loss
 
-    @property
-    def local_shard(self) -> Shard:
-        self.supervisor.check_open()
-        assert self.supervisor.local is not None
-        shard: Shard = self.supervisor.local.hosted
-        return shard
-
-    def _set_up(self, members: list[Member]) -> None:
-        supervisor = self.supervisor
+    def _set_up(self, handles: list[Handle]) -> None:
+        """The supervisor calls this. Build the envs, and bring them to where the lost ones were."""
         self._spare = None
-        if not supervisor.restarted:  # nobody will be told which episodes were lost
-            self.roster.mark(slice(None), needs_reset=True)
-        self.upkeep.prepare(members)
-        indices = {m: self.indices[m.share.start : m.share.stop] for m in members}
-        supervisor.gather(
-            [
-                m.create(Shard, (self.source, indices[m], self.root, self._generations[m]))
-                for m in members
-            ]
-        )
+        if not self.supervisor.restarted:  # nobody will be told which episodes were lost
+            self._mark(slice(None), needs_reset=True)
+        descriptions = self.sync.build(handles, lambda: self._create_shards(handles))
         if not hasattr(self, "description"):
-            found = supervisor.call_each("describe", dict.fromkeys(members, ()), start_up=True)
-            self._lay_out(agree(found, (indices[member].start for member in members)))
+            starts = (self.indices[handle.share.start] for handle in handles)
+            self.description = description = agree(descriptions, starts)
+            self.observations = FlatSpace(
+                description.observation_space, cast=not self.factory.native
+            )
+            self.actions = FlatSpace(description.action_space)
+            self._partition = Partition(self.supervisor, self.observations, self.actions)
+        self._call_each("attach", {handle: self._attachment(handle) for handle in handles})
+        for handle in handles:
+            self._replay_journal(handle)
+        self.sync.restore(self.sync.latest, handles)
+        if self._before_step is not None and self.supervisor.limits.restarts:
+            last = self.last_seen()
+            spans = {handle: slice(handle.share.start, handle.share.stop) for handle in handles}
+            self._call_each("take_over", {m: (trees.take(last, spans[m]),) for m in handles})
+        for handle in handles:
+            self._generations[handle] += 1
+            self.journal.doubtful.difference_update(handle.share)
 
-        def prepare(method: str, args: Iterable[tuple[Any, ...]]) -> None:
-            supervisor.call_each(method, dict(zip(members, args)), start_up=True)
+    def _call_each(self, method: str, args: dict[Handle, tuple[Any, ...]]) -> list[Any]:
+        return self.supervisor.call_each(method, args, start_up=True)
 
-        prepare("attach", map(self._attachment, members))
-        for member in members:
-            self.spaces = {row: s for row, s in self.spaces.items() if row not in member.share}
-            for briefing, edits in self.journal.replay(member.share):
-                self.upkeep.deliver(briefing, [member])
-                (edited,) = supervisor.call_each("edit", {member: (edits,)}, start_up=True)
-                self._note_spaces(member, edited.spaces)
-        self.upkeep.catch_up(members)
-        if self.roster.before is not None and supervisor.limits.restarts:
-            last = self.roster.snapshot()
-            spans = [slice(member.share.start, member.share.stop) for member in members]
-            prepare("take_over", [(trees.take(last, span),) for span in spans])
-        for member in members:
-            self._generations[member] += 1
-            self.journal.doubtful.difference_update(member.share)
+    def _create_shards(self, handles: list[Handle]) -> list[Description]:
+        calls = []
+        for handle in handles:
+            indices = self.indices[handle.share.start : handle.share.stop]
+            args = self.factory, indices, self.root, self._generations[handle]
+            calls.append(handle.create(Shard, args))
+        self.supervisor.gather(calls)
+        return self._call_each("describe", dict.fromkeys(handles, ()))
 
-    def _lay_out(self, description: Description) -> None:
-        self.description = description
-        self.observations = Layout(description.observation_space, cast=not self.source.native)
-        self.actions = Layout(description.action_space)
-        self._seating = Seating(self.supervisor, self.observations, self.actions)
-        self.roster.results = self._seating.buffers.results
-
-    def _attachment(self, member: Member) -> tuple[Any, ...]:
-        generation = self._generations[member]
+    def _attachment(self, handle: Handle) -> tuple[Any, ...]:
+        generation = self._generations[handle]
         seeded = self._seeded or generation > 0
         key = seeding.branch(self.root, seeding.ENVS, generation) if seeded else None
-        return self._seating.place(member), self.observations, self.actions, key
+        return self._partition.buffer_slice(handle), self.observations, self.actions, key
+
+    def _replay_journal(self, handle: Handle) -> None:
+        self.spaces = {row: each for row, each in self.spaces.items() if row not in handle.share}
+        for state, edits in self.journal.replay(handle.share):
+            self.sync.restore(state, [handle])
+            (edited,) = self._call_each("edit", {handle: (edits,)})
+            self._note_spaces(handle, edited.spaces)
+
+
+def _copy_rows(target: LastSeen, factory: LastSeen, rows: Any) -> None:
+    for to, array in zip(target.observations, factory.observations):
+        to[rows] = array[rows]
+    target.done[rows] = factory.done[rows]
+    target.steps[rows] = factory.steps[rows]
+
+
+class _Entry(NamedTuple):
+    """A task or an attribute, and all that is needed to set it once more in the same way."""
+
+    value: bytes
+    start: Start
+    state: CallerState | None
+
+
+class Journal:
+    """Each env's task and attributes, so that a new shard can take a lost one's place.
+
+    Attributes:
+        doubtful: rows that may not hold their task, as setting one failed.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, dict[str | None, _Entry]] = {}  # the task is under None
+        self.doubtful: set[int] = set()
+
+    def record(self, row: int, name: str | None, entry: _Entry) -> None:
+        entries = self._entries.setdefault(row, {})
+        entries.pop(name, None)  # they are replayed in the order in which they were set
+        entries[name] = entry
+        if name is None:
+            self.doubtful.discard(row)
+
+    def recorded_task(self, row: int) -> _Entry | None:
+        return self._entries.get(row, {}).get(None)
+
+    def task(self, row: int) -> bytes | None:
+        """The task that an env is known to hold."""
+        entry = self.recorded_task(row)
+        return None if entry is None or row in self.doubtful else entry.value
+
+    def replay(self, share: range) -> Iterator[tuple[CallerState | None, list[Edit]]]:
+        """What to do to the new envs of a shard, in groups that each have one state."""
+        found = [
+            (entry.state, (row - share.start, name, entry.value, entry.start))
+            for row in share
+            for name, entry in self._entries.get(row, {}).items()
+        ]
+        found.sort(key=_serial)
+        for _, group in itertools.groupby(found, _serial):
+            states, edits = zip(*group)
+            yield states[0], list(edits)
+
+
+def _serial(pair: tuple[CallerState | None, Edit]) -> int:
+    return -1 if pair[0] is None else pair[0].serial

@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from vecexec import _os
+from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout, Unusable
+from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
+from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import Description, Edit, Edited
-from vecexec._engine.source import Source
 from vecexec._engine.spaces import Refusal, Spaces
-from vecexec._mirror import residence
 from vecexec._random.global_rng import Streams
+from vecexec._sync import mirror
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array
@@ -59,11 +60,11 @@ class Envs(abc.ABC):
     """
 
     results: Results
-    observations: Layout
-    actions: Layout
+    observations: FlatSpace
+    actions: FlatSpace
 
-    def __init__(self, source: Source, share: range, streams: Streams) -> None:
-        self.source = source
+    def __init__(self, factory: EnvFactory, share: range, streams: Streams) -> None:
+        self.factory = factory
         self.share = share
         self.streams = streams
         self.envs: list[Any] = []
@@ -82,10 +83,6 @@ class Envs(abc.ABC):
         """Set tasks and attributes."""
 
     @abc.abstractmethod
-    def code(self) -> list[Any]:
-        """The factories, hooks and classes of the envs."""
-
-    @abc.abstractmethod
     def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
         """Return the infos."""
 
@@ -98,17 +95,22 @@ class Envs(abc.ABC):
         With `raw_infos`, the caller wants the infos as one dict per env in the end.
         """
 
-    def attach(self, results: Results, observations: Layout, actions: Layout) -> None:
+    def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         self.results = results
         self.observations = observations
         self.actions = actions
+
+    def classes(self) -> list[type]:
+        """Those of the envs and their wrappers."""
+        layers = (layer for env in self.envs for layer in gym_compat.layers(env))
+        return list(dict.fromkeys(map(type, layers)))
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         """`request` is a pickled `(function, args)`, to be run as `function(env, *args)`."""
         results = []
         for row in rows:
             with self.calling(row, doing):
-                function, args = residence.load(request)
+                function, args = mirror.load(request)
                 results.append(trees.snapshot(function(self.envs[row], *args)))
         return results
 
@@ -133,7 +135,7 @@ class Envs(abc.ABC):
     def calling(self, row: int, doing: str) -> Iterator[None]:
         """Around a call into an env: its own `np.random` stream, and its errors as ours."""
         try:
-            self.streams.install(0 if self.source.batched else row)
+            self.streams.install(0 if self.factory.batched else row)
             yield
         except USER_ERRORS as error:
             raise self.blame(row, doing, error) from error
@@ -152,7 +154,7 @@ class Envs(abc.ABC):
         return blamed
 
     def limit_warnings(self, own: int | None) -> list[str]:
-        limit = self.source.limit
+        limit = self.factory.limit
         if own is None or limit is None or own >= limit:
             return []
         return [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._data.layout import Unusable
+from vecexec._data.flat_space import Unusable
 from vecexec._engine import gym_compat
 from vecexec._util import checks
 from vecexec.protocols import GetState, InitState, TaskHook
@@ -24,7 +24,7 @@ class Hooks(NamedTuple):
     set_task: TaskHook | None = None
     init_state: InitState | None = None
     get_state: GetState | None = None
-    adapter: Adapter | None = None  # a face's own
+    adapter: Adapter | None = None  # an executor's own
 
     def check(self, batched: bool, has_states: bool) -> None:
         """`has_states`: the batched env does what the hooks of `vecexec.states` do."""

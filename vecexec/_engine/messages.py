@@ -10,15 +10,15 @@ import numpy as np
 from gymnasium import Space
 
 from vecexec import _os
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout
 from vecexec._engine.buffers import Buffers
 from vecexec._engine.spaces import Spaces
 from vecexec._util.trees import Array
-from vecexec._workers.host import RAW
+from vecexec._workers.server import RAW
 
 
-class Rule(enum.IntEnum):
+class Autoreset(enum.IntEnum):
     """What a shard does with an env whose episode ends. The first three are Gymnasium's modes."""
 
     SAME_STEP = 0  # reset it at once
@@ -27,9 +27,9 @@ class Rule(enum.IntEnum):
     PLANNED = 3  # reset it at once, if the step came with a next episode for it
 
 
-SAME_STEP, NEXT_STEP, DISABLED, PLANNED = Rule
+SAME_STEP, NEXT_STEP, DISABLED, PLANNED = Autoreset
 
-# The columns of the input "next episodes", which comes with the rule PLANNED: the env is reset
+# The columns of the input "next episodes", which comes with the mode PLANNED: the env is reset
 # with the seed if its episode ends after fewer steps than the bound.
 SEED, BOUND = 0, 1
 
@@ -44,15 +44,16 @@ class Description(NamedTuple):
     outlines: list[Any]  # of each env's spaces: what must agree between envs
     warnings: list[str]
     spaces_from: dict[int, Spaces]  # by env: the first one's, and where they differ from the last
+    classes: list[str]  # of the envs and their wrappers, as "module:name"
 
     def spaces_as_built(self, index: int) -> Spaces:
         return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
 
-    def layouts(self) -> tuple[Layout, Layout]:
-        return Layout(self.observation_space), Layout(self.action_space)
+    def flat_spaces(self) -> tuple[FlatSpace, FlatSpace]:
+        return FlatSpace(self.observation_space), FlatSpace(self.action_space)
 
 
-class Place(NamedTuple):
+class BufferSlice(NamedTuple):
     """Where a shard has its rows: `share`, in buffers for `rows` envs."""
 
     memory: Buffers | _os.Region | None  # in the engine's process, shared with it, or neither
@@ -74,7 +75,7 @@ class Edited(NamedTuple):
     spaces: dict[int, Spaces]  # of the rows where they have changed
 
 
-class Snapshot(NamedTuple):
+class LastSeen(NamedTuple):
     """Some envs between two steps, as the caller last saw them."""
 
     observations: list[Array]
@@ -82,26 +83,26 @@ class Snapshot(NamedTuple):
     steps: Array
 
 
-class Signal(NamedTuple):
+class StepCommand(NamedTuple):
     """The order to step, for a shard that finds the inputs in the buffers."""
 
-    rule: Rule
+    autoreset: Autoreset
     raw_infos: bool
-    forms: tuple[int, int]  # the numbers of those agreed for infos and reset infos
+    schemas: tuple[int, int]  # the numbers of those shared for infos and reset infos
     dtypes: tuple[str, ...]  # of the inputs
     rows: Array | None  # None for all that the shard has
 
     def encode(self) -> bytes:
-        words = [int(self.rule), int(self.raw_infos), *self.forms, *self.dtypes]
+        words = [int(self.autoreset), int(self.raw_infos), *self.schemas, *self.dtypes]
         rows = b"" if self.rows is None else self.rows.tobytes()
         return " ".join(map(str, words)).encode() + b";" + rows
 
     @staticmethod
-    def decode(data: bytes) -> Signal:
+    def decode(data: bytes) -> StepCommand:
         words, _, rows = data.partition(b";")
-        rule, raw_infos, infos, reset_infos, *dtypes = words.decode().split()
-        return Signal(
-            Rule(int(rule)),
+        autoreset, raw_infos, infos, reset_infos, *dtypes = words.decode().split()
+        return StepCommand(
+            Autoreset(int(autoreset)),
             raw_infos == "1",
             (int(infos), int(reset_infos)),
             tuple(dtypes),
@@ -118,7 +119,7 @@ RESET_INFOS = 4  # and so are those of all that were reset
 ANSWERS = [RAW + bytes([bits]) for bits in range(8)]
 
 
-class Report(NamedTuple):
+class StepReply(NamedTuple):
     """The answer for a step of which there is more to say."""
 
     bits: int
@@ -128,4 +129,4 @@ class Report(NamedTuple):
     carried: Sequence[Any]  # results that are not in shared memory
 
 
-Answer = bytes | Report
+Answer = bytes | StepReply

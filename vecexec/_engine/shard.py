@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout
-from vecexec._data.records import Form, Records
-from vecexec._engine.batched_env import BatchedRows
+from vecexec._data.records import InfoSchema, Records
+from vecexec._engine.batched import BatchedRows
 from vecexec._engine.buffers import Buffers
 from vecexec._engine.envs import Envs
+from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import (
     ANSWERS,
     BOUND,
@@ -26,21 +27,20 @@ from vecexec._engine.messages import (
     SAME_STEP,
     SEED,
     Answer,
+    Autoreset,
+    BufferSlice,
     Description,
     Edit,
     Edited,
-    Place,
-    Report,
-    Rule,
-    Signal,
-    Snapshot,
+    LastSeen,
+    StepCommand,
+    StepReply,
 )
 from vecexec._engine.single_envs import SingleEnvs
-from vecexec._engine.source import Source
 from vecexec._engine.spaces import Spaces
-from vecexec._mirror import residence
-from vecexec._mirror.survey import generators_of
 from vecexec._random import generators, global_rng, seeding
+from vecexec._sync import mirror
+from vecexec._sync.usage import generators_of
 from vecexec._util import machine
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._util.trees import Array
@@ -58,31 +58,29 @@ def _bytes_of(array: Array) -> Any:
 class _Order:
     """What `Shard._step` is to do."""
 
-    __slots__ = ("form", "inputs", "picks", "raw_infos", "records", "reset_form", "rows", "rule")
-
     def __init__(
-        self, rule: Rule, raw_infos: bool, rows: Array | None, inputs: list[Array]
+        self, autoreset: Autoreset, raw_infos: bool, rows: Array | None, inputs: list[Array]
     ) -> None:
-        self.rule = rule
+        self.autoreset = autoreset
         self.raw_infos = raw_infos
         self.rows = rows
         self.inputs = inputs
         self.picks: Array | None = None  # the rows of `inputs` to use, unless all
-        # The forms of the infos that may go into the tables, and our bytes of the first table.
-        self.form: Form | None = None
-        self.reset_form: Form | None = None
+        # The schemas of the infos that may go into the tables, and our bytes of the first table.
+        self.schema: InfoSchema | None = None
+        self.reset_schema: InfoSchema | None = None
         self.records: Any = None
 
 
 class Shard:
     """The envs `share`, all in one process. Rows count from the first of them."""
 
-    def __init__(self, source: Source, share: range, root: int, generation: int) -> None:
+    def __init__(self, factory: EnvFactory, share: range, root: int, generation: int) -> None:
         self._streams = global_rng.Streams()
-        self.envs: Envs = (BatchedRows if source.batched else SingleEnvs)(
-            source, share, self._streams
+        self.envs: Envs = (BatchedRows if factory.batched else SingleEnvs)(
+            factory, share, self._streams
         )
-        self._limit = source.limit or sys.maxsize
+        self._limit = factory.limit or sys.maxsize
         self._size = len(share)
         self._ones = np.ones(self._size, np.int64)
         self._everyone = np.ones(self._size, bool)
@@ -92,65 +90,72 @@ class Shard:
         self._swap = global_rng.RngSwap()  # for `handler`
         self._process_key = seeding.branch(root, seeding.PROCESSES, share.start, generation)
         self.seed_process()
-        crowded = machine.CROWDED.set(in_worker() or len(share) < source.size)
+        crowded = machine.CROWDED.set(in_worker() or len(share) < factory.size)
         try:
             key = seeding.branch(root, seeding.CONSTRUCTORS)
             with HEARTBEAT.marked(STARTING):
-                self._description = self._streams.lend(self.envs.build, key)
+                description = self._streams.lend(self.envs.build, key)
         except BaseException:
             self.close()
             raise
         finally:
             machine.CROWDED.reset(crowded)
+        classes = [f"{cls.__module__}:{cls.__qualname__}" for cls in self.envs.classes()]
+        self._description = description._replace(classes=classes)
         self.seed_process()
         if in_worker() and (share.start or generation):
             # With copies of a generator that all envs share, workers would repeat each other.
-            for generator in generators_of(self.envs.code()):
+            code = [factory.maker(share.start), factory.hooks(), *self.envs.classes()]
+            for generator in generators_of(code):
                 generators.seed(generator, generators.branch(generator, self._process_key))
 
     # Stepping
 
-    def step(self, rule: Rule, raw_infos: bool, rows: Array | None, inputs: list[Array]) -> Answer:
-        """Step the ascending `rows`, or all for None, and reset those that `rule` says to.
+    def step(
+        self, autoreset: Autoreset, raw_infos: bool, rows: Array | None, inputs: list[Array]
+    ) -> Answer:
+        """Step the ascending `rows`, or all for None, and reset those that `autoreset` says to.
 
-        `inputs` are the leaves of their actions, and for the rule PLANNED their next episodes.
+        `inputs` are the leaves of their actions, and for the mode PLANNED their next episodes.
         """
-        return self._streams.lend(self._step, _Order(rule, raw_infos, rows, inputs))
+        return self._streams.lend(self._step, _Order(autoreset, raw_infos, rows, inputs))
 
-    def prepare(self, signal: Signal) -> Callable[[], Answer]:
+    def prepare(self, command: StepCommand) -> Callable[[], Answer]:
         """A function that does what `step` does, with the inputs that are in the buffers then."""
-        return functools.partial(self._streams.lend, self._step, self._order(signal))
+        return functools.partial(self._streams.lend, self._step, self._order(command))
 
-    def handler(self, signal: bytes) -> Callable[[], Answer]:
+    def handler(self, command: bytes) -> Callable[[], Answer]:
         """`prepare` in a worker, where nobody else wants `np.random` before `rest`."""
         self._streams.borrow(self._swap)
-        return functools.partial(self._step, self._order(Signal.decode(signal)))
+        return functools.partial(self._step, self._order(StepCommand.decode(command)))
 
     def rest(self) -> None:
         self._streams.give_back(self._swap)
 
-    def _order(self, signal: Signal) -> _Order:
+    def _order(self, command: StepCommand) -> _Order:
         buffers, share = self._buffers, self._share
-        inputs = [array[share.start : share.stop] for array in buffers.inputs.arrays(signal.dtypes)]
-        order = _Order(signal.rule, signal.raw_infos, signal.rows, inputs)
-        order.picks = signal.rows
-        _, order.form, records = buffers.infos.look_up(signal.forms[0])
-        order.reset_form = buffers.reset_infos.look_up(signal.forms[1]).form
+        inputs = [
+            array[share.start : share.stop] for array in buffers.inputs.arrays(command.dtypes)
+        ]
+        order = _Order(command.autoreset, command.raw_infos, command.rows, inputs)
+        order.picks = command.rows
+        _, order.schema, records = buffers.infos.look_up(command.schemas[0])
+        order.reset_schema = buffers.reset_infos.look_up(command.schemas[1]).schema
         order.records = records[share.start : share.stop].reshape(-1).data
         return order
 
     def _step(self, order: _Order) -> Answer:
-        results, rule, rows = self._results, order.rule, order.rows
+        results, autoreset, rows = self._results, order.autoreset, order.rows
         if order.picks is None:  # copies, as an env may keep or change its action
             actions = [*map(_copy, order.inputs)]
         else:
             actions = [array.take(order.picks, 0) for array in order.inputs]
-        next_episodes = actions.pop() if rule is PLANNED else None
+        next_episodes = actions.pop() if autoreset is PLANNED else None
 
         # Some envs sit this step out: those that are reset in its place, and those that were lost.
         resting = lost = _NOBODY
         if self._flags_set:
-            if rule is NEXT_STEP:
+            if autoreset is NEXT_STEP:
                 resting = self._done_among(rows)
             self._clear_flags(rows)
         if self._lost:
@@ -175,9 +180,9 @@ class Shard:
             bits = EVENTFUL
             self._flags_set = True
             self._keep_finals(ended)
-            if rule is SAME_STEP:
+            if autoreset is SAME_STEP:
                 due, seeds = ended, None
-            elif rule is NEXT_STEP:
+            elif autoreset is NEXT_STEP:
                 due, seeds = resting, None
             elif next_episodes is not None:
                 due, seeds = self._planned_resets(ended, lost, rows, next_episodes)
@@ -186,11 +191,11 @@ class Shard:
             reset_infos = self._reset(due, seeds) if due else None
             if self.envs.new_spaces:
                 self._refuse_new_spaces()
-            if type(reset_infos) is Records and reset_infos.form is order.reset_form:
+            if type(reset_infos) is Records and reset_infos.schema is order.reset_schema:
                 self._buffers.reset_infos.write(np.add(due, self._share.start), reset_infos)
                 bits, reset_infos = bits | RESET_INFOS, None
 
-        if type(infos) is Records and infos.form is order.form:
+        if type(infos) is Records and infos.schema is order.schema:
             if moved is None:
                 order.records[:] = infos.data
             else:
@@ -199,7 +204,7 @@ class Shard:
         if infos is None and reset_infos is None and not lost and not self._carries:
             return ANSWERS[bits]
         carried = results.export(rows, bool(ended)) if self._carries else ()
-        return Report(bits, infos, reset_infos, lost, carried)
+        return StepReply(bits, infos, reset_infos, lost, carried)
 
     def _refuse_new_spaces(self) -> None:
         raise EnvError(
@@ -265,8 +270,8 @@ class Shard:
                     finals[span] = observations[span]
         elif ended:
             index = np.array(ended)
-            for array, source in zip(self._results.finals, self._results.observations):
-                array[index] = source.take(index, 0)
+            for array, seen in zip(self._results.finals, self._results.observations):
+                array[index] = seen.take(index, 0)
 
     def _planned_resets(
         self, ended: list[int], lost: list[int], rows: Array | None, next_episodes: Array
@@ -283,7 +288,7 @@ class Shard:
         self, rows: list[int], seeds: list[int | None], options: list[bytes | None]
     ) -> tuple[Infos | None, list[Any], dict[int, Spaces]]:
         """Return the infos, what must be carried of the results, and spaces that have changed."""
-        given = [data and residence.load(data) for data in options]
+        given = [data and mirror.load(data) for data in options]
         infos = self._streams.lend(self._reset, rows, seeds, given)
         index = np.array(rows)
         self._clear_flags(index)
@@ -317,18 +322,27 @@ class Shard:
         if in_worker():
             global_rng.seed_process(self._process_key)
 
+    def env_objects(self) -> list[Any]:
+        return list(self.envs.envs)
+
     def describe(self) -> Description:
         return self._description
 
-    def attach(self, place: Place, observations: Layout, actions: Layout, key: int | None) -> None:
+    def attach(
+        self,
+        buffer_slice: BufferSlice,
+        observations: FlatSpace,
+        actions: FlatSpace,
+        key: int | None,
+    ) -> None:
         """Take a place in the buffers. With `key`, each env's first reset is seeded from it."""
-        self._share = place.share
-        if isinstance(place.memory, Buffers):
-            self._buffers = place.memory
+        self._share = buffer_slice.share
+        if isinstance(buffer_slice.memory, Buffers):
+            self._buffers = buffer_slice.memory
         else:
-            self._buffers = Buffers(observations, actions, place.rows, place.memory)
-        self._results = results = self._buffers.results.part(place.share)
-        self._carries = self._buffers is not place.memory and bool(results.carried)
+            self._buffers = Buffers(observations, actions, buffer_slice.rows, buffer_slice.memory)
+        self._results = results = self._buffers.results.part(buffer_slice.share)
+        self._carries = self._buffers is not buffer_slice.memory and bool(results.carried)
         # Memoryviews, which take numbers and bytes several times quicker than arrays do.
         self._steps: Any = results.steps.data
         self._flags: list[Any] = [
@@ -347,7 +361,7 @@ class Shard:
             seeds = (seeding.env_seed(seeding.child(key, index)) for index in self.envs.share)
             self.envs.first_seeds = dict(enumerate(seeds))
 
-    def take_over(self, last: Snapshot) -> None:
+    def take_over(self, last: LastSeen) -> None:
         """Stand in for a lost shard. Its running episodes end as truncated at their next step."""
         results = self._results
         for array, observations in zip(results.observations, last.observations):

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout, Unusable
-from vecexec._data.packing import DictPacker, InfoPacker
-from vecexec._engine import gym_compat, registry
+from vecexec._data.flat_space import FlatSpace, Unusable
+from vecexec._data.infos import DictPacker, InfoPacker, Infos
+from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
-from vecexec._engine.cloning import Cloner
 from vecexec._engine.envs import Envs, note_if_different
+from vecexec._engine.factory import Cloner
 from vecexec._engine.messages import Description, Edit, Edited
-from vecexec._engine.row_writer import as_reward, flat_view, observation_writer
 from vecexec._engine.spaces import Spaces
-from vecexec._mirror import residence
 from vecexec._random import seeding
+from vecexec._sync import mirror, registry
 from vecexec._util import checks, trees
+from vecexec._util.codegen import FunctionWriter
 from vecexec._util.heartbeat import BEATS, HEARTBEAT, in_worker
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS
@@ -128,28 +127,28 @@ class SingleEnvs(Envs):
         for row, index in enumerate(self.share):
             self.streams.add(seeding.child(key, index))
             with self.calling(row, "its factory"):
-                self._hooks = self.source.hooks()
-                maker, env = self.source.maker(index), self._make(row)
+                self._hooks = self.factory.hooks()
+                maker, env = self.factory.maker(index), self._make(row)
                 self.envs.append(env)
                 spaces = Spaces.of(env)
                 self._outlines.append(spaces.outlines())
                 note_if_different(spaces_from, index, spaces)
-                comparable.append(spaces.outlines() if self.source.alike else spaces.shapes())
+                comparable.append(spaces.outlines() if self.factory.alike else spaces.shapes())
                 warnings += self.limit_warnings(gym_compat.time_limit(env))
-                if isinstance(maker, Cloner) and (row == 0 or maker is not self.source.maker(0)):
+                if isinstance(maker, Cloner) and (row == 0 or maker is not self.factory.maker(0)):
                     warnings += maker.complaints(env)
             if row == 0:  # before the others are built
-                Results.check_size(Layout(spaces.observation), self.source.size)
+                Results.check_size(FlatSpace(spaces.observation), self.factory.size)
         first = self.envs[0]
         with self.calling(0, "describing itself"):
             metadata = dict(getattr(first, "metadata", None) or {})
             facts = trees.snapshot((metadata, getattr(first, "render_mode", None)))
             spaces_from = trees.snapshot(spaces_from)
         firsts = spaces_from[self.share.start]
-        return Description._make((*firsts, *facts, comparable, warnings, spaces_from))
+        return Description._make((*firsts, *facts, comparable, warnings, spaces_from, []))
 
     def _make(self, row: int) -> Any:
-        env = registry.build(self.source.maker(self.share[row]))
+        env = registry.build(self.factory.maker(self.share[row]))
         self._claim(row, env)
         return env
 
@@ -165,7 +164,7 @@ class SingleEnvs(Envs):
             )
         self._owners[id(inner)] = row
 
-    def attach(self, results: Results, observations: Layout, actions: Layout) -> None:
+    def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         super().attach(results, observations, actions)
         # A memoryview takes one number several times quicker than an array does.
         self._rewards: Any = results.rewards.data
@@ -190,11 +189,6 @@ class SingleEnvs(Envs):
             slot.env = None  # a loop that a signal handler has interrupted must not go on
         super().close()
 
-    def code(self) -> list[Any]:
-        layers = (layer for env in self.envs for layer in gym_compat.layers(env))
-        classes = dict.fromkeys(map(type, layers))
-        return [self.source.maker(self.share.start), self._hooks, *classes]
-
     def edit(self, edits: Sequence[Edit]) -> Edited:
         edited = Edited([], {}, {})
         for row, name, data, start in edits:
@@ -212,7 +206,7 @@ class SingleEnvs(Envs):
 
     def _set_attribute(self, row: int, name: str, data: bytes) -> None:
         with self.calling(row, f"setting {name}"):
-            gym_compat.set_attribute(self.envs[row], name, residence.load(data))
+            gym_compat.set_attribute(self.envs[row], name, mirror.load(data))
             self._use(row, self.envs[row])
 
     def _set_task(self, row: int, data: bytes, watch: bool) -> bool:
@@ -221,7 +215,7 @@ class SingleEnvs(Envs):
         with self.calling(row, "set_task"):
             if watch:
                 self.streams.watch(row)
-            env = registry.call(self._hooks.give_task, old, residence.load(data))
+            env = registry.call(self._hooks.give_task, old, mirror.load(data))
             if env is not old:
                 self._swap(row, env)
             elif self._hooks.set_task is not None:
@@ -253,3 +247,51 @@ class SingleEnvs(Envs):
         """Also for the same env again, whose `reset` may take other arguments now."""
         self.envs[row] = env
         self._slots[row].env = self._hooks.adapt(env)
+
+
+def as_reward(reward: Any) -> float:
+    array = trees.to_numpy(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise Unusable(f"the reward must be one number, got {checks.shown(reward)}")
+    return float(array.item())
+
+
+def flat_view(space: FlatSpace, arrays: list[Array], row: int) -> memoryview | None:
+    """For a flat space, the quickest way: `view[:] = observation` checks shape and dtype in C.
+
+    It raises for whatever needs converting, which is then for an `observation_writer`.
+    """
+    is_flat = space.simple and len(space.leaves[0].row_shape) == 1
+    return arrays[0][row].data if is_flat else None
+
+
+def observation_writer(space: FlatSpace, arrays: list[Array]) -> Callable[[int, Any], None]:
+    """`write(row, observation)` for any space. For the leaf "at" of two floats it comes to this:
+
+    try: value = observation["at"]
+    except (LookupError, TypeError): leaf.find(observation, "the observation")  # which explains
+    if type(value) is not ndarray or value.shape != (2,) or value.dtype.kind not in "biuf":
+        value = leaf.observed(value)
+    array[row] = value
+    """
+    code = FunctionWriter("write", "row, observation")
+    for leaf, array in zip(space.leaves, arrays):
+        name = code.value(leaf)
+        indices = "".join(f"[{code.value(part)}]" for part in leaf.path)
+        code.line(f"try: value = observation{indices}")
+        code.line(f"except (LookupError, TypeError): {name}.find(observation, 'the observation')")
+        if leaf.dtype.hasobject:
+            unfit = "True"
+        elif leaf.shape:
+            ndarray, shape = code.value(np.ndarray), code.value(leaf.shape)
+            unfit = f"type(value) is not {ndarray} or value.shape != {shape}"
+            if leaf.dtype.kind == "f":  # which takes any numbers
+                unfit += " or value.dtype.kind not in 'biuf'"
+            else:
+                unfit += f" or value.dtype != {code.value(leaf.dtype)}"
+        else:
+            exact = (leaf.dtype.type, int) if leaf.dtype == np.int64 else (leaf.dtype.type,)
+            unfit = f"type(value) not in {code.value(exact)}"
+        code.line(f"if {unfit}: value = {name}.observed(value)")
+        code.line(f"{code.value(array)}[row] = value")
+    return code.finish()

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from vecexec._data.layout import Layout
+from vecexec._data.flat_space import FlatSpace
 from vecexec._engine import gym_compat
 
 
@@ -61,7 +61,7 @@ class Spaces(NamedTuple):
         return Spaces(observation, gym_compat.space(getattr(env, "action_space", None)))
 
     def shapes(self) -> dict[str, Any]:
-        return {name: Layout(space).shapes for name, space in self._asdict().items()}
+        return {name: FlatSpace(space).shapes for name, space in self._asdict().items()}
 
     def outlines(self) -> dict[str, Any]:
         return {"observation": outline(self.observation), "action": outline(self.action)}
@@ -69,17 +69,17 @@ class Spaces(NamedTuple):
     def is_exactly(self, other: Spaces) -> bool:
         return all(outline(a, True) == outline(b, True) for a, b in zip(self, other))
 
-    def check_fit(self, observations: Layout, actions: Layout) -> None:
-        """Raise unless buffers of these layouts can hold the values of our spaces."""
+    def check_fit(self, observations: FlatSpace, actions: FlatSpace) -> None:
+        """Raise unless buffers for these flat spaces can hold the values of our spaces."""
         found = self.shapes()
         built = {"observation": observations, "action": actions}
         if any(old.declared and found[name] != old.shapes for name, old in built.items()):
-            before = {name: layout.shapes for name, layout in built.items()}
+            before = {name: flat.shapes for name, flat in built.items()}
             raise Refusal(
                 f"has spaces of shapes {found} under its new task, but was built with {before}. "
                 "Pad to shapes that fit every task."
             )
-        for new, old in zip(Layout(self.observation).leaves, observations.leaves):
+        for new, old in zip(FlatSpace(self.observation).leaves, observations.leaves):
             if not np.can_cast(new.dtype, old.dtype):
                 raise Refusal(
                     f"declares {new.name('the observation')} as {new.dtype} under its new task, "

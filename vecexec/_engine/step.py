@@ -1,13 +1,36 @@
-"""`Step`: the one result of stepping, which every face turns into its own form."""
+"""One step: how it is split among the shards, and how their answers become a `Step`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._data.infos import Infos
+from vecexec._data.flat_space import FlatSpace
+from vecexec._data.infos import Infos, arrange, concatenate
+from vecexec._data.records import Records
+from vecexec._engine.buffers import ACTION_DTYPES, Buffers, InfoTable, Results
+from vecexec._engine.messages import (
+    EVENTFUL,
+    INFOS,
+    NEXT_STEP,
+    RESET_INFOS,
+    SAME_STEP,
+    Answer,
+    Autoreset,
+    BufferSlice,
+    StepCommand,
+    StepReply,
+)
+from vecexec._random import global_rng
+from vecexec._util import trees
 from vecexec._util.trees import Array
+from vecexec._workers.handles import Handle, LocalHandle, RemoteCall
+from vecexec._workers.supervisor import Supervisor
 
 _NOWHERE = np.empty(0, np.intp)
 _NOWHERE.flags.writeable = False
@@ -45,3 +68,294 @@ class Step:
     reset: Array = _NOWHERE
     reset_infos: Infos | None = None
     lost: Array = _NOWHERE
+
+
+class Part(NamedTuple):
+    """What falls to one shard of a call on some rows."""
+
+    handle: Handle
+    results: Results  # of all of the shard's envs
+    span: slice  # of the call's rows
+    rows: Array  # the ones in `span`
+    own_rows: Array | None  # the same as the shard counts them, or None if they are all that it has
+
+    def own_list(self) -> list[int]:
+        rows: list[int] = (self.rows - self.handle.share.start).tolist()
+        return rows
+
+
+class Partition:
+    """Which shard has which envs, and the buffers in which they all are."""
+
+    def __init__(self, supervisor: Supervisor, observations: FlatSpace, actions: FlatSpace) -> None:
+        self._members = supervisor.handles
+        size = self._members[-1].share.stop
+        Results.check_size(observations, size)
+        self._region = supervisor.share(Buffers.size(observations, actions, size))
+        self._actions = actions
+        self._buffers = Buffers(observations, actions, size, self._region)
+        self.results = self._buffers.results
+        self.all_rows = np.arange(size, dtype=np.intp)
+        self.all_rows.flags.writeable = False
+        self._starts = np.array([handle.share.start for handle in self._members])
+        self._results = [self.results.part(handle.share) for handle in self._members]
+
+    def buffer_slice(self, handle: Handle) -> BufferSlice:
+        size, share = len(self.all_rows), handle.share
+        if isinstance(handle, LocalHandle):
+            return BufferSlice(self._buffers, size, share)
+        if self._region is not None:
+            return BufferSlice(self._region, size, share)
+        return BufferSlice(None, len(share), range(len(share)))
+
+    def split(self, rows: Sequence[int] | Array) -> list[Part]:
+        """The parts of the ascending `rows`."""
+        rows = np.asarray(rows, np.intp)
+        cuts = [*rows.searchsorted(self._starts).tolist(), len(rows)]
+        parts = []
+        for handle, results, start, stop in zip(self._members, self._results, cuts, cuts[1:]):
+            if start < stop:
+                some = rows[start:stop]
+                own = None if stop - start == len(handle.share) else some - handle.share.start
+                parts.append(Part(handle, results, slice(start, stop), some, own))
+        return parts
+
+    def plan_step(self, kind: StepKind, rows: Array, inputs: list[Array]) -> PendingStep:
+        pending = PendingStep(self._buffers, kind, rows, self.split(rows))
+        pending.route(inputs, self._actions, shared=self._region is not None)
+        return pending
+
+    def learn_schemas(self, step: Step, is_idle: bool) -> bool:
+        """Have infos like the step's come through the buffers. Return whether that is new."""
+        pairs = (self._buffers.infos, step.infos), (self._buffers.reset_infos, step.reset_infos)
+        is_new = False
+        for table, infos in pairs:
+            if type(infos) is Records and (is_idle or table.shared.schema is None):
+                is_new |= table.share(infos.schema)
+        return is_new
+
+
+def join_infos(pieces: Sequence[tuple[Array, Infos]], rows: Array) -> Infos:
+    """The infos of the ascending `rows`, from pairs of some of those rows and their infos."""
+    if len(pieces) == 1 and pieces[0][1].size == len(rows):
+        return pieces[0][1]
+    covered = np.concatenate([some for some, _ in pieces])
+    if covered.tobytes() == rows.tobytes():
+        return concatenate([infos for _, infos in pieces])
+    return arrange(pieces, rows)
+
+
+_copy = np.ndarray.copy
+
+
+class StepKind(NamedTuple):
+    """What, besides its rows, decides how a step travels."""
+
+    autoreset: Autoreset
+    raw_infos: bool
+    dtypes: tuple[np.dtype[Any], ...]  # of the inputs
+
+
+class PendingStep:
+    """A step of the ascending `rows`, with a part for each shard that has some of them.
+
+    Code that runs once per step finds the caches cold, as the envs have run in between, and each
+    line of it costs microseconds. So whatever does not depend on the actions' values is worked out
+    here, once. One that is `reusable` serves the next step too, if that is of the same kind.
+
+    Attributes:
+        inputs: the arrays that the inputs go into, at the index `where`.
+        local: runs the part in this process, if there is one, which is then the first.
+        remote: a call for each of the other parts.
+    """
+
+    def __init__(self, buffers: Buffers, kind: StepKind, rows: Array, parts: list[Part]) -> None:
+        self.kind = kind
+        self.autoreset = kind.autoreset
+        self.rows = rows
+        self.parts = parts
+        self.whole = len(rows) == len(buffers.results.rewards)
+        self.where: Any = ... if self.whole else rows
+        self.inputs: list[Array] = []
+        self.local: Callable[[], Answer] | None = None
+        self.remote: dict[RemoteCall, None] = {}
+        self.reusable = False
+        self.repeatable = False  # it is of all envs, whose actions are one array
+        self.reported = False  # some shard had more to say of its last step than a few bits
+        self._buffers = buffers
+        self._results = results = buffers.results
+        self._outputs = (
+            results.rewards,
+            results.terminated,
+            results.truncated,
+            *results.observations,
+        )
+        self._take = operator.methodcaller("take", rows, 0)
+
+    def route(self, inputs: list[Array], actions: FlatSpace, shared: bool) -> None:
+        """Decide how each shard gets its order. `shared`: whether workers see the buffers."""
+        buffers, raw_infos, numeric = self._buffers, self.kind.raw_infos, actions.numeric
+        dtypes = tuple(ACTION_DTYPES.get(array.dtype, "") for array in inputs)
+        regular = numeric and all(dtypes)
+        schemas = buffers.infos.shared.number, buffers.reset_infos.shared.number
+        self.inputs = buffers.inputs.arrays(dtypes) if regular else []
+        self.reusable = regular
+        self.repeatable = self.whole and actions.simple and not raw_infos
+        for part in self.parts:
+            handle, command = (
+                part.handle,
+                StepCommand(self.autoreset, raw_infos, schemas, dtypes, part.own_rows),
+            )
+            if regular and isinstance(handle, LocalHandle):
+                self.local = handle.target.prepare(command)
+            elif regular and shared and not isinstance(handle, LocalHandle):
+                self.remote[handle.command(command.encode())] = None
+            else:  # it gets a copy of its inputs
+                self.reusable = False
+                copies = [trees.snapshot(array[part.span]) for array in inputs]
+                args = self.autoreset, raw_infos, part.own_rows, copies
+                if isinstance(handle, LocalHandle):
+                    self.local = functools.partial(handle.target.step, *args)
+                else:
+                    self.remote[handle.request("step", args, plain=numeric)] = None
+
+    def wait(self, supervisor: Supervisor) -> Step:
+        """Run the local part, and wait for the others."""
+        if self.local is None:
+            global_rng.drop_cached_gaussian()
+            answers = supervisor.gather(self.remote)
+        elif self.remote:
+            answers = [self.local(), *supervisor.gather(self.remote)]
+        else:
+            answers = [self.local()]
+        return self.read(answers)
+
+    def with_local_done(self) -> PendingStep:
+        """Run the local part now. Return a step like this that will not run it again."""
+        if self.local is None:
+            return self
+        answer, pending = self.local(), copy.copy(self)
+        pending.local = lambda: answer
+        pending.reusable = False
+        return pending
+
+    def of_parts(self, parts: list[Part]) -> PendingStep:
+        """One like this, for parts that are under way already."""
+        rows = np.sort(np.concatenate([part.rows for part in parts]))
+        return PendingStep(self._buffers, self.kind, rows, parts)
+
+    def read(self, answers: Sequence[Any]) -> Step:
+        """Copy out what the shards have left. `answers` has one for each part."""
+        step = Step()
+        step.rows = rows = self.rows
+        results = self._results
+        some_bits, common_bits, reported = 0, INFOS, False
+        for answer in answers:
+            if type(answer) is StepReply:
+                reported = True
+                some_bits |= answer.bits
+            else:
+                some_bits |= answer[1]
+                common_bits &= answer[1]
+        self.reported = reported
+        if reported:
+            self._accept(answers)
+
+        outputs = map(_copy, self._outputs) if self.whole else map(self._take, self._outputs)
+        step.rewards, step.terminated, step.truncated, *step.observations = outputs
+        if not some_bits and not reported:
+            return step
+
+        if some_bits & EVENTFUL:
+            step.done = results.done.copy() if self.whole else results.done[rows]
+            step.ended = step.reset = ended = step.done.nonzero()[0]
+            step.finals = finals = []
+            for array in results.finals:
+                finals.append(array.take(ended if self.whole else rows[ended], 0))
+            if self.autoreset is not SAME_STEP:
+                step.reset = (results.steps[self.where] == 0).nonzero()[0]
+
+        if common_bits and not reported and not (self.autoreset is NEXT_STEP and len(step.reset)):
+            step.infos = self._buffers.infos.read(rows)  # the usual case, if there are infos
+        elif reported or some_bits & INFOS:
+            step.infos = self._step_infos(step, answers)
+        if reported or some_bits & RESET_INFOS:
+            step.reset_infos = self._reset_infos(step, answers)
+        return step
+
+    def _accept(self, answers: Sequence[Any]) -> None:
+        for part, answer in zip(self.parts, answers):
+            if type(answer) is StepReply and answer.carried:
+                part.results.accept(part.own_rows, answer.carried)
+
+    def _step_infos(self, step: Step, answers: Sequence[Any]) -> Infos | None:
+        """This also finds the lost episodes."""
+        lost = [
+            part.handle.share[row]
+            for part, answer in zip(self.parts, answers)
+            if type(answer) is StepReply
+            for row in answer.lost
+        ]
+        moved = None
+        if lost or (self.autoreset is NEXT_STEP and len(step.reset)):
+            step.lost = step.rows.searchsorted(sorted(lost))
+            moved = np.ones(len(self._results.rewards), bool)
+            moved[lost] = False
+            if self.autoreset is NEXT_STEP:
+                moved[step.rows[step.reset]] = False
+        return self._join(answers, INFOS, self._buffers.infos, moved, step.rows)
+
+    def _reset_infos(self, step: Step, answers: Sequence[Any]) -> Infos | None:
+        if not len(step.reset):
+            return None
+        rows = step.rows[step.reset]
+        was_reset = np.zeros(len(self._results.rewards), bool)
+        was_reset[rows] = True
+        return self._join(answers, RESET_INFOS, self._buffers.reset_infos, was_reset, rows)
+
+    def _join(
+        self, answers: Sequence[Any], bit: int, table: InfoTable, called: Array | None, rows: Array
+    ) -> Infos | None:
+        """The infos of `rows`, of the kind that `bit` stands for.
+
+        Each shard has them for its envs that the mask `called` selects, or for all with None.
+        """
+        pieces: list[tuple[Array, Infos]] = []
+        for part, answer in zip(self.parts, answers):
+            bits, infos = answer[1], None
+            if type(answer) is StepReply:
+                bits, infos = answer.bits, answer.infos if bit == INFOS else answer.reset_infos
+            if bits & bit or infos is not None:
+                some = part.rows if called is None else part.rows[called[part.rows]]
+                pieces.append((some, table.read(some) if infos is None else infos))
+        return join_infos(pieces, rows) if pieces else None
+
+
+def wait_for_some(
+    steps: list[PendingStep], supervisor: Supervisor, min_rows: int | None
+) -> tuple[PendingStep, list[Answer], list[PendingStep]]:
+    """Run the local parts, and wait until `min_rows` envs are done, or all for None.
+
+    Return the parts that are done as one step, its answers, and what is still pending.
+    """
+    global_rng.drop_cached_gaussian()
+    finished = [(pending.parts[0], pending.local()) for pending in steps if pending.local]
+    remote: dict[Any, Part] = {}
+    for pending in steps:
+        remote_parts = pending.parts[1:] if pending.local else pending.parts
+        remote.update(zip(pending.remote, remote_parts))
+    done = sorted(remote, key=lambda call: remote[call].rows[0])
+    if min_rows is not None:
+        missing = min_rows - sum(len(part.rows) for part, _ in finished)
+        done = supervisor.poll(remote, block=False)
+        while sum(len(remote[call].rows) for call in done) < missing:
+            done = supervisor.poll(remote, block=True)
+    answers = supervisor.gather(done)
+    finished += [(remote.pop(call), answer) for call, answer in zip(done, answers)]
+    finished.sort(key=lambda pair: pair[0].rows[0])
+
+    remaining = [steps[0].of_parts(list(remote.values()))] if remote else []
+    for pending in remaining:
+        pending.remote = dict.fromkeys(remote)
+    arrived = steps[0].of_parts([part for part, _ in finished])
+    return arrived, [answer for _, answer in finished], remaining

@@ -6,7 +6,7 @@ share lies beside them.
 
 import sys
 
-from vecexec._os.amendment import Amendment
+from vecexec._os.files import Amendment, replacing
 from vecexec._os.handlers import Overdue, before_exit, raised_by_handler, signal_name, undisturbed
 from vecexec._os.mp_compat import (
     WaitTimeout,
@@ -23,7 +23,6 @@ from vecexec._os.mp_compat import (
 )
 from vecexec._os.network import same_host
 from vecexec._os.pipes import Channel, Poller
-from vecexec._os.saving import replacing
 
 if sys.platform == "win32":
     from vecexec._os.windows.limits import cores, cores_of_thread, memory

@@ -27,6 +27,7 @@ _set_class = vars(object)["__class__"].__set__
 
 _WATCH = "watch"
 _seeded_modules: set[str] = set()
+_process_key = 0
 
 
 def drop_cached_gaussian() -> None:
@@ -37,10 +38,17 @@ def drop_cached_gaussian() -> None:
 
 def seed_process(key: int) -> None:
     """Seed a worker's `random`, `np.random` and, once it is imported, torch. Once each."""
+    global _process_key
+    _process_key = _process_key or key
     for name, seeder in (("random", "seed"), ("numpy.random", "seed"), ("torch", "manual_seed")):
         if name in sys.modules and name not in _seeded_modules:
             _seeded_modules.add(name)
             getattr(sys.modules[name], seeder)(seeding.env_seed(seeding.child(key, len(name))))
+
+
+def process_key() -> int:
+    """What this worker was first seeded from, or 0."""
+    return _process_key
 
 
 class RngSwap:

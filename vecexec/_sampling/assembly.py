@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._data import figures
-from vecexec._data.layout import Layout
+from vecexec._data import results
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.table import Table
 from vecexec._engine.hooks import STATE
 from vecexec._sampling.grid import ARRAYS, Grid
@@ -20,9 +20,9 @@ _BLOCK = 8192  # so many cells are summed at once, which keeps the copies small
 class Assembly:
     """Grids are added as they come, and then dropped, so that no step is held twice for long."""
 
-    def __init__(self, steps: int, envs: int, layout: Layout) -> None:
+    def __init__(self, steps: int, envs: int, space: FlatSpace) -> None:
         self._shape = steps, envs
-        self._layout = layout
+        self._space = space
         self._whole: Grid | None = None
         self._infos = {"env": Table(), "agent": Table()}
         self._cells: list[tuple[range, range]] = []  # the steps and envs of each grid
@@ -41,7 +41,7 @@ class Assembly:
             return
         for name, table in self._infos.items():
             table.extend(grid.infos(name))
-        whole = self._whole = self._whole or Grid(*self._shape, self._layout)
+        whole = self._whole = self._whole or Grid(*self._shape, self._space)
         if first:
             self._end_abandoned_trials(
                 whole, first - 1, share.start + grid.trial_starts[0].nonzero()[0]
@@ -67,15 +67,15 @@ class Assembly:
         assert self._whole is not None
         return self._whole.view(slice(first, stop))
 
-    def fields(self, actions: Layout) -> dict[str, Any]:
+    def fields(self, actions: FlatSpace) -> dict[str, Any]:
         """Those of a `Rollout` that are arrays of steps. This uses the assembly up."""
-        grid, layout = self._whole, self._layout
+        grid, space = self._whole, self._space
         assert grid is not None
         env_infos, agent_infos = map(self._built, list(self._infos))
         cells = np.concatenate([cells for cells, _ in self._finals])
         finals = [np.concatenate(parts) for parts in zip(*(leaves for _, leaves in self._finals))]
         seen, last = list(grid.observations), list(grid.last)
-        for i, leaf in enumerate(layout.leaves):
+        for i, leaf in enumerate(space.leaves):
             if leaf.stacks:  # together, so that they get the same form and dtype
                 cuts = np.cumsum([seen[i].size, len(last[i])])
                 every = trees.stack(np.concatenate([seen[i].ravel(), last[i], finals[i]]))
@@ -86,13 +86,13 @@ class Assembly:
         flat_actions = [array.reshape(-1, *array.shape[2:]) for array in grid.actions]
         return {
             **{name: getattr(grid, name) for name in ARRAYS},
-            "observations": layout.tree(seen),
-            "last_observations": layout.tree(last),
+            "observations": space.tree(seen),
+            "last_observations": space.tree(last),
             "actions": trees.apply(self._by_step, actions.batch(flat_actions, tuples=False)),
             "states": env_infos.pop(STATE, None),
             "env_infos": env_infos,
             "agent_infos": agent_infos,
-            "_finals": (cells, layout.tree(finals)),
+            "_finals": (cells, space.tree(finals)),
         }
 
     def _by_step(self, flat: Array) -> Array:
@@ -154,10 +154,10 @@ def summarize(fields: dict[str, Any], tally: Tally) -> tuple[dict[str, float], T
     trials, trial_left = _totals(rewards, fields["trial_ends"], tally.trial_returns)
     hits, hits_left = np.empty(0), np.zeros(done.shape[1])
     if has_success:
-        hits, hits_left = _totals(figures.is_success(success), done, tally.successes)
+        hits, hits_left = _totals(results.is_success(success), done, tally.successes)
     counts = {"steps": rewards.size, "episodes": len(returns), "trials": len(trials)}
     summary = {name: float(count) for name, count in counts.items()}
-    summary |= figures.of_episodes(returns, lengths, fields["terminated"], hits > 0)
+    summary |= results.of_episodes(returns, lengths, fields["terminated"], hits > 0)
     if len(trials):
         summary["trial_return_mean"] = float(trials.mean())
     return summary, Tally(return_left, length_left, hits_left, trial_left)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._engine.upkeep import Briefing
 from vecexec._sampling.distributed import DistributedLoop
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.recording import Recording
-from vecexec._workers.member import Call, Member
+from vecexec._sync.sync import CallerState
+from vecexec._workers.handles import Call, Handle
 from vecexec.paths import Paths
 
 
@@ -20,7 +20,7 @@ class Changes(NamedTuple):
     """What is special about one slice."""
 
     plan: dict[str, Any]
-    briefing: Briefing | None
+    states: tuple[CallerState | None, ...]  # of what the envs use, and then the policy
 
 
 class Background(DistributedLoop):
@@ -28,7 +28,12 @@ class Background(DistributedLoop):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.supervisor.drop_at_close(self, "_calls", "_changes", "_history", "_options")
+        self.supervisor.on_close(self._forget_slices)
+
+    def _forget_slices(self) -> None:
+        self._history: collections.deque[Changes] = collections.deque()
+        self._changes = Changes({}, ())
+        self._calls: list[Call] = []
 
     @property
     def keeps_calls(self) -> bool:  # type: ignore[override]
@@ -38,16 +43,14 @@ class Background(DistributedLoop):
         """Start `episodes` episodes in each env, to be collected in slices of `steps`."""
         self.plan = None
         self.supervisor.begin()
-        self.upkeep.deliver(self.upkeep.latest)
+        self.sync.deliver()
         self._options, self._slice_steps, self._last = options, steps, episodes
-        self._episodes = np.zeros(self.source.size, np.int64)
-        self._steps = np.zeros(self.source.size, np.int64)  # delivered, of the current episode
-        self._history: collections.deque[Changes] = collections.deque()
+        self._episodes = np.zeros(self.factory.size, np.int64)
+        self._steps = np.zeros(self.factory.size, np.int64)  # delivered, of the current episode
         self._slices = 0
-        self._changes = Changes({}, None)
-        self._calls: list[Call] = []
-        members = self.supervisor.members
-        arguments = {member: (plan, self._lanes(member, 0)) for member in members}
+        self._forget_slices()
+        handles = self.supervisor.handles
+        arguments = {handle: (plan, self._lanes(handle, 0)) for handle in handles}
         self.supervisor.call_each("start", arguments, start_up=True)
         self.plan = plan
 
@@ -55,46 +58,54 @@ class Background(DistributedLoop):
     def running(self) -> int:
         return int((self._episodes < self._last).sum())
 
-    def _lanes(self, member: Member, steps: int) -> list[Lane]:
-        """For the member's envs whose episode has had `steps` steps."""
-        share = member.share
+    def _lanes(self, handle: Handle, steps: int) -> list[Lane]:
+        """For the handle's envs whose episode has had `steps` steps."""
+        share = handle.share
         return [
             Lane(i, trials, options=self._options[i], slot=i - share.start)
             for i in share
             if self._steps[i] == steps and (trials := range(self._episodes[i], self._last))
         ]
 
-    def set_up(self, members: list[Member]) -> None:
-        super().set_up(members)
-        for member in members if self.plan is not None else ():
-            steps = self._steps[member.share]
+    def set_up(self, handles: list[Handle]) -> None:
+        super().set_up(handles)
+        for handle in handles if self.plan is not None else ():
+            steps = self._steps[handle.share]
             # Steps before now at which an episode began, or a slice with other params.
             marks = sorted({*steps.tolist(), *range(0, steps.max(), self._slice_steps)})[::-1]
             for back, then in zip(marks, [*marks[1:], 0]):
                 changes = self._history[-math.ceil(back / self._slice_steps)] if back else None
-                self.upkeep.deliver(changes and changes.briefing, [member])
-                args = changes.plan if changes else {}, self._lanes(member, back), back - then
-                self.supervisor.gather([member.call("resume", args)])
-            self.upkeep.deliver(self._changes.briefing, [member])
+                self._restore(changes, [handle])
+                args = changes.plan if changes else {}, self._lanes(handle, back), back - then
+                self.supervisor.gather([handle.call("resume", args)])
+            self._restore(self._changes, [handle])
 
-    def execute(self, fields: dict[str, Any], briefing: Briefing) -> None:
+    def _restore(self, changes: Changes | None, handles: list[Handle]) -> None:
+        for state in changes.states if changes else ():
+            self.sync.restore(state, handles)
+
+    def execute(self, fields: dict[str, Any]) -> None:
         """Start a slice, with these fields of the plan changed."""
         self.supervisor.begin()
         self._slices += 1
-        self._changes = Changes({**fields, "slice": self._slices}, briefing)
-        self.upkeep.deliver(briefing)
+        self.sync.look()
+        self._changes = Changes(
+            {**fields, "slice": self._slices}, (self.sync.latest, self.sync.of_policy)
+        )
+        self._restore(self._changes, self.supervisor.handles)
         arguments: tuple[Any, ...] = self._changes.plan, [], self._slice_steps
-        self._calls = [member.call("resume", arguments) for member in self.supervisor.members]
+        self._calls = [handle.call("resume", arguments) for handle in self.supervisor.handles]
         self.supervisor.flush()
 
     def ready(self) -> bool:
         return len(self.supervisor.poll(self._calls, block=False)) == len(self._calls)
 
     def collect(self) -> Recording:
-        recording = Recording(*self.description.layouts())
+        recording = Recording(*self.description.flat_spaces())
         for part in self.supervisor.gather(self._calls):
             recording.extend(part)
         self._calls = []
+        self.sync.check_set_up()
         return recording
 
     def delivered(self, paths: Paths) -> None:

@@ -205,10 +205,10 @@ class Context:
     @property
     def prev_action(self) -> Any:
         """In the action space's dtype. Zeros at the start of a trial, as are the next three."""
-        layout = self._episodes.engine.actions
-        if not layout.declared:
+        space = self._episodes.engine.actions
+        if not space.declared:
             raise AttributeError("ctx.prev_action needs an env that declares its action_space.")
-        return layout.batch(trees.unshared(map(self._previous, self._episodes.prev_actions)))
+        return space.batch(trees.unshared(map(self._previous, self._episodes.prev_actions)))
 
     @property
     def prev_reward(self) -> Array:

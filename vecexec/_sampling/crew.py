@@ -5,17 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from vecexec._engine.engine import Engine
-from vecexec._engine.source import Source
-from vecexec._random import global_rng
+from vecexec._engine.factory import EnvFactory
+from vecexec._engine.settings import Settings
 from vecexec._sampling.distributed import DistributedLoop
 from vecexec._sampling.grid import LostEpisode
 from vecexec._sampling.ledger import Ledger
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.trials import Piece, Supply, Trials, make_trials
-from vecexec._workers.limits import Limits
-from vecexec._workers.member import Member
-from vecexec._workers.pool import Workers
+from vecexec._workers.handles import Handle
 
 Pieces = list[tuple[range, Piece]]  # each after its envs
 
@@ -25,17 +23,20 @@ def _is_endless(supply: Supply) -> bool:
 
 
 class OneLoop:
-    def __init__(self, source: Source, root: int, workers: Workers, limits: Limits) -> None:
-        self._engine = Engine(source, root, workers, limits)
+    def __init__(self, factory: EnvFactory, settings: Settings) -> None:
+        self._engine = Engine(factory, settings)
         self._trials = Trials(Loop(self._engine))
-        self.supervisor, self.upkeep = self._engine.supervisor, self._engine.upkeep
+        self.supervisor, self.sync = self._engine.supervisor, self._engine.sync
         self.description, self.sample_tasks = self._engine.description, self._engine.sample_tasks
-        self.supervisor.drop_at_close(self, "_trials", "upkeep")
+        self.supervisor.on_close(self._release)
+
+    def _release(self) -> None:
+        self._trials = Trials(self._trials.loop)
 
     def begin(self) -> None:
         """Start one of the user's calls."""
         self._engine.begin()
-        self.upkeep.deliver(self.upkeep.latest)
+        self.sync.deliver()
 
     def collect(
         self, plan: Plan, supply: Supply, steps: int, ledger: Ledger, there: bool
@@ -54,41 +55,40 @@ class OneLoop:
 class ManyLoops(DistributedLoop):
     """A new worker catches up, and the supervisor then sends it the call that was lost."""
 
-    make_member = staticmethod(make_trials)
+    make_loop = staticmethod(make_trials)
     _target: tuple[Plan, Ledger, bool] | None = None  # during a run
 
     def begin(self) -> None:
         self._target = None
-        self.supervisor.begin()
-        global_rng.drop_cached_gaussian()
-        self.upkeep.deliver(self.upkeep.latest)
+        super().begin()
 
-    def set_up(self, members: list[Member]) -> None:
-        super().set_up(members)
-        self._behind = {*getattr(self, "_behind", ()), *members}
+    def set_up(self, handles: list[Handle]) -> None:
+        super().set_up(handles)
+        self._behind = {*getattr(self, "_behind", ()), *handles}
         if self._target is not None:
-            self._catch_up(members)
+            self._catch_up(handles)
 
-    def _catch_up(self, members: list[Member]) -> None:
+    def _catch_up(self, handles: list[Handle]) -> None:
         assert self._target is not None
         plan, ledger, endless = self._target
-        arguments: dict[Member, Any] = {
-            m: (plan, ledger.progress(m.share), endless) for m in members
+        arguments: dict[Handle, Any] = {
+            m: (plan, ledger.progress(m.share), endless) for m in handles
         }
         self.supervisor.call_each("catch_up", arguments)
-        self._behind.difference_update(members)
+        self._behind.difference_update(handles)
 
     def collect(
         self, plan: Plan, supply: Supply, steps: int, ledger: Ledger, there: bool
     ) -> Pieces:
-        members = self.supervisor.members
+        handles = self.supervisor.handles
         self._target = plan, ledger, _is_endless(supply)
         try:
-            self._catch_up([member for member in members if not there or member in self._behind])
+            self._catch_up([handle for handle in handles if not there or handle in self._behind])
             pieces = self.supervisor.broadcast(
-                members, "collect", plan, supply, steps, start_up=False
+                handles, "collect", plan, supply, steps, start_up=False
             )
         finally:
             self._target = None
             self.supervisor.abandon()
-        return [(member.share, piece) for member, piece in zip(members, pieces)]
+        self.sync.check_set_up()
+        return [(handle.share, piece) for handle, piece in zip(handles, pieces)]

@@ -9,23 +9,21 @@ from typing import Any
 
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import agree
+from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import Description
-from vecexec._engine.source import Source
-from vecexec._engine.upkeep import Upkeep
+from vecexec._engine.settings import Settings
 from vecexec._random import global_rng
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.recording import Recording
-from vecexec._workers.limits import Limits
-from vecexec._workers.member import Call, Member
-from vecexec._workers.pool import Workers
-from vecexec._workers.supervisor import Supervisor
+from vecexec._sync.sync import supervise
+from vecexec._workers.handles import Call, Handle
 
 Chunk = list[Lane]
 
 
-def _make_loop(source: Source, root: int, part: range, generation: int) -> Loop:
-    return Loop(Engine(source, root, part=part, generation=generation))
+def _make_loop(factory: EnvFactory, root: int, part: range, generation: int) -> Loop:
+    return Loop(Engine(factory, Settings(seed=root), part=part, generation=generation))
 
 
 def cut(lanes: list[Lane], workers: int, slots: int, batched: bool) -> list[list[Chunk]]:
@@ -62,68 +60,84 @@ class _Dealer:
 
     def __init__(self, groups: list[list[Chunk]]) -> None:
         self._untouched = collections.deque(groups)
-        self._current: dict[Member, list[Chunk]] = {}
+        self._current: dict[Handle, list[Chunk]] = {}
 
-    def next(self, member: Member) -> Chunk | None:
-        if not self._current.get(member):
+    def next(self, handle: Handle) -> Chunk | None:
+        if not self._current.get(handle):
             others = max(self._current.values(), key=len, default=[])
-            self._current[member] = self._untouched.popleft() if self._untouched else others
-        return self._current[member].pop(0) if self._current[member] else None
+            self._current[handle] = self._untouched.popleft() if self._untouched else others
+        return self._current[handle].pop(0) if self._current[handle] else None
 
 
 class DistributedLoop:
-    """Like a `Loop`, but whole episodes run where the envs are: each member is a `Loop`."""
+    """Like a `Loop`, but whole episodes run where the envs are: each handle is a `Loop`."""
 
     description: Description
     keeps_calls = False  # whether calls stay open between the user's
-    make_member: Callable[..., Any] = staticmethod(_make_loop)
+    make_loop: Callable[..., Any] = staticmethod(_make_loop)
 
-    def __init__(self, source: Source, root: int, workers: Workers, limits: Limits) -> None:
-        self.source = source
-        self.plan: Plan | None = None  # once every member has it
-        self._root = root
+    def __init__(self, factory: EnvFactory, settings: Settings) -> None:
+        self.factory = factory
+        self.plan: Plan | None = None  # once every handle has it
+        self._root = settings.root
         self._generation = 0
-        self.supervisor = Supervisor(source.size, workers, limits, self.set_up)
-        self.upkeep = Upkeep(source, self.supervisor)
-        self.supervisor.drop_at_close(self, "plan", "upkeep")
+        self.supervisor, self.sync = supervise(
+            factory.watch, factory.size, settings.workers, settings.limits, self.set_up
+        )
+        self.supervisor.on_close(self._release)
         self.supervisor.start()
 
-    def set_up(self, members: list[Member]) -> None:
-        supervisor, common = self.supervisor, (self.source, self._root)
-        self.upkeep.prepare(members)
-        supervisor.gather(
-            [m.create(self.make_member, (*common, m.share, self._generation)) for m in members]
-        )
+    def _release(self) -> None:
+        self.plan = None
+
+    def set_up(self, handles: list[Handle]) -> None:
+        descriptions = self.sync.build(handles, lambda: self._create(handles))
         self._generation += 1
         if not hasattr(self, "description"):
-            found = supervisor.call_each("describe", dict.fromkeys(members, ()), start_up=True)
-            self.description = agree(found, (member.share.start for member in members))
-        self.upkeep.catch_up(members)
+            self.description = agree(descriptions, (handle.share.start for handle in handles))
+        self.sync.restore(self.sync.latest, handles)
+        self.sync.restore(self.sync.of_policy, handles)
         if self.plan is not None:
-            supervisor.broadcast(members, "start", self.plan)
+            self.supervisor.broadcast(handles, "start", self.plan)
+
+    def _create(self, handles: list[Handle]) -> list[Description]:
+        supervisor, common = self.supervisor, (self.factory, self._root)
+        supervisor.gather(
+            [m.create(self.make_loop, (*common, m.share, self._generation)) for m in handles]
+        )
+        return supervisor.call_each("describe", dict.fromkeys(handles, ()), start_up=True)
 
     def sample_tasks(self, *args: Any) -> Any:
         with self.supervisor.serving():
             self.supervisor.begin(keep_calls=self.keeps_calls)
-            first = self.supervisor.members[0]
-            return self.supervisor.call_each("sample_tasks", {first: args})[0]
+            self.sync.look(globals_only=True)
+            self.sync.deliver()
+            first = self.supervisor.handles[0]
+            (tasks,) = self.supervisor.call_each("sample_tasks", {first: args})
+            self.sync.after_call()
+            return tasks
+
+    def begin(self) -> None:
+        """Start one of the user's calls."""
+        self.supervisor.begin()
+        global_rng.drop_cached_gaussian()
+        self.sync.deliver()
+        self.sync.restore(self.sync.of_policy, self.supervisor.remote)
 
     def start(self, plan: Plan) -> None:
         self.plan = None
-        self.supervisor.begin()
-        global_rng.drop_cached_gaussian()
-        self.upkeep.deliver(self.upkeep.latest)
-        self.supervisor.broadcast(self.supervisor.members, "start", plan)
+        self.begin()
+        self.supervisor.broadcast(self.supervisor.handles, "start", plan)
         self.plan = plan
 
     def run(self, lanes: list[Lane], recording: Recording, between: Callable[[], None]) -> None:
         supervisor, local = self.supervisor, self.supervisor.local
         dealers = self._dealers(lanes)
-        busy: dict[Call, Member] = {}
+        busy: dict[Call, Handle] = {}
 
-        def feed(member: Member) -> None:
-            if chunk := dealers[member].next(member):
-                busy[member.call("run", (chunk,))] = member
+        def feed(handle: Handle) -> None:
+            if chunk := dealers[handle].next(handle):
+                busy[handle.call("run", (chunk,))] = handle
 
         def take(call: Call) -> Recording:
             finished: Recording = supervisor.gather([call])[0]
@@ -138,20 +152,23 @@ class DistributedLoop:
 
         try:
             chunk = local and dealers[local].next(local)
-            for member in supervisor.remote:
-                feed(member)
+            for handle in supervisor.remote:
+                feed(handle)
+            has_used_workers = bool(busy)
             while local and chunk:
-                local.hosted.run(chunk, recording, serve)
+                local.target.run(chunk, recording, serve)
                 chunk = dealers[local].next(local)
             while busy:
                 serve(block=True)
         finally:
             supervisor.abandon()
+        if has_used_workers:
+            self.sync.check_set_up()
 
-    def _dealers(self, lanes: list[Lane]) -> dict[Member, _Dealer]:
-        members = self.supervisor.members
-        groups = cut(lanes, len(members), len(members[0].share), self.source.batched)
-        if self.source.abilities.seeds_rows:
-            return dict.fromkeys(members, _Dealer(groups))
+    def _dealers(self, lanes: list[Lane]) -> dict[Handle, _Dealer]:
+        handles = self.supervisor.handles
+        groups = cut(lanes, len(handles), len(handles[0].share), self.factory.batched)
+        if self.factory.capabilities.seeds_rows:
+            return dict.fromkeys(handles, _Dealer(groups))
         # The episodes of such an env depend on where they run, so fix that.
-        return {member: _Dealer(groups[i :: len(members)]) for i, member in enumerate(members)}
+        return {handle: _Dealer(groups[i :: len(handles)]) for i, handle in enumerate(handles)}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._mirror.survey import generators_of
 from vecexec._random import generators, seeding
+from vecexec._sync.usage import generators_of
 from vecexec._util import checks, pickling
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout
 from vecexec._data.logs import ArrayLog, InfoLog
 from vecexec._data.table import Table
 from vecexec._engine.step import Step
@@ -52,22 +52,22 @@ class Grid:
             ended, its final observation.
     """
 
-    def __init__(self, steps: int, envs: int, layout: Layout) -> None:
+    def __init__(self, steps: int, envs: int, space: FlatSpace) -> None:
         self.shape = shape = steps, envs
         self.observations = [
-            np.empty((*shape, *leaf.row_shape), leaf.dtype) for leaf in layout.leaves
+            np.empty((*shape, *leaf.row_shape), leaf.dtype) for leaf in space.leaves
         ]
         self.actions: list[Array] = []  # in the policy's dtypes
         self.rewards = np.empty(shape)
         self.task_ids = np.empty(shape, np.int64)
         self.terminated, self.truncated = np.zeros(shape, bool), np.zeros(shape, bool)
         self.trial_starts, self.trial_ends = np.zeros(shape, bool), np.zeros(shape, bool)
-        self.last = layout.zeros(envs)
+        self.last = space.zeros(envs)
         self._taken = np.zeros(envs, np.intp)
         self._in_lockstep = 0  # how many steps all envs have taken together, or -1 if not all
         self._cells = bytearray()  # of the rows in the logs, unless they are in order
         self._infos = {"env": InfoLog(), "agent": InfoLog()}
-        self._finals = ArrayLog(["cell", *range(len(layout.leaves))])
+        self._finals = ArrayLog(["cell", *range(len(space.leaves))])
 
     def begin(self, episodes: Episodes, slots: Array, infos: Infos | None) -> None:
         self._episodes = episodes

@@ -61,9 +61,13 @@ class Loop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._edition = 0
+        self._tasked: set[int] = set()
         self._streams: PolicyStreams | None = None
-        held = "episodes", "policies", "_starter", "_schedule", "_streams"
-        engine.supervisor.drop_at_close(self, *held)
+        engine.supervisor.on_close(self._release)
+
+    def _release(self) -> None:
+        for name in ("episodes", "policies", "_starter", "_streams"):
+            vars(self).pop(name, None)
 
     def describe(self) -> Description:
         return self.engine.description
@@ -78,17 +82,16 @@ class Loop:
         """Forget all episodes, and take `plan` for the next ones."""
         self.engine.expire()
         self.engine.begin()
-        self.engine.upkeep.deliver(self.engine.upkeep.latest)
+        self.engine.sync.deliver()
         if plan.edition != self._edition:
-            self.engine.journal.outdated.update(range(self.engine.size))
-            self._edition = plan.edition
+            self._edition, self._tasked = plan.edition, set()
         self.episodes = Episodes(self.engine, plan)
-        self._starter = Starter(self.episodes, lanes)
+        self._starter = Starter(self.episodes, lanes, self._tasked)
         self._schedule = SCHEDULES[plan.schedule](self.engine)
         self.policies = Policies(self.episodes, self._schedule.largest_batch)
         self._follow_policy()
         if in_worker():
-            self.engine.local_shard.seed_process()
+            self.engine.seed_process()
 
     def change(self, plan: Plan) -> None:
         """Go on with the episodes under way, under another plan."""
@@ -269,7 +272,7 @@ class Loop:
         starter, run, budget = self._starter, self._run, self._run.budget
         self._changed = False
         self.policies.outdate()
-        if self.engine.source.abilities.resets_rows or not self.episodes.running.any():
+        if self.engine.factory.capabilities.resets_rows or not self.episodes.running.any():
             if run.more_lanes is not None and budget is not None and starter.free:
                 starter.queue.extend(run.more_lanes([i for i in starter.free if budget[i]]))
             if starter.queue and (budget is None or budget.any()):

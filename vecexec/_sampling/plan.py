@@ -7,9 +7,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vecexec._mirror import residence
-from vecexec._mirror.scan import task_checksum
+from vecexec._sync import mirror
 from vecexec._util import checks, pickling
+from vecexec._util.digest import task_checksum
 from vecexec._util.pickling import LazyPickle
 from vecexec._util.trees import Array
 
@@ -43,7 +43,7 @@ class Tasks:
 
     @functools.cached_property
     def objects(self) -> Sequence[Any]:
-        return [residence.load(data) for data in self.pickles]
+        return [mirror.load(data) for data in self.pickles]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data.layout import Unusable
+from vecexec._data.flat_space import Unusable
 from vecexec._data.table import Table
 from vecexec._engine.spaces import outline
-from vecexec._mirror import residence
 from vecexec._sampling.context import Act, Context, Rows
 from vecexec._sampling.episodes import Episodes
 from vecexec._util import checks, trees
@@ -72,7 +71,7 @@ class Policies:
 
     def load(self) -> None:
         try:
-            self.actors = self._episodes.plan.actors.open(residence.load_policy)
+            self.actors = self._episodes.plan.actors.open()
         except USER_ERRORS as error:
             raise blame("being unpickled", error) from error
 

@@ -11,8 +11,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from vecexec._mirror.survey import generators_of
 from vecexec._random import generators, seeding
+from vecexec._sync.usage import generators_of
 
 
 class PolicyStreams:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec import _os
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout
 from vecexec._data.logs import ArrayLog, InfoLog
 from vecexec._engine.hooks import STATE
 from vecexec._engine.step import Step
@@ -32,14 +32,14 @@ class Index(NamedTuple):
     lengths: Array
 
 
-def _leaves(prefix: str, layout: Layout) -> list[tuple[str, int]]:
-    return [(prefix, i) for i in range(len(layout.leaves))]
+def _leaves(prefix: str, space: FlatSpace) -> list[tuple[str, int]]:
+    return [(prefix, i) for i in range(len(space.leaves))]
 
 
 class Recording:
     """It grows with the data, and is sorted in place, so it never holds much more than that."""
 
-    def __init__(self, observations: Layout, actions: Layout) -> None:
+    def __init__(self, observations: FlatSpace, actions: FlatSpace) -> None:
         self._observations = observations
         self._actions = actions
         # Bytes of int64: for each path, by its id, these three.
@@ -70,7 +70,7 @@ class Recording:
         if len(self._open) != engine.size:
             self._open = np.zeros(engine.size, np.int32)
         seeds = seeding.env_seeds(episodes.key[slots])
-        if not engine.source.abilities.seeds_rows:
+        if not engine.factory.capabilities.seeds_rows:
             seeds.fill(-1)
         self._tasks += episodes.task[slots].tobytes()
         self._episodes += episodes.episode[slots].tobytes()
@@ -91,10 +91,10 @@ class Recording:
         """Refuse to go on when episodes that nothing limits have taken a quarter of the memory."""
         engine, steps = episodes.engine, self.counts[1]
         self._next_look = len(self._owners) * 9 // 8
-        if engine.source.limit is None:
+        if engine.factory.limit is None:
             step_size = sum(log.size() for log in self._logs.values()) / steps
             unfinished = min(int(episodes.t[episodes.running].sum()), steps) * step_size
-            if unfinished * engine.source.size / engine.size > _os.memory() / 4:
+            if unfinished * engine.factory.size / engine.size > _os.memory() / 4:
                 longest = episodes.t[episodes.running].max()
                 raise ValueError(
                     "max_path_length must be set for this env, got None: its episodes have not "

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from vecexec._data import task_maps
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
-from vecexec._engine.hooks import Hooks
-from vecexec._engine.source import Batched, Source, count_listed
-from vecexec._engine.upkeep import Upkeep
+from vecexec._engine.factory import Batched, EnvFactory, count_listed
+from vecexec._engine.settings import Settings
+from vecexec._sampling.base_sampler import BaseSampler, Seeds
 from vecexec._sampling.demand import Demand
 from vecexec._sampling.distributed import DistributedLoop
-from vecexec._sampling.face import BaseSampler, Seeds
 from vecexec._sampling.loop import Loop
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.recording import Recording
-from vecexec._sampling.schedule import SCHEDULES, Schedule
+from vecexec._sync.sync import GlobalsSync
 from vecexec._util import checks, pickling
-from vecexec._workers.limits import Limits
-from vecexec._workers.pool import Workers, count_processes
 from vecexec._workers.supervisor import Supervisor
+from vecexec._workers.transport import Workers, count_processes
 from vecexec.errors import StateError
 from vecexec.paths import Paths
-from vecexec.protocols import GetState, InitState, TaskHook
 
 
 def default_num_envs(env: Any, workers: Workers) -> int:
@@ -34,17 +32,15 @@ def default_num_envs(env: Any, workers: Workers) -> int:
     return count_listed(env) or singles * (16 if isinstance(env, Batched) else 1)
 
 
-def make_source(
-    env: Any, size: int | None, limit: int | None, hooks: Hooks, restarts: int
-) -> Source:
+def make_factory(env: Any, size: int | None, settings: Settings) -> EnvFactory:
     size = count_listed(env) if size is None else size
-    source = Source(env, checks.integer("num_envs", size), limit, hooks, alike=True)
-    if restarts and not source.abilities.seeds_rows:
+    factory = EnvFactory(env, checks.integer("num_envs", size), settings, alike=True)
+    if (restarts := settings.restarts) and not factory.capabilities.seeds_rows:
         raise ValueError(
             f"restarts must be 0 with this batched env, got {restarts}: it takes no seed per "
             "episode, so lost episodes cannot run again."
         )
-    return source
+    return factory
 
 
 @contextlib.contextmanager
@@ -69,23 +65,21 @@ def _progress_bar(
 class Placement:
     """Where a policy runs, and on which batches."""
 
-    def __init__(self, workers: Workers, policy_in: str, schedule: str, fixed_batch: bool) -> None:
-        if policy_in not in ("caller", "workers"):
-            raise ValueError(f'policy_in must be "caller" or "workers", got {policy_in!r}.')
-        if schedule not in tuple(SCHEDULES):
-            raise ValueError(f"schedule must be one of {list(SCHEDULES)}, got {schedule!r}.")
-        self._in_workers = policy_in == "workers"
-        self.distributed = count_processes(workers) > 0 and self._in_workers
-        self.schedule = "lockstep" if self._in_workers else schedule  # there, nobody waits
-        self._fixed_batch = checks.flag("fixed_batch", fixed_batch)
+    def __init__(self, settings: Settings) -> None:
+        self._in_workers = settings.policy_in == "workers"
+        self.distributed = count_processes(settings.workers) > 0 and self._in_workers
+        self.schedule = "lockstep" if self._in_workers else settings.schedule  # there, nobody waits
+        self._fixed_batch = settings.fixed_batch
         self._warned = False
 
-    def complete(self, plan: Plan, upkeep: Upkeep, supervisor: Supervisor, tasks: Any) -> Plan:
-        """Note what the call's objects name now, and put a copy of the policy into the plan."""
-        if tasks is not None or supervisor.remote:
-            upkeep.look(tasks, plan.actors.open() if self._in_workers else None)
+    def complete(
+        self, plan: Plan, sync: GlobalsSync, supervisor: Supervisor, tasks: Sequence[Any]
+    ) -> Plan:
+        """Note what the call's objects use now, and put a copy of the policy into the plan."""
+        sync.look(tasks)
+        if self._in_workers:
+            sync.look_at_policy(plan.actors.open())
         plan = plan.but(
-            edition=upkeep.edition,
             in_workers=self._in_workers,
             schedule=self.schedule,
             fixed_batch=self._fixed_batch,
@@ -105,53 +99,39 @@ class Placement:
 
 
 class Runner:
-    """A face writes a `Plan` and a `Demand`, has them collected here, and regroups the `Paths`."""
+    """A sampler has its `Plan` and `Demand` collected here, and regroups the `Paths`."""
 
-    def __init__(
-        self,
-        env: Any,
-        *,
-        max_path_length: int | None = None,
-        num_envs: int | None = None,
-        workers: Workers = 0,
-        seed: int | None = None,
-        set_task: TaskHook | None = None,
-        timeout: float | None = None,
-        restarts: int = 0,
-        start_timeout: float | None = None,
-        close_timeout: float | None = None,
-        policy_in: Literal["caller", "workers"] = "caller",
-        init_state: InitState | None = None,
-        get_state: GetState | None = None,
-        schedule: Schedule = "lockstep",
-        fixed_batch: bool = False,
-    ) -> None:
-        self.seeds = Seeds(seed)
-        self._placement = Placement(workers, policy_in, schedule, fixed_batch)
-        self.hooks = Hooks(set_task, init_state, get_state)
-        self._settings = workers, Limits(timeout, restarts, start_timeout, close_timeout)
-        self.num_envs = default_num_envs(env, workers) if num_envs is None else num_envs
-        self.max_path_length = max_path_length
+    def __init__(self, env: Any, num_envs: int | None, settings: Settings) -> None:
+        self.settings = settings
+        self.seeds = Seeds(settings.root)
+        self._placement = Placement(settings)
+        self.num_envs = default_num_envs(env, settings.workers) if num_envs is None else num_envs
         self._build(env)
         warn(self.description)
 
+    @staticmethod
+    def of(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Runner:
+        """From a `Sampler`'s keyword arguments."""
+        return Runner(env, num_envs, Settings(**keywords))
+
     def _build(self, env: Any) -> None:
-        restarts = self._settings[1].restarts
-        source = make_source(env, self.num_envs, self.max_path_length, self.hooks, restarts)
+        settings = dataclasses.replace(self.settings, seed=self.seeds.root)
+        factory = make_factory(env, self.num_envs, settings)
         self._loop: Loop | DistributedLoop
         schedule = self._placement.schedule
-        if schedule != "lockstep" and not source.abilities.seeds_rows:
+        if schedule != "lockstep" and not factory.capabilities.seeds_rows:
             raise ValueError(f'schedule must be "lockstep" for this batched env, got {schedule!r}.')
         if self._placement.distributed:
-            self._loop = DistributedLoop(source, self.seeds.root, *self._settings)
+            self._loop = DistributedLoop(factory, settings)
             self._owner: Engine | DistributedLoop = self._loop
         else:
-            self._loop = Loop(Engine(source, self.seeds.root, *self._settings))
+            self._loop = Loop(Engine(factory, settings))
             self._owner = self._loop.engine
         self.supervisor, self.description = self._owner.supervisor, self._owner.description
         self.sample_tasks = self._loop.sample_tasks
         self._env = env
-        self._source = source
+        self._factory = factory
+        self._changes = factory.change_detector(self.description.classes)
         self.has_tasks = False
 
     def rebuild(self, env: Any = None) -> None:
@@ -169,10 +149,10 @@ class Runner:
                 "This sampler's envs hold tasks from an earlier call, so they are no longer as "
                 "built. Pass tasks=, or make a new sampler."
             )
-        source = self._source
-        if plan.noise_ids is not None and not source.abilities.seeds_rows:
+        factory = self._factory
+        if plan.noise_ids is not None and not factory.capabilities.seeds_rows:
             raise ValueError("Common noise needs a seed per episode, which this batched env lacks.")
-        if not source.abilities.resets_rows and (plan.trial_length > 1 or plan.ignore_done):
+        if not factory.capabilities.resets_rows and (plan.trial_length > 1 or plan.ignore_done):
             raise ValueError(
                 "This batched env resets its rows by itself, so it can neither run trials nor "
                 "step past the end of an episode."
@@ -189,21 +169,22 @@ class Runner:
 
     def _collect(self, plan: Plan, demand: Demand, seed: int | None, progress: bool) -> Paths:
         self._check(plan)
-        observations, actions = self.description.layouts()
+        observations, actions = self.description.flat_spaces()
         demand.check_size(plan, observations.row_size + actions.row_size)
-        tasks = None if plan.tasks is None else plan.tasks.objects
+        tasks = () if plan.tasks is None else plan.tasks.objects
         if isinstance(demand.options, bytes) and self.supervisor.remote:
-            tasks = [*(tasks or ()), pickling.loads(demand.options)]
-        plan = plan.but(key=self.seeds.key(seed))
-        plan = self._placement.complete(plan, self._owner.upkeep, self.supervisor, tasks)
+            tasks = [*tasks, pickling.loads(demand.options)]
+        edition = 0 if plan.tasks is None else self._changes.edition(plan.tasks.objects)
+        plan = plan.but(key=self.seeds.key(seed), edition=edition)
+        plan = self._placement.complete(plan, self._owner.sync, self.supervisor, tasks)
         recording = Recording(observations, actions)
         self._loop.start(plan)
         self.has_tasks |= plan.tasks is not None
         with _progress_bar(progress, plan, demand, recording) as update:
-            for lanes in demand.rounds(plan, recording, self.num_envs, self.max_path_length):
+            for lanes in demand.rounds(plan, recording, self.num_envs, self._factory.limit):
                 self._loop.run(lanes, recording, update)
-        if plan.tasks is not None:
-            self._owner.upkeep.overlook()
+        self._owner.sync.after_call()
+        self._changes.overlook()
         index = demand.select(plan, recording.index())
         paths = recording.paths(index, plan.trial_length)
         paths.tasks = None if plan.tasks is None else task_maps.numbered(plan.tasks.objects)
@@ -211,9 +192,9 @@ class Runner:
 
 
 class RunnerSampler(BaseSampler):
-    """Base of the faces that have a `Runner`."""
+    """Base of the samplers that have a `Runner`."""
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner.seeds, runner)
         self.num_envs = runner.num_envs
-        self.max_path_length = runner.max_path_length
+        self.max_path_length = runner.settings.max_path_length

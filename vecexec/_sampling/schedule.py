@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from vecexec._engine.engine import Engine
 from vecexec._engine.step import Step
 from vecexec._util.trees import Array
-
-Schedule = Literal["lockstep", "alternate", "first_ready"]
 
 
 class Lockstep:
@@ -45,7 +41,7 @@ class Alternate(Lockstep):
         return chosen
 
     def wait(self) -> Step | None:
-        is_next = self._engine.roster.flights[0].rows[0] % 2 == self._turn
+        is_next = self._engine.stepping(oldest=True)[0] % 2 == self._turn
         return self._engine.receive(oldest=True) if is_next else None
 
 

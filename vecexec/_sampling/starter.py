@@ -16,7 +16,7 @@ from vecexec._util.trees import Array
 
 
 class Starter:
-    """For one call's `episodes`.
+    """For one call's `episodes`. `tasked` are the slots whose task is of the plan's edition.
 
     Attributes:
         queue: the lanes that wait for a slot.
@@ -24,15 +24,16 @@ class Starter:
         due: the slots whose env must be reset for their lane's current episode.
     """
 
-    def __init__(self, episodes: Episodes, lanes: Iterable[Lane]) -> None:
+    def __init__(self, episodes: Episodes, lanes: Iterable[Lane], tasked: set[int]) -> None:
         self._episodes = episodes
         self._engine = episodes.engine
         # Taking turns between shards spreads a few episodes over all workers.
-        shares = [member.share for member in self._engine.supervisor.members]
+        shares = [handle.share for handle in self._engine.supervisor.handles]
         turns = itertools.chain.from_iterable(itertools.zip_longest(*shares))
         self.free = dict.fromkeys(slot for slot in turns if slot is not None)
         self.queue: collections.deque[Lane] = collections.deque(lanes)
         self.due: list[int] = []
+        self._tasked = tasked
         self.is_seeded = False  # a batched env that takes seeds only all at once, in this run
 
     def admit(self) -> None:
@@ -54,8 +55,9 @@ class Starter:
             data = tasks.pickles[lane.task]
             if lane.task_seed is not None:
                 edits.append((slot, data, lane.task_seed))
-            elif data and journal.task(slot) != data:
+            elif data and (slot not in self._tasked or journal.task(slot) != data):
                 edits.append((slot, data, tasks.seeds[data]))
+        self._tasked.update(slots)
         if edits:
             rows, values, seeds = map(list, zip(*sorted(edits)))
             self._engine.edit(rows, None, values, seeds)
@@ -78,7 +80,7 @@ class Starter:
     def reset(self, slots: Array) -> Infos | None:
         engine, episodes = self._engine, self._episodes
         options = episodes.options(slots)
-        seeds_rows, resets_rows = engine.source.abilities
+        seeds_rows, resets_rows = engine.factory.capabilities
         if seeds_rows:
             return engine.reset(slots, seeding.env_seeds(episodes.key[slots]).tolist(), options)
         if episodes.running.any() or (self.is_seeded and resets_rows):
@@ -97,7 +99,7 @@ class Starter:
         env must also get the resets of a step in one call, as what it draws from `np.random`
         depends on that. So its resets wait while they may coincide with those of new lanes.
         """
-        source, plan = self._engine.source, self._episodes.plan
+        factory, plan = self._engine.factory, self._episodes.plan
         if plan.end_probability or plan.lengths is not None or self._episodes.have_options:
             return False
-        return source.abilities.seeds_rows and not (source.batched and self.queue)
+        return factory.capabilities.seeds_rows and not (factory.batched and self.queue)

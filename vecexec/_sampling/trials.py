@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec._engine.engine import Engine
-from vecexec._engine.source import Source
-from vecexec._mirror import residence
+from vecexec._engine.factory import EnvFactory
+from vecexec._engine.settings import Settings
 from vecexec._random import seeding
 from vecexec._sampling.drawing import Drawing
 from vecexec._sampling.grid import Grid, NoSink
 from vecexec._sampling.loop import Loop, Run
 from vecexec._sampling.plan import Lane, Plan
 from vecexec._sampling.policies import States
+from vecexec._sync import mirror
+from vecexec._util.digest import digest
 from vecexec._util.pickling import LazyPickle
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
@@ -73,7 +75,7 @@ class TaskBook(Mapping[int, Any]):
     def __getitem__(self, task_id: int) -> Any:
         data = self.pickles[task_id]
         if task_id not in self._opened:
-            self._opened[task_id] = residence.load(data)
+            self._opened[task_id] = mirror.load(data)
         return self._opened[task_id]
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +115,7 @@ class Trials:
         lanes = self._lanes(slots, progress.task_ids[slots].tolist(), endless)
         loop.go(lanes, Run(NoSink(), budget=budget, resets_at_end=True, act=recorded))
         expected = [array[slots] for array in progress.observations]
-        if budget.any() or _differ(loop.engine.observe(slots), expected):
+        if budget.any() or digest(loop.engine.observe(slots)) != digest(expected):
             logging.getLogger("vecexec").warning(
                 "Envs %d to %d gave other episodes when their actions were replayed, so their "
                 "trials start again. `vecexec check` can tell why.",
@@ -164,12 +166,12 @@ class Trials:
         assert supply.draw is not None
         index, trial = int(self._indices[slot]), int(self._next_trials[slot])
         try:
-            self._drawing = self._drawing or Drawing(supply.draw.open(residence.load_policy))
+            self._drawing = self._drawing or Drawing(supply.draw.open())
             data = self._drawing.draw(key)
         except USER_ERRORS as error:
             failure = EnvError(f"got no task for its trial {trial}, as tasks(rng) failed", index)
             raise failure.caused_by(error) from error
-        task_id = supply.first_drawn_id + trial * engine.source.size + index
+        task_id = supply.first_drawn_id + trial * engine.factory.size + index
         self._book.pickles[task_id] = self._drawn[task_id] = data
         return task_id
 
@@ -191,12 +193,5 @@ class Trials:
         ]
 
 
-def _differ(found: list[Array], expected: list[Array]) -> bool:
-    def content(arrays: list[Array]) -> list[Any]:
-        return [repr(a.tolist()) if a.dtype.hasobject else a.tobytes() for a in arrays]
-
-    return content(found) != content(expected)
-
-
-def make_trials(source: Source, root: int, part: range, generation: int) -> Trials:
-    return Trials(Loop(Engine(source, root, part=part, generation=generation)))
+def make_trials(factory: EnvFactory, root: int, part: range, generation: int) -> Trials:
+    return Trials(Loop(Engine(factory, Settings(seed=root), part=part, generation=generation)))

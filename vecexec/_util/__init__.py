@@ -1,1 +1,1 @@
-"""Small tools that know nothing of envs or workers."""
+"""Small tools that know nothing of envs."""

@@ -10,8 +10,10 @@ import functools
 import io
 import marshal
 import pickle
+import sys
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -20,12 +22,15 @@ import numpy as np
 
 from vecexec import _os
 from vecexec._random import generators
-from vecexec._util import own_code
+from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 
 T = TypeVar("T")
 
+SCRIPT = "__main__"
+
 _STORED_AS = {"vecexec._base.pickling": __name__, "vecexec._base.generators": generators.__name__}
 _PLAIN = {str, bool, int, float, np.float64, np.float32, np.int64}
+_CACHED_FUNCTION = type(functools.cache(int))
 
 
 def public(thing: T) -> T:
@@ -34,20 +39,54 @@ def public(thing: T) -> T:
     return thing
 
 
+def is_never_imported(module: str) -> bool:
+    """Whether all that the module defines travels by value."""
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return module == SCRIPT or any(f"{module}.".startswith(f"{name}.") for name in by_value)
+
+
+def is_importable(thing: Any) -> bool:
+    """Whether a worker gets this class or function by its name."""
+    module = str(thing.__module__)
+    found = sys.modules.get(module)
+    for name in thing.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is thing and not is_never_imported(module)
+
+
+def home(function: types.FunctionType) -> str | None:
+    """The name of the module whose very globals the function has. A copy of it has none."""
+    name = str(function.__globals__.get("__name__"))
+    is_there = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
+    return name if is_there else None
+
+
+# Pickling
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any) -> None:
+    """Functions of the modules `imported` go without their globals, as the worker has those."""
+
+    def __init__(self, file: Any, imported: Collection[str] = ()) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._imported = imported
+        self.globals: dict[str, Any] = {}  # those that have gone along
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is types.CodeType:  # cloudpickle would drop the name of its file
-            return marshal.loads, (marshal.dumps(value, 2),)  # whose bytes never vary
+        kind = type(value)
+        if kind is types.CodeType:  # cloudpickle would drop the name of its file
+            # The bytes of marshal's version 2 never vary, but it lacks some constants.
+            bare = value.replace(co_consts=(None,) * len(value.co_consts))
+            return _code, (marshal.dumps(bare, 2), value.co_consts)
         if generators.is_generator(value) and (name := generators.process_wide_name(value)):
             return generators.process_wide, (name,)
-        if type(value) is functools.cached_property:  # before Python 3.12, it holds a lock
-            return type(value), (value.func,), {"attrname": value.attrname}
-        if type(value).__name__ == "PjitFunction" and type(self) is Pickler:
+        if kind is functools.cached_property:  # before Python 3.12, it holds a lock
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind is _CACHED_FUNCTION and not is_importable(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if kind.__name__ == "PjitFunction" and type(self) is Pickler:
             return _jitted, (_OfJitted.dumps(value),)
-        if str(type(value).__module__).startswith("multiprocessing."):
+        if str(kind.__module__).startswith("multiprocessing."):
             return _os.reduce_for_worker(value)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:
@@ -55,31 +94,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, arguments, state, _, _, fill = reduced
         if isinstance(value, type):
             return make, arguments, (fill, state), None, None, _fill_class
-        if home := own_code.home(value):
-            self.choose_globals(value, home, state[1]["__globals__"])
-            return _function, (home, make, *arguments), (fill, state), None, None, _fill_function
-        return reduced
-
-    def choose_globals(self, function: Any, home: str, named: dict[str, Any]) -> None:
-        """Add those that its defaults are, as in `def __init__(self, config=CONFIG)`."""
-        named.update(own_code.globals_in_defaults(function))
+        module = home(value)
+        if module in self._imported:
+            state[1]["__globals__"].clear()
+        self.globals |= state[1]["__globals__"]
+        if module is None:
+            return reduced
+        return _function, (module, make, *arguments), (fill, state), None, None, _fill_function
 
     @classmethod
-    def dumps(cls, value: object) -> bytes:
+    def dumps(cls, value: object, imported: Collection[str] = ()) -> bytes:
         """Pickle anything, lambdas and classes from the script included."""
         file = io.BytesIO()
-        cls(file).dump(value)
+        cls(file, imported).dump(value)
         return file.getvalue()
 
 
 class _OfJitted(Pickler):
     """Pickles a function under `jax.jit` in the usual way."""
-
-
-@functools.lru_cache(16)
-def _jitted(data: bytes) -> Any:
-    """JAX keeps compiled code with the object, so a policy that is sent again gets the same one."""
-    return pickle.loads(data)
 
 
 def _is_plain(value: object) -> bool:
@@ -101,54 +133,66 @@ def pieces(value: object) -> tuple[bytes, ...]:
     return tuple(parts)
 
 
+def freeze(value: object, name: str) -> bytes:
+    """Pickle the argument `name`, or say that it cannot be."""
+    try:
+        return dumps(value)
+    except Exception as error:
+        culprit = _unpicklable_global(value)
+        what = f"the global {culprit}, which it uses," if culprit else "it"
+        raise TypeError(
+            f"{name} must be picklable, but pickling {what} raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _unpicklable_global(value: object) -> str | None:
+    def attempt(value: object) -> dict[str, Any] | None:
+        """None if it works, and otherwise the globals that were met."""
+        pickler = Pickler(io.BytesIO())
+        try:
+            pickler.dump(value)
+        except Exception:
+            return pickler.globals
+        return None
+
+    met = attempt(value) or {}
+    return next((name for name in reversed(met) if attempt(met[name]) is not None), None)
+
+
+def freeze_each(values: Any, name: str) -> list[bytes]:
+    """An object that comes several times is pickled once. A `{}` in `name` takes the index."""
+    values = list(values)
+    pickles: dict[int, bytes] = {}
+    for index, value in enumerate(values):
+        if id(value) not in pickles:
+            pickles[id(value)] = freeze(value, name.format(index))
+    return [pickles[id(value)] for value in values]
+
+
 def has_classes(data: bytes | bytearray) -> bool:
     """Whether a pickle holds classes by value."""
     return b"_fill_class" in data
 
 
 def has_functions(data: bytes) -> bool:
-    return b"marshal" in data
+    return b"\x8c\x05_code" in data
 
 
-class Arrival:
-    """What becomes of the classes and functions that arrive by value. Workers have other ways."""
+# Unpickling. In a worker, code that envs use becomes *resident*: it shares one namespace for each
+# module, and later pickles leave it as it is. From then on only `_sync` changes it.
 
-    def namespace(self, home: str) -> dict[str, Any] | None:
-        """The globals for a function from the module `home`. None: those that it came with."""
-        return None
+RESIDENT_GLOBALS: dict[str, dict[str, Any]] = {}  # of the modules that are not imported
+RESIDENT_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
 
-    def refills(self, cls: type, attributes: dict[str, Any]) -> bool:
-        """Whether `cls`, which this process may have already, takes the `attributes` that came.
-
-        Refilling the caller's own class would leave it with methods that see frozen globals.
-        """
-        return not vars(cls).keys() >= attributes.keys()
+_is_to_stay = ContextVar("is_to_stay", default=False)
 
 
-_PLAINLY = Arrival()
-_arrival = ContextVar("arrival", default=_PLAINLY)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes | bytearray, resolve: Callable[[Any], Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._resolve = resolve
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self._resolve(reference)
-
-
-def loads(
-    data: bytes | bytearray,
-    arrival: Arrival = _PLAINLY,
-    resolve: Callable[[Any], Any] | None = None,
-) -> Any:
-    """`resolve` turns the pickler's persistent ids into objects."""
-    outer = _arrival.set(arrival)
+def loads(data: bytes | bytearray, resident: bool = False) -> Any:
+    outer = _is_to_stay.set(resident)
     try:
-        return pickle.loads(data) if resolve is None else _Unpickler(data, resolve).load()
+        return pickle.loads(data)
     finally:
-        _arrival.reset(outer)
+        _is_to_stay.reset(outer)
 
 
 class _OfAnyRelease(pickle.Unpickler):
@@ -157,14 +201,30 @@ class _OfAnyRelease(pickle.Unpickler):
 
 
 def load_stored(data: bytes) -> Any:
-    """`loads` for bytes that a user has kept. They name the helpers here, which must stay."""
+    """`loads` for bytes that a user has kept. They name the helpers below, which must stay."""
     return _OfAnyRelease(io.BytesIO(data)).load()
 
 
-def _function(home: str, make: Any, code: Any, own: dict[str, Any], *rest: Any) -> Any:
-    namespace = _arrival.get().namespace(home)
-    if namespace is None:
+def _code(bare: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(bare).replace(co_consts=constants)
+
+
+def _cached(function: Any, settings: dict[str, Any]) -> Any:
+    return functools.lru_cache(**settings)(function)
+
+
+@functools.lru_cache(16)
+def _jitted(data: bytes) -> Any:
+    """JAX keeps compiled code with the object, so a policy that is sent again gets the same one."""
+    return pickle.loads(data)
+
+
+def _function(module: str, make: Any, code: Any, own: dict[str, Any], *rest: Any) -> Any:
+    if not _is_to_stay.get():
         return make(code, own, *rest)
+    if module in sys.modules and module != SCRIPT:
+        return make(code, vars(sys.modules[module]), *rest)
+    namespace = RESIDENT_GLOBALS.setdefault(module, {})
     namespace.update(own | namespace)
     return make(code, namespace, *rest)
 
@@ -179,29 +239,13 @@ def _fill_function(function: Any, filling: tuple[Any, Any]) -> None:
 
 
 def _fill_class(cls: type, filling: tuple[Any, Any]) -> None:
+    """Refilling the caller's own class would leave it with methods that see copies of globals."""
     fill, state = filling
-    if _arrival.get().refills(cls, state[0]):
+    is_callers = not in_worker() and vars(cls).keys() >= state[0].keys()
+    if not is_callers and cls not in RESIDENT_CLASSES:
         fill(cls, state)
-
-
-def freeze(value: object, name: str) -> bytes:
-    """Pickle the argument `name`, or say that it cannot be."""
-    try:
-        return dumps(value)
-    except Exception as error:
-        raise TypeError(
-            f"{name} must be picklable, but pickling it raised {type(error).__name__}: {error}"
-        ) from error
-
-
-def freeze_each(values: Any, name: str) -> list[bytes]:
-    """An object that comes several times is pickled once. A `{}` in `name` takes the index."""
-    values = list(values)
-    pickles: dict[int, bytes] = {}
-    for index, value in enumerate(values):
-        if id(value) not in pickles:
-            pickles[id(value)] = freeze(value, name.format(index))
-    return [pickles[id(value)] for value in values]
+    if _is_to_stay.get():
+        RESIDENT_CLASSES.add(cls)
 
 
 class LazyPickle(Generic[T]):
@@ -221,11 +265,12 @@ class LazyPickle(Generic[T]):
 
     def sealed(self) -> LazyPickle[T]:
         """One that gives a copy of the value as it is now, at home too."""
-        parcel: LazyPickle[T] = object.__new__(LazyPickle)
-        vars(parcel).update(self.__getstate__())
-        return parcel
+        copy: LazyPickle[T] = object.__new__(LazyPickle)
+        vars(copy).update(self.__getstate__())
+        return copy
 
     def open(self, load: Callable[[bytes], Any] = loads) -> T:
         if not self._value:
-            self._value.append(load(self._data))
+            with HEARTBEAT.marked(STARTING):
+                self._value.append(load(self._data))
         return self._value[0]

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import sys
 import threading
 
 from vecexec import _os
-from vecexec._mirror import residence
 from vecexec._util import heartbeat
 from vecexec._util.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
-from vecexec._workers import records
-from vecexec._workers.host import Host
+from vecexec._workers import logs
+from vecexec._workers.server import WorkerServer
 
 
 def note_for(place: int, heartbeats: _os.Region) -> str:
@@ -35,19 +33,18 @@ def main(inherited: list[int], note: str) -> None:
 
     def answer(number: int, message: bytearray) -> None:
         if cells[CANCELLED] != EVERYTHING:
-            reply = host.serve(number, message)
+            reply = server.serve(number, message)
             with sending:
                 channel.send(number, reply)
 
     def send_record(record: bytes) -> None:
         with sending:
-            channel.send(records.NUMBER, record)
+            channel.send(logs.NUMBER, record)
 
-    host = Host(send_record)
-    vars(sys.modules["__main__"])["__getattr__"] = residence.script_attribute
+    server = WorkerServer(send_record)
 
     # A caller that died before the lifeline was armed shows as the channel's end too.
-    with contextlib.closing(host), contextlib.suppress(ConnectionError):
+    with contextlib.closing(server), contextlib.suppress(ConnectionError):
         while not channel.ended:
             if not poller.spin(channel.read):
                 poller.wait(None)

@@ -13,9 +13,8 @@ from vecexec import _os
 from vecexec._util import checks, heartbeat, machine
 from vecexec._util.pickling import public
 from vecexec._workers import child
-from vecexec._workers.pool import Pool
-from vecexec._workers.transport import Transport
-from vecexec._workers.worker import Request, Worker, see_off
+from vecexec._workers.transport import Pool, Transport
+from vecexec._workers.worker import Request, Worker, shut_down_all
 from vecexec.errors import WorkerDied
 
 _INTERPRETER_SIZE = 40 << 20
@@ -134,7 +133,7 @@ class ProcessWorker(Worker):
 def _end(workers: dict[int, Any], arena: _os.Arena) -> None:
     everyone: list[ProcessWorker] = list(workers.values())
     try:
-        see_off(everyone)
+        shut_down_all(everyone)
         processes = [worker.process for worker in everyone if worker.fault is None]
         for process in processes:
             process.terminate_descendants()

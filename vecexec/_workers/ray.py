@@ -12,11 +12,10 @@ from vecexec._util import checks, pickling
 from vecexec._util.heartbeat import EVERYTHING
 from vecexec._util.machine import thread_limits
 from vecexec._util.pickling import public
-from vecexec._workers import ray_connection, records
-from vecexec._workers.pool import Pool
+from vecexec._workers import logs, ray_connection
 from vecexec._workers.ray_actor import PERIOD, Actor, Mailbox, Orders, Pulse
-from vecexec._workers.transport import Transport
-from vecexec._workers.worker import Request, Worker, see_off
+from vecexec._workers.transport import Pool, Transport
+from vecexec._workers.worker import Request, Worker, shut_down_all
 from vecexec.errors import WorkerDied
 
 
@@ -98,7 +97,7 @@ class RayWorker(Worker):
             return True
         if not self._is_ready(self._farewell):
             return False
-        records.ARRIVED.extend(self.fetch(self._farewell) or ())
+        logs.ARRIVED.extend(self.fetch(self._farewell) or ())
         return True
 
     def kill(self) -> None:
@@ -114,7 +113,7 @@ def _end(ray: Any, workers: dict[int, Any], pool_id: int, pid: int) -> None:
     everyone = list(workers.values())
     try:
         if ray.is_initialized():
-            see_off(everyone)
+            shut_down_all(everyone)
     finally:
         for worker in everyone:
             worker.lose(WorkerDied("was closed with its pool."))
@@ -179,7 +178,7 @@ class RayTransport(Transport):
                 first, number = next(iter(worker.replies.items()))
                 if (answer := worker.fetch(first)) is not None:
                     *logged, reply = answer if type(answer) is list else [answer]
-                    records.ARRIVED.extend(logged)
+                    logs.ARRIVED.extend(logged)
                     worker.deliver(number, reply)
                     worker.check()
                 worker.replies.pop(first, None)

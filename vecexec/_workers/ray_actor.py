@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from vecexec import _os
 from vecexec._util import machine
 from vecexec._util.heartbeat import CANCELLED, CLOSING, EVERYTHING, EXITING, HEARTBEAT
-from vecexec._workers.host import Host
+from vecexec._workers.server import WorkerServer
 
 PERIOD = 0.1  # seconds between notes
 
@@ -62,7 +62,7 @@ class Actor:
     def __init__(self, mailbox: Mailbox, cores: int) -> None:
         machine.own_cores(cores)
         self._records: list[bytes] = []
-        self._host = Host(self._records.append)
+        self._server = WorkerServer(self._records.append)
         self._is_busy = False
         threading.Thread(target=self._swap_notes, args=(mailbox,), daemon=True).start()
 
@@ -74,14 +74,14 @@ class Actor:
         if HEARTBEAT.cells[CANCELLED] == EVERYTHING:
             return b""
         self._is_busy = True
-        reply = self._host.serve(number, message)
+        reply = self._server.serve(number, message)
         self._is_busy = False
         return [*self._logged(), reply] if self._records else reply
 
     def close(self) -> list[bytes]:
         """Return the last log records."""
         self._is_busy = True
-        self._host.close()
+        self._server.close()
         HEARTBEAT.cells[CLOSING] = EXITING
         self._is_busy = False
         return self._logged()

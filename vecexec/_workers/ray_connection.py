@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from vecexec import _os
-from vecexec._workers.local_ray import confined
 
 # Parts of a `runtime_env` that may name local files, which Ray uploads only when it connects.
 _UPLOADED = ("working_dir", "py_modules")
@@ -107,3 +108,24 @@ def _check_address(ray: Any, address: str | None) -> None:
             f"address must be None or {current!r}, as this process is connected to that Ray "
             f"already, got {address!r}."
         )
+
+
+@contextlib.contextmanager
+def confined() -> Iterator[None]:
+    """A Ray started in here uses loopback only, and has neither dashboard nor usage reporting.
+
+    `include_dashboard=False` is not enough: Ray still starts the dashboard's process for its usage
+    module, which asks cloud metadata services who they are even when reporting is off. It has no
+    switch for that. The caller's environment variables, which Ray changes, are put back.
+    """
+    from unittest import mock
+
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.dict(os.environ, settings),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        yield

@@ -1,4 +1,4 @@
-"""Looking after one user's members: waiting for them, and replacing those that are lost."""
+"""Looking after one user's handles: waiting for them, and replacing those that are lost."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import copy
 import itertools
 import logging
+import os
 import pickle
 import threading
 import time
@@ -14,39 +15,38 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from vecexec import _os
-from vecexec._workers import records
-from vecexec._workers.holdings import Holdings
-from vecexec._workers.host import HOST
-from vecexec._workers.limits import GRACE, Limits
-from vecexec._workers.member import Call, LocalCall, LocalMember, Member, RemoteCall, RemoteMember
-from vecexec._workers.pool import Pool, Workers, count_processes, transport_of
+from vecexec._workers import logs
+from vecexec._workers.handles import Call, Handle, LocalCall, LocalHandle, RemoteCall, RemoteHandle
+from vecexec._workers.interpreter import InterpreterState
 from vecexec._workers.process import ProcessTransport
-from vecexec._workers.surroundings import Surroundings
-from vecexec._workers.transport import TICK, is_held_here
-from vecexec._workers.worker import Interest, Request
+from vecexec._workers.server import SERVER
+from vecexec._workers.transport import (
+    TICK,
+    Pool,
+    Transport,
+    Workers,
+    count_processes,
+    is_held_here,
+    transport_of,
+)
+from vecexec._workers.worker import GRACE, Interest, Limits, Request, Worker
 from vecexec.errors import StateError, WorkerLost
 
 log = logging.getLogger("vecexec")
 
 
 class Supervisor:
-    """Splits `size` items among `members`, and keeps those alive.
+    """Splits `size` items among `handles`, and keeps those alive.
 
-    `set_up(members)` is a method of the supervisor's owner. It creates these members' objects and
+    `set_up(handles)` is a method of the supervisor's owner. It creates these handles' objects and
     brings them up to date: once from `start`, and again after each loss.
     """
 
     def __init__(
-        self, size: int, workers: Workers, limits: Limits, set_up: Callable[[list[Member]], None]
+        self, size: int, workers: Workers, limits: Limits, set_up: Callable[[list[Handle]], None]
     ) -> None:
         processes = min(count_processes(workers), size)
-        self.limits = limits = limits.checked()
-        if limits.need_subprocesses and processes == 0:
-            raise ValueError(
-                "timeout and restarts need subprocesses, as does start_timeout, got workers=0: an "
-                "env in the calling process can be neither interrupted nor replaced. Pass "
-                'workers=1 or "auto".'
-            )
+        self.limits = limits
         self.lock = threading.RLock()  # held during each of the user's calls
         self.closed = False
         # Whether the user's current call has had a restart, after which it goes on.
@@ -54,52 +54,52 @@ class Supervisor:
         self.restarts_spent = 0
         self._setting_up = False
         self._set_up = weakref.WeakMethod(set_up)  # so that a dropped owner is closed at once
-        self._ballast: list[tuple[weakref.ref[Any], tuple[str, ...]]] = []
-        self._held = held = Holdings(limits)
-        self._open_calls = held.open_calls
-        self._finalizer = weakref.finalize(self, held.release)
+        self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._resources = resources = Resources(limits)
+        self._open_calls = resources.open_calls
+        self._finalizer = weakref.finalize(self, resources.release)
 
         parts = max(processes, 1)
         cuts = [size * i // parts for i in range(parts + 1)]
         shares = [range(start, stop) for start, stop in itertools.pairwise(cuts)]
         if processes == 0 or (workers == "auto" and not limits.need_subprocesses):
-            held.local = LocalMember(shares.pop(0))
+            resources.local = LocalHandle(shares.pop(0))
         if shares:
-            held.owns_transport = not isinstance(workers, Pool)
-            self._transport = held.transport = (
+            resources.owns_transport = not isinstance(workers, Pool)
+            self._transport = resources.transport = (
                 transport_of(workers)
                 if isinstance(workers, Pool)
                 else ProcessTransport(len(shares))
             )
-            places = self._transport.move_in(held.key, shares, limits)
-            held.remote = [
-                RemoteMember(share, self._transport, place, held.key, limits, self._open_calls)
+            places = self._transport.add_client(resources.key, shares, limits)
+            resources.remote = [
+                RemoteHandle(share, self._transport, place, resources.key, limits, self._open_calls)
                 for place, share in zip(places, shares)
             ]
-        self.local = held.local
-        self.remote = held.remote
-        self.members: list[Member] = [self.local, *self.remote] if self.local else [*self.remote]
-        self._missing = set(self.members)
+        self.local = resources.local
+        self.remote = resources.remote
+        self.handles: list[Handle] = [self.local, *self.remote] if self.local else [*self.remote]
+        self._missing = set(self.handles)
 
     @property
     def worker_pids(self) -> list[int]:
-        workers = [] if self.closed else self._held.workers()
+        workers = [] if self.closed else self._resources.workers()
         return [worker.pid for worker in workers if worker.pid and worker.fault is None]
 
     def start(self) -> None:
         try:
             with self.serving():
-                for member in self.remote:  # they start up while the owner gets ready
-                    member.connect()
+                for handle in self.remote:  # they start up while the owner gets ready
+                    handle.connect()
                 self.begin()
         except BaseException:
             self.close()
             raise
 
     def share(self, size: int) -> _os.Region | None:
-        """Memory that all members can map until `close`, if there are workers that can."""
-        self._held.region = self._transport.share(size) if self.remote else None
-        return self._held.region
+        """Memory that all handles can map until `close`, if there are workers that can."""
+        self._resources.region = self._transport.share(size) if self.remote else None
+        return self._resources.region
 
     # The user's calls, and closing
 
@@ -135,9 +135,9 @@ class Supervisor:
             except StateError as closed:
                 raise closed from None
 
-    def drop_at_close(self, owner: object, *names: str) -> None:
-        """These attributes hold memory or descriptors, and are deleted once no call needs them."""
-        self._ballast.append((weakref.ref(owner), names))
+    def on_close(self, method: Callable[[], None]) -> None:
+        """Have a method let go of memory or descriptors, once no call needs them any more."""
+        self._on_close.append(weakref.WeakMethod(method))
 
     def close(self) -> None:
         """From any thread or signal handler, at any moment. A call under way raises.
@@ -147,67 +147,66 @@ class Supervisor:
         interrupted, so it closes them at once. What is left over, `end_call` does.
         """
         self.closed = True
-        held = self._held
-        if held.are_inherited or not self._finalizer.alive:
+        resources = self._resources
+        if resources.are_inherited or not self._finalizer.alive:
             return
         is_in_call = is_held_here(self.lock)
         try:
-            held.release_workers()
+            resources.release_workers()
         finally:
             if has_lock := self.lock.acquire(timeout=self.limits.to_stop):
                 try:
-                    held.release_local()
+                    resources.release_local()
                 finally:
                     self.lock.release()
         if has_lock and not is_in_call:
-            held.release_memory()
-            for owner, names in self._ballast:
-                for name in names:
-                    getattr(owner(), "__dict__", {}).pop(name, None)
+            resources.release_memory()
+            for method in filter(None, [reference() for reference in self._on_close]):
+                method()
             if not self.remote or not is_held_here(self._transport.lock):
                 self._finalizer.detach()
 
-    # Calling members
+    # Calling handles
 
     def call_each(
-        self, method: str, args: Mapping[Member, tuple[Any, ...]], start_up: bool = False
+        self, method: str, args: Mapping[Handle, tuple[Any, ...]], start_up: bool = False
     ) -> list[Any]:
-        """Call some members side by side, each with its own arguments."""
-        return self.gather([member.call(method, args[member], False, start_up) for member in args])
+        """Call some handles side by side, each with its own arguments."""
+        return self.gather([handle.call(method, args[handle], False, start_up) for handle in args])
 
     def broadcast(
-        self, members: Iterable[Member], method: str, *args: Any, start_up: bool = True
+        self, handles: Iterable[Handle], method: str, *args: Any, start_up: bool = True
     ) -> list[Any]:
-        """The same call on several members, pickled once."""
+        """The same call on several handles, pickled once."""
         calls: list[Call] = []
         message = None
-        for member in members:
-            if isinstance(member, LocalMember):
-                calls.append(member.call(method, args))
+        for handle in handles:
+            if isinstance(handle, LocalHandle):
+                calls.append(handle.call(method, args))
                 continue
             if message is None:
-                message = self._transport.publish((self._held.key, method, args))
-            calls.append(member.send(message, start_up))
+                message = self._transport.publish((self._resources.key, method, args))
+            calls.append(handle.send(message, start_up))
         return self.gather(calls)
 
-    def surroundings(self) -> Surroundings:
-        return Surroundings.here(self._transport.environment())
+    def interpreter_state(self) -> InterpreterState:
+        return InterpreterState.here(self._transport.environment())
 
     def run(
         self,
-        members: list[RemoteMember],
-        surroundings: Surroundings,
+        handles: list[RemoteHandle],
+        interpreter_state: InterpreterState,
         function: Callable[..., Any],
         *args: Any,
         if_vacant: bool = False,
     ) -> list[Any]:
-        """`Host.run` in these members' workers. It may import, so it is start-up."""
-        request = HOST, "run", (surroundings, if_vacant, function, *args)
-        message = self._transport.publish(request) if members else None
-        return self.gather([member.send(message, start_up=True) for member in members])
+        """`WorkerServer.run` in these handles' workers. It may import, so it is start-up."""
+        request = SERVER, "run", (interpreter_state, if_vacant, function, *args)
+        message = self._transport.publish(request) if handles else None
+        return self.gather([handle.send(message, start_up=True) for handle in handles])
 
     def send(self, calls: dict[RemoteCall, None]) -> None:
-        """Send signals and requests that the members have made ready."""
+        """Send commands and requests that the handles have made ready."""
         self._open_calls.update(calls)
         self._transport.send(calls)
 
@@ -226,23 +225,23 @@ class Supervisor:
             if call.reply is None:
                 self._transport.fetch(call)
                 if call.reply is None and self._await(call, calls):
-                    return self.gather(calls)  # a new member answers all of its calls anew
+                    return self.gather(calls)  # a new handle answers all of its calls anew
             elif type(call) is LocalCall:
                 self.flush()
-            if records.ARRIVED:
-                records.hand_on()
+            if logs.ARRIVED:
+                logs.hand_on()
             results.append(call.result())
         for call in calls:
             self._open_calls.pop(call, None)  # type: ignore[arg-type]
         return results
 
     def _await(self, call: RemoteCall, others: Collection[Call]) -> bool:
-        """Wait until `call` is answered. Return whether a member was replaced meanwhile."""
+        """Wait until `call` is answered. Return whether a handle was replaced meanwhile."""
         replaced = False
         while call.reply is None:
             self.check_open()
             news = self._transport.wait((call,))
-            records.hand_on()
+            logs.hand_on()
             if call.reply is None and (not news or call.worker.fault is not None):
                 replaced |= self._look_after(others, TICK)
         return replaced
@@ -268,7 +267,7 @@ class Supervisor:
 
     def abandon(self) -> None:
         """Tell the workers that the open calls are no longer wanted."""
-        self._held.cancel(Interest.NOTHING)
+        self._resources.cancel(Interest.NOTHING)
 
     # Faults
 
@@ -288,29 +287,29 @@ class Supervisor:
             self._revive()
 
     def rebuild(self) -> None:
-        """Set all members up anew."""
-        self._missing.update(self.members)
+        """Set all handles up anew."""
+        self._missing.update(self.handles)
         self._revive()
 
     def _settle(self) -> None:
         """Wait out calls that an error or Ctrl-C left running. Kill our workers if they hang."""
         self.abandon()
         limits = self.limits
-        if self._held.owns_transport:
+        if self._resources.owns_transport:
             patience = limits.timeout or GRACE
             limits = limits._replace(timeout=patience, start_timeout=patience)
         for call in self._open_calls:
             call.limits = limits
-        ping = pickle.dumps((HOST, "ping", ()))
-        busy = {call.member for call in self._open_calls if call.reply is None}
-        pings = {member: Request(member.worker, ping, limits) for member in busy}
+        ping = pickle.dumps((SERVER, "ping", ()))
+        busy = {call.handle for call in self._open_calls if call.reply is None}
+        pings = {handle: Request(handle.worker, ping, limits) for handle in busy}
         self._transport.send(list(pings.values()))
         while waiting := [request for request in pings.values() if not request.over]:
             self.check_open()
             self._transport.wait(waiting)
-        for member, request in pings.items():
-            if request.reply is None and member not in self._missing:
-                log.warning("Replacing a worker. %s", self._note_loss(member))
+        for handle, request in pings.items():
+            if request.reply is None and handle not in self._missing:
+                log.warning("Replacing a worker. %s", self._note_loss(handle))
         self._open_calls.clear()
 
     def _look_after(self, calls: Collection[Call], seconds: float) -> bool:
@@ -319,18 +318,18 @@ class Supervisor:
         waiting = [call for call in calls if isinstance(call, RemoteCall) and call.reply is None]
         if waiting:
             self._transport.wait(waiting, seconds)
-            records.hand_on()
+            logs.hand_on()
         replaced = False
         for call in waiting:
             if call.reply is None and call.worker.fault is not None:
-                self._restart(call.member)
+                self._restart(call.handle)
                 replaced = True
         return replaced
 
-    def _restart(self, member: RemoteMember) -> None:
-        """Replace a lost member and make its open calls again, or raise the loss."""
+    def _restart(self, handle: RemoteHandle) -> None:
+        """Replace a lost handle and make its open calls again, or raise the loss."""
         self.check_open()
-        fault = self._note_loss(member)
+        fault = self._note_loss(handle)
         if self._setting_up:
             raise fault  # for `_revive`, which starts over
         self._spend_restart(fault)
@@ -338,31 +337,31 @@ class Supervisor:
         self._revive()
         for call in self._open_calls.keys() - wanted.keys():  # from set-ups that failed
             del self._open_calls[call]
-        again = [call for call in wanted if call.member is member]
+        again = [call for call in wanted if call.handle is handle]
         for call in again:
-            call.worker = member.worker
+            call.worker = handle.worker
         self._transport.send(again)
 
     def _revive(self) -> None:
         set_up = self._set_up()
         assert set_up is not None
         while self._missing:
-            members = [member for member in self.members if member in self._missing]
+            handles = [handle for handle in self.handles if handle in self._missing]
             self._setting_up = True
             try:
-                set_up(members)
+                set_up(handles)
             except WorkerLost as fault:
                 self._spend_restart(fault)
             else:
-                self._missing.difference_update(members)
+                self._missing.difference_update(handles)
             finally:
                 self._setting_up = False
 
-    def _note_loss(self, member: RemoteMember) -> WorkerLost:
-        assert member.worker.fault is not None
-        self._missing.add(member)
-        fault = copy.copy(member.worker.fault)
-        fault.env_indices = tuple(member.share)
+    def _note_loss(self, handle: RemoteHandle) -> WorkerLost:
+        assert handle.worker.fault is not None
+        self._missing.add(handle)
+        fault = copy.copy(handle.worker.fault)
+        fault.env_indices = tuple(handle.share)
         return fault
 
     def _spend_restart(self, fault: WorkerLost) -> None:
@@ -371,3 +370,95 @@ class Supervisor:
             raise fault
         self.restarts_spent += 1
         log.warning("Restart %d of %d. %s", self.restarts_spent, self.limits.restarts, fault)
+
+
+_keys = itertools.count(SERVER + 1)
+
+
+class Resources:
+    """Each way of giving back may be repeated, and goes on where an earlier one was interrupted."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.key = next(_keys)
+        self.transport: Transport | None = None
+        self.owns_transport = False
+        self.local: LocalHandle | None = None
+        self.remote: list[RemoteHandle] = []
+        self.region: _os.Region | None = None
+        self.open_calls: dict[RemoteCall, None] = {}  # those of all handles, oldest first
+        self._limits = limits
+        self._pid = os.getpid()
+        self._drops: list[Request] | None = None
+
+    @property
+    def are_inherited(self) -> bool:
+        """In a forked child, which must leave its parent's things alone."""
+        return os.getpid() != self._pid
+
+    def workers(self) -> list[Worker]:
+        return [handle.worker for handle in self.remote if hasattr(handle, "worker")]
+
+    def cancel(self, interest: Interest) -> None:
+        """Tell the workers that the results of the open calls are no longer wanted."""
+        for call in tuple(self.open_calls):
+            if call.over or call.interest is Interest.CLOSURE:
+                continue
+            call.interest = interest
+            if self.transport is not None and not self.transport.closed:
+                call.worker.cancel(call.number)
+
+    def release(self) -> None:
+        if not self.are_inherited:
+            try:
+                self.release_workers()
+            finally:
+                self.release_local()
+
+    def release_local(self) -> None:
+        if self.local is not None:
+            _os.before_exit(self.local.close)
+
+    def release_workers(self) -> None:
+        transport = self.transport
+        if transport is not None and self.owns_transport:
+            transport.close()
+        elif transport is not None:
+            try:
+                _os.before_exit(lambda: self._leave(transport))
+            except Exception as error:
+                if not transport.closed or _os.raised_by_handler(error):
+                    raise
+
+    def release_memory(self) -> None:
+        region, self.region = self.region, None
+        if region is not None:
+            region.release()
+        self.open_calls.clear()
+
+    def _leave(self, transport: Transport) -> None:
+        """Have the workers of a shared pool close our objects.
+
+        We wait while they do that, but only briefly for other users' work that lies ahead. The
+        requests stay in their queues, so the envs are closed in any case.
+        """
+        if self._drops is None:
+            self.cancel(Interest.CLOSURE)
+            message = pickle.dumps((SERVER, "drop", (self.key,)))
+            drops = [Request(worker, message, self._limits) for worker in self.workers()]
+            for drop in drops:
+                drop.interest = Interest.CLOSURE
+            transport.post(drops)
+            self._drops = drops
+        if is_held_here(transport.lock):
+            return
+        deadline = time.monotonic() + self._limits.to_stop
+        while waiting := [drop for drop in self._drops if not drop.over]:
+            transport.wait(waiting)
+            ahead = [drop.worker.current() for drop in waiting]
+            if any(request and request.interest is Interest.CLOSURE for request in ahead):
+                deadline = time.monotonic() + self._limits.to_stop
+            elif time.monotonic() > deadline:
+                break
+        self._drops = []
+        transport.remove_client(self.key)
+        logs.hand_on()

@@ -1,4 +1,4 @@
-"""Getting requests to some workers and replies back.
+"""Pools of workers: getting requests to them and replies back, and the `workers` argument.
 
 A back end subclasses `Worker` and `Transport`. Neither knows what the messages mean.
 """
@@ -11,13 +11,12 @@ import itertools
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from vecexec import _os
 from vecexec._util import checks, pickling
-from vecexec._workers import records
-from vecexec._workers.limits import Limits
-from vecexec._workers.worker import Request, Tenant, Worker
+from vecexec._workers import logs
+from vecexec._workers.worker import Client, Limits, Request, Worker
 from vecexec.errors import StateError
 
 TICK = 0.05  # seconds between looks at a worker's health
@@ -45,7 +44,7 @@ class Transport(abc.ABC):
         self._numbers = itertools.count(1)
         self._next_watch = 0.0
         self._posted: collections.deque[Request] = collections.deque()
-        self._tenants: dict[int, dict[int, Tenant]] = collections.defaultdict(dict)  # by place
+        self._clients: dict[int, dict[int, Client]] = collections.defaultdict(dict)  # by place
 
     @abc.abstractmethod
     def launch(self, place: int) -> Worker:
@@ -86,21 +85,21 @@ class Transport(abc.ABC):
                 "In a handler, only call close(), or set a flag and act on it after that call."
             )
 
-    def move_in(self, key: int, shares: list[range], limits: Limits) -> list[int]:
+    def add_client(self, key: int, shares: list[range], limits: Limits) -> list[int]:
         """Choose a place for each share, among those that hold the fewest envs."""
 
         def load(place: int) -> int:
-            return sum(len(tenant.share) for tenant in list(self._tenants[place].values()))
+            return sum(len(client.share) for client in list(self._clients[place].values()))
 
         with self.lock:
             places = sorted(sorted(range(self.size), key=load)[: len(shares)])
             for place, share in zip(places, shares):
-                self._tenants[place][key] = Tenant(share, limits)
+                self._clients[place][key] = Client(share, limits)
         return places
 
-    def move_out(self, key: int) -> None:
-        for tenants in list(self._tenants.values()):
-            tenants.pop(key, None)
+    def remove_client(self, key: int) -> None:
+        for clients in list(self._clients.values()):
+            clients.pop(key, None)
 
     def worker(self, place: int) -> Worker:
         """A living worker for this place, which is started if need be."""
@@ -111,7 +110,7 @@ class Transport(abc.ABC):
                 worker.check()
             if worker is None or worker.fault is not None:
                 worker = self.workers[place] = self.launch(place)
-                worker.tenants = self._tenants[place]
+                worker.clients = self._clients[place]
             return worker
 
     def post(self, requests: Iterable[Request]) -> None:
@@ -156,4 +155,48 @@ class Transport(abc.ABC):
         self.closed = self.closed or "is closed"
         with self.lock:
             self.shut_down()
-        records.hand_on()
+        logs.hand_on()
+
+
+_P = TypeVar("_P", bound="Pool")
+
+
+class Pool:
+    """Workers that several executors and samplers may share. Whoever made it closes it."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The ids of the workers that are up."""
+        workers = sorted(self._transport.workers.items())
+        return [worker.pid for _, worker in workers if worker.pid and worker.fault is None]
+
+    def close(self) -> None:
+        """Close the envs that the workers still hold, and end the workers."""
+        self._transport.close()
+
+    def __enter__(self: _P) -> _P:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+Workers = int | Literal["auto"] | Pool
+
+
+def transport_of(pool: Pool) -> Transport:
+    return pool._transport
+
+
+def count_processes(workers: object) -> int:
+    """The number of processes that a `workers` argument asks for."""
+    if isinstance(workers, Pool):
+        return transport_of(workers).size
+    if isinstance(workers, str):
+        if workers != "auto":
+            raise ValueError(f'workers must be a number, "auto" or a pool, got {workers!r}.')
+        return _os.cores()
+    return checks.integer("workers", workers, 0)

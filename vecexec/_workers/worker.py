@@ -1,4 +1,4 @@
-"""One worker as the caller sees it: its requests, and whether it is dead or has been silent."""
+"""One worker as the caller sees it: its requests, their time limits, and whether it is lost."""
 
 from __future__ import annotations
 
@@ -6,15 +6,55 @@ import abc
 import enum
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from vecexec import _os
+from vecexec._util import checks
 from vecexec._util.heartbeat import BEATS, CLOSING, EVERYTHING, EXITING, STARTING, private_cells
-from vecexec._workers import records
-from vecexec._workers.limits import NO_LIMITS, Limits
+from vecexec._workers import logs
 from vecexec.errors import WorkerDied, WorkerLost, WorkerTimeout
+
+# Seconds that work which nobody awaits any more may stay silent.
+GRACE = 3.0
+_CLOSE_TIMEOUT = 10.0
+
+
+class Limits(NamedTuple):
+    """The settings of the same names. Each holds for its user's requests, whoever waits."""
+
+    timeout: float | None = None
+    restarts: int = 0
+    start_timeout: float | None = None
+    close_timeout: float | None = None
+
+    def checked(self) -> Limits:
+        seconds = {
+            name: min(checks.number(name, value, 1e-3), threading.TIMEOUT_MAX)
+            for name, value in self._asdict().items()
+            if name != "restarts" and value is not None
+        }
+        return Limits(restarts=checks.integer("restarts", self.restarts, 0), **seconds)
+
+    @property
+    def need_subprocesses(self) -> bool:
+        return self.timeout is not None or self.start_timeout is not None or self.restarts > 0
+
+    @property
+    def to_stop(self) -> float:
+        """For a call that is still under way when its user closes."""
+        return self.close_timeout or GRACE
+
+    @property
+    def to_close(self) -> float:
+        """For one env's `close`."""
+        return self.close_timeout or _CLOSE_TIMEOUT
+
+
+NO_LIMITS = Limits()
+
 
 log = logging.getLogger("vecexec")
 
@@ -53,7 +93,7 @@ class Request:
         return self.reply is not None or self.worker.fault is not None
 
 
-class Tenant(NamedTuple):
+class Client(NamedTuple):
     """One user of a worker."""
 
     share: range
@@ -66,7 +106,7 @@ class Worker(abc.ABC):
     Attributes:
         transmit: starts a request on its way, given its number and message. It does not block.
         cells: those of its heartbeat, as of the last `listen`.
-        tenants: by their keys.
+        clients: by their keys.
     """
 
     transmit: Callable[[int, Any], None]
@@ -77,7 +117,7 @@ class Worker(abc.ABC):
         self.fault: WorkerLost | None = None
         self.pending: dict[int, Request] = {}
         self.cells = private_cells()
-        self.tenants: dict[int, Tenant] = {}
+        self.clients: dict[int, Client] = {}
         self._last_sign: object = None
         self._quiet_since = 0.0
         self._overdue = False
@@ -131,8 +171,8 @@ class Worker(abc.ABC):
             while len(pending) > 1 and (first := next(iter(pending))) != number:
                 del pending[first]
             del pending[number]
-        elif number == records.NUMBER:
-            records.ARRIVED.append(reply)
+        elif number == logs.NUMBER:
+            logs.ARRIVED.append(reply)
 
     def lose(self, fault: WorkerLost) -> None:
         self.fault = self.fault or fault
@@ -151,7 +191,7 @@ class Worker(abc.ABC):
         if request.interest is not Interest.RESULT:
             self.cancel(request.number)  # another user's may have taken its place in the cell
         if request.interest is Interest.CLOSURE:
-            self.hurry(limits, limits.to_close if len(self.tenants) > 1 else _LAST_CHANCE)
+            self.hurry(limits, limits.to_close if len(self.clients) > 1 else _LAST_CHANCE)
         elif limits.timeout is not None or limits.start_timeout is not None:
             self._time(request)
 
@@ -209,19 +249,19 @@ class Worker(abc.ABC):
 
     def envs(self) -> str:
         """For messages."""
-        shares = [tenant.share for tenant in list(self.tenants.values())]
+        shares = [client.share for client in list(self.clients.values())]
         spans = [f"envs {share[0]} to {share[-1]}" for share in shares]
         return " and another user's ".join(spans) or "no envs"
 
 
-def see_off(workers: Iterable[Worker]) -> None:
+def shut_down_all(workers: Iterable[Worker]) -> None:
     """Have these close their objects, and wait for as long as they keep doing so."""
     staying = [worker for worker in workers if worker.fault is None]
     try:
         _os.before_exit(lambda: _wait_until_gone(staying))
     except BaseException:
         for worker in staying:
-            if worker.fault is None and worker.tenants:
+            if worker.fault is None and worker.clients:
                 log.warning("close() was cut short. The worker with %s is killed.", worker.envs())
         raise
 
@@ -237,7 +277,7 @@ def _wait_until_gone(staying: list[Worker]) -> None:
         if not staying:
             return
         for worker in staying:
-            limits = [tenant.limits for tenant in list(worker.tenants.values())]
+            limits = [client.limits for client in list(worker.clients.values())]
             longest = max(limits, key=lambda each: each.to_close, default=NO_LIMITS)
             worker.hurry(longest, _LAST_CHANCE)
         time.sleep(0.002)
@@ -247,6 +287,6 @@ def _is_through(worker: Worker) -> bool:
     if worker.fault is not None:
         return True
     has_left = worker.has_left()
-    if worker.fault is not None and worker.tenants and worker.cells[CLOSING] != EXITING:
+    if worker.fault is not None and worker.clients and worker.cells[CLOSING] != EXITING:
         log.warning("Not all of %s were closed. %s", worker.envs(), worker.fault)
     return has_left or worker.fault is not None

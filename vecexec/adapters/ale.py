@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from ale_py import ALEState, AtariEnv
 
-from vecexec._engine import registry
+from vecexec._internal import registry
 
 __all__ = ["make"]
 

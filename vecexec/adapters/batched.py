@@ -9,8 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecexec._engine import registry
-from vecexec._engine.source import Abilities, ForeignBatched
+from vecexec._internal import Capabilities, ForeignBatched, registry
 from vecexec._util import machine, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
@@ -69,7 +68,7 @@ class BatchedGymnasium(ForeignBatched):
     Its rows share one random stream and reset by themselves. docs/ecosystem.md has the limits.
     """
 
-    abilities = Abilities(seeds_rows=False, resets_rows=False)
+    capabilities = Capabilities(seeds_rows=False, resets_rows=False)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         self._spec, self._kwargs = registry.find(env_id), kwargs
@@ -143,7 +142,7 @@ class BatchedEnvPool(ForeignBatched):
     It has no tasks, and takes no seed per episode. docs/ecosystem.md has the limits.
     """
 
-    abilities = Abilities(seeds_rows=False)
+    capabilities = Capabilities(seeds_rows=False)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         if taken := sorted(kwargs.keys() & {"num_envs", "batch_size", "seed", "env_seed"}):

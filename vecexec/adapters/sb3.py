@@ -11,14 +11,58 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecexec._data.infos import as_table
-from vecexec._engine import face, gym_compat
-from vecexec._engine.messages import SAME_STEP
+from vecexec._internal import Adapter, as_table, gym_compat
 from vecexec.adapters import sb3_monitor
 from vecexec.errors import EnvError
 from vecexec.executor import Executor
 
 __all__ = ["SB3VecEnv"]
+
+
+class _ListExecutor(Executor):
+    """It also gives results as a `VecEnv` does, with a dict of infos for each env."""
+
+    def _adapter(self) -> Adapter | None:
+        limit = self.max_path_length
+        return None if limit is None else functools.partial(sb3_monitor.adapt, limit)
+
+    def reset_each(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, list[Any]]:
+        with self._engine.serving():
+            observations, infos = self._reset_all(seeds, options)
+        return self._engine.observations.batch(observations), as_table(infos, self.num_envs).rows()
+
+    def send_each(self, actions: Any, is_batched: bool) -> None:
+        batch = actions if is_batched else self._join_actions(actions)
+        with self._engine.serving():
+            self._send(batch, raw_infos=True)
+
+    def wait_each(self, reset_infos: list[Any]) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
+        """The envs that were reset get a new entry in `reset_infos`."""
+        with self._engine.serving():
+            step = self._finish_step()
+        infos = as_table(step.infos, self.num_envs).rows()
+        for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist()):
+            info["TimeLimit.truncated"] = cut
+        finals = self._final_observations(step)
+        for row, info in zip(
+            step.reset.tolist(), as_table(step.reset_infos, len(step.reset)).rows()
+        ):
+            infos[row]["terminal_observation"] = finals[row]
+            reset_infos[row] = info
+        for row in step.lost.tolist():
+            infos[row]["restarted"] = True
+        observations = self._engine.observations.batch(step.observations)
+        dones = step.terminated | step.truncated
+        return observations, step.rewards.astype(np.float32), dones, infos
+
+    def ask(self, rows: list[int], doing: str, function: Any, *args: Any) -> list[Any]:
+        ascending = sorted(set(rows))
+        results = dict(zip(ascending, self._engine.apply(ascending, doing, function, *args)))
+        return [results[row] for row in rows]
+
+    def set_some(self, rows: list[int], name: str, value: Any) -> None:
+        ascending = sorted(set(rows))
+        self._set_attribute(ascending, name, [value] * len(ascending))
 
 
 class SB3VecEnv(VecEnv):  # type: ignore[misc]
@@ -42,16 +86,13 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
     ) -> None:
         if "autoreset_mode" in settings:
             raise TypeError("autoreset_mode cannot be given: a VecEnv resets in the same step.")
-        if max_path_length is not None:
-            env = face.Adapted(env, functools.partial(sb3_monitor.adapt, max_path_length))
-        self.executor = executor = Executor(
-            env, num_tasks, envs_per_task, max_path_length, **settings
-        )
-        self._engine = face.engine_of(executor)
+        executor = _ListExecutor(env, num_tasks, envs_per_task, max_path_length, **settings)
+        self.executor = executor
         super().__init__(
             executor.num_envs, executor.single_observation_space, executor.single_action_space
         )
-        self.metadata.update(self._engine.description.metadata)
+        self.metadata.update(executor.metadata)
+        del self.metadata["autoreset_mode"]  # Gymnasium's
 
     @property
     def envs(self) -> tuple[Any, ...]:
@@ -66,21 +107,15 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
 
     def reset(self) -> Any:
         """(num_envs, ...) observations. It uses up what `seed` and `set_options` have set."""
-        engine, everyone = self._engine, np.arange(self.num_envs)
         options = [each or None for each in self._options]
-        with engine.serving():
-            infos = face.reset_all(engine, self._seeds, options)
-            self.reset_infos = as_table(infos, self.num_envs).rows()
-            self._reset_seeds()
-            self._reset_options()
-            return engine.observations.batch(engine.observe(everyone))
+        observations, self.reset_infos = self.executor.reset_each(self._seeds, options)
+        self._reset_seeds()
+        self._reset_options()
+        return observations
 
     def step_async(self, actions: Any) -> None:
         """`actions` has an entry for each env, also if those are tuples or dicts."""
-        if not self._is_batched(actions):
-            actions = face.join_actions(self._engine, actions)
-        with self._engine.serving():
-            face.send(self._engine, actions, SAME_STEP, raw_infos=True)
+        self.executor.send_each(actions, self._is_batched(actions))
 
     def _is_batched(self, actions: Any) -> bool:
         """Gymnasium's form, with an array for each part, where that cannot be mistaken."""
@@ -90,28 +125,13 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
 
     def step_wait(self) -> tuple[Any, Any, Any, list[dict[str, Any]]]:
         """Observations (num_envs, ...), rewards and dones (num_envs,), and a list of infos."""
-        engine = self._engine
-        with engine.serving():
-            step = face.finish_step(engine)
-        infos = as_table(step.infos, self.num_envs).rows()
-        for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist()):
-            info["TimeLimit.truncated"] = cut
-        finals = face.final_observations(engine, step)
-        reset_infos = as_table(step.reset_infos, len(step.reset)).rows()
-        for row, info in zip(step.reset.tolist(), reset_infos):
-            infos[row]["terminal_observation"] = finals[row]
-            self.reset_infos[row] = info
-        for row in step.lost.tolist():
-            infos[row]["restarted"] = True
-        observations = engine.observations.batch(step.observations)
-        dones = step.terminated | step.truncated
-        return observations, step.rewards.astype(np.float32), dones, infos
+        return self.executor.wait_each(self.reset_infos)
+
+    def _rows(self, indices: Any) -> list[int]:
+        return [range(self.num_envs)[index] for index in self._get_indices(indices)]
 
     def _ask(self, indices: Any, doing: str, function: Any, *args: Any) -> list[Any]:
-        rows = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        ascending = sorted(set(rows))
-        results = dict(zip(ascending, self._engine.apply(ascending, doing, function, *args)))
-        return [results[row] for row in rows]
+        return self.executor.ask(self._rows(indices), doing, function, *args)
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         """A copy of `attr_name` from each of the envs `indices`, or from all for None."""
@@ -128,8 +148,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         """Set `attr_name` to `value` in the envs `indices`, in the layer that has it."""
-        rows = sorted({range(self.num_envs)[index] for index in self._get_indices(indices)})
-        face.set_attribute(self._engine, rows, attr_name, [value] * len(rows))
+        self.executor.set_some(self._rows(indices), attr_name, value)
 
     def env_method(
         self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any

@@ -14,7 +14,7 @@ import sys
 import types
 from typing import Any
 
-from vecexec._engine import gym_compat
+from vecexec._internal import gym_compat
 
 
 def adapt(limit: int, env: Any, adapted: Any) -> Any:

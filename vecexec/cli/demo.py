@@ -13,10 +13,11 @@ import numpy as np
 from gymnasium import spaces
 
 from vecexec import tasks as hooks
-from vecexec._engine import gym_compat, registry
-from vecexec._engine.source import Batched
+from vecexec._engine import gym_compat
+from vecexec._engine.factory import Batched
 from vecexec._sampling.context import Context
-from vecexec._workers.pool import Workers
+from vecexec._sync import registry
+from vecexec._workers.transport import Workers
 from vecexec.envs import catalog
 from vecexec.envs.family import quiet_mujoco
 from vecexec.sampler import Sampler

@@ -19,9 +19,9 @@ from gymnasium.vector.utils import batch_space, iterate
 from vecexec import _os
 from vecexec._engine import gym_compat
 from vecexec._util.pickling import LazyPickle
-from vecexec._workers.limits import NO_LIMITS
-from vecexec._workers.member import Member
+from vecexec._workers.handles import Handle
 from vecexec._workers.supervisor import Supervisor
+from vecexec._workers.worker import NO_LIMITS
 from vecexec.executor import Executor
 
 Contender = Callable[[float], float]  # runs for about so many seconds, returns steps per second
@@ -114,16 +114,16 @@ class Limit:
         self._supervisor = Supervisor(size, "auto", NO_LIMITS, self._set_up)
         self._supervisor.start()
 
-    def _set_up(self, members: list[Member]) -> None:
-        for member in self._supervisor.remote:
-            member.connect()
+    def _set_up(self, handles: list[Handle]) -> None:
+        for handle in self._supervisor.remote:
+            handle.connect()
         self._supervisor.gather(
-            [m.create(BareLoop, (self._factory, len(m.share))) for m in members]
+            [m.create(BareLoop, (self._factory, len(m.share))) for m in handles]
         )
 
     def _rates(self, seconds: float) -> list[float]:
         return self._supervisor.call_each(
-            "run", dict.fromkeys(self._supervisor.members, (seconds,))
+            "run", dict.fromkeys(self._supervisor.handles, (seconds,))
         )
 
     def close(self) -> None:

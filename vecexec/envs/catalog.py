@@ -11,7 +11,7 @@ from gymnasium.envs import registration
 from vecexec._util import checks
 
 if TYPE_CHECKING:
-    from vecexec._engine.source import Batched
+    from vecexec._engine.factory import Batched
 
 
 class Entry(NamedTuple):
@@ -57,7 +57,7 @@ def _class_of(spec: registration.EnvSpec) -> Any:
 
 
 def _spec(env_id: str) -> registration.EnvSpec:
-    from vecexec._engine import registry
+    from vecexec._sync import registry
 
     if not isinstance(env_id, str):
         raise TypeError(f"env_id must be a string, got {checks.shown(env_id)}.")

@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecexec._engine.batched_env import PerRow
+from vecexec._engine.batched import PerRow
+from vecexec._engine.factory import Capabilities, ForeignBatched
 from vecexec._engine.hooks import INIT_STATE
-from vecexec._engine.source import Abilities, ForeignBatched
 from vecexec._util import checks, machine
 from vecexec._util.trees import Array
 from vecexec.envs.family import TaskFamily
@@ -197,7 +197,7 @@ class BatchedTwin:
 class TwinMaker(ForeignBatched):
     """What `vecexec.envs.batched` returns."""
 
-    abilities = Abilities()
+    capabilities = Capabilities()
     has_states = True
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any
 
 import gymnasium
 
-from vecexec._workers.limits import Limits
+from vecexec._workers.worker import Limits
 from vecexec.envs.catalog import batched
 from vecexec.executor import Executor
 

@@ -10,11 +10,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vecexec._mirror.survey import generators_of
-from vecexec._random import seeding
-from vecexec._sampling.demand import Demand
-from vecexec._sampling.plan import Plan, Tasks, actors
-from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._internal import (
+    Demand,
+    Plan,
+    Runner,
+    RunnerSampler,
+    Tasks,
+    actors,
+    generators_of,
+    seeding,
+)
 from vecexec._util import checks, pickling
 from vecexec._util.pickling import public
 from vecexec.paths import Paths
@@ -118,7 +123,7 @@ class MetaEvaluator(RunnerSampler):
         self._names: Any = range(n_test_tasks) if task_names is None else task_names
         if not callable(self._names):
             self._names = checks.sequence("task_names", self._names, n_test_tasks, "test task")
-        self._runner = Runner(env, max_path_length=max_path_length, **settings)
+        self._runner = Runner.of(env, max_path_length=max_path_length, **settings)
         super().__init__(self._runner)
 
     def evaluate(self, algo: Any, *, seed: int | None = None) -> dict[str, float]:

@@ -10,27 +10,38 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data.infos import as_table
-from vecexec._data.layout import Unusable
-from vecexec._data.packing import InfoPacker
-from vecexec._engine import face
-from vecexec._engine.messages import SAME_STEP
-from vecexec._sampling.context import Act, Context
-from vecexec._sampling.face import BaseSampler, Seeds
-from vecexec._sampling.loop import Loop
-from vecexec._sampling.plan import Lane, Plan, actors
+from vecexec._internal import (
+    Act,
+    BaseExecutor,
+    BaseSampler,
+    Context,
+    InfoPacker,
+    Lane,
+    Limits,
+    Loop,
+    Plan,
+    Seeds,
+    Settings,
+    Unusable,
+    Workers,
+    actors,
+    as_table,
+)
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
-from vecexec._workers.limits import Limits
-from vecexec._workers.pool import Workers
 
 _log = logging.getLogger("vecexec")
 
 _PATH_KEYS = ("observations", "actions", "rewards", "env_infos", "agent_infos")
 
 
-class _MetaExecutor(face.BaseExecutor):
+def _seed(seed: int | None) -> int:
+    """By default `np.random.seed` reproduces a run."""
+    return int.from_bytes(np.random.bytes(16), "little") if seed is None else seed
+
+
+class _MetaExecutor(BaseExecutor):
     """Lists with one entry per env. An env that is done is reset in the same step.
 
     After a step, `final_observations` has the last observation of each episode that ended (None
@@ -43,38 +54,33 @@ class _MetaExecutor(face.BaseExecutor):
         env: Any,
         meta_batch_size: int,
         envs_per_task: int,
-        max_path_length: int,
-        seed: int | None,
-        **settings: Any,
+        settings: Settings,
     ) -> None:
         self.meta_batch_size = checks.integer("meta_batch_size", meta_batch_size)
-        if seed is None:  # so that np.random.seed reproduces a run
-            seed = int.from_bytes(np.random.bytes(16), "little")
         # ProMP's envs often declare float32 and return float64, which ProMP passes on.
-        self._engine = face.make_engine(
-            env, meta_batch_size, envs_per_task, max_path_length, seed=seed, native=True, **settings
-        )
-        super().__init__(self._engine, envs_per_task)
+        super().__init__(env, meta_batch_size, envs_per_task, settings, native=True)
         self.final_observations: list[Any] = [None] * self.num_envs
         self.truncated = np.zeros(self.num_envs, bool)
         self.restarted = np.zeros(self.num_envs, bool)
 
+    def _make_loop(self) -> Loop:
+        return Loop(self._engine)
+
     def reset(self) -> list[Any]:
         """A list with each env's first observation."""
         nothing = [None] * self.num_envs
-        engine, everyone = self._engine, np.arange(self.num_envs)
-        with engine.serving():
-            face.reset_all(engine, nothing, nothing)
-            return list(engine.observations.rows(engine.observe(everyone)))
+        with self._engine.serving():
+            observations, _ = self._reset_all(nothing, nothing)
+        return list(self._engine.observations.rows(observations))
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
         """Take one of `actions` for each env. Return observations, rewards, dones and infos."""
         engine = self._engine
-        actions = face.join_actions(engine, actions)
+        actions = self._join_actions(actions)
         with engine.serving():
-            face.send(engine, actions, SAME_STEP, raw_infos=True)
+            self._send(actions, raw_infos=True)
             step = engine.receive()
-            self.final_observations = face.final_observations(engine, step).tolist()
+            self.final_observations = self._final_observations(step).tolist()
             self.truncated = step.truncated
             self.restarted = np.zeros(self.num_envs, bool)
             self.restarted[step.lost] = True
@@ -103,14 +109,13 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
         seed: int | None = None,
         set_task: Any = None,
     ) -> None:
-        super().__init__(
-            env, meta_batch_size, envs_per_task, max_path_length, seed, set_task=set_task
-        )
+        settings = Settings(max_path_length=max_path_length, seed=_seed(seed), set_task=set_task)
+        super().__init__(env, meta_batch_size, envs_per_task, settings)
 
     @property
     def envs(self) -> list[Any]:
         """The envs themselves."""
-        return list(self._engine.local_shard.envs.envs)
+        return self._engine.local_envs()
 
     @property
     def ts(self) -> Array:
@@ -128,7 +133,7 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
                 f"set_tasks got {len(tasks)} tasks, but their number must divide "
                 f"num_envs={self.num_envs}."
             )
-        face.fan_out(self, dict(enumerate(tasks)), width)
+        self._fan_out(dict(enumerate(tasks)), width)
 
 
 @public
@@ -138,8 +143,8 @@ class MetaParallelEnvExecutor(_MetaExecutor):
     Args:
         meta_batch_size: the number of tasks, each with a block of `envs_per_task` envs.
         seed: by default it is drawn from `np.random`.
-        env, max_path_length, workers: as for `Executor`.
-        settings: its `set_task`, `restarts` and three timeouts.
+        env, max_path_length, workers, set_task: as for `Executor`.
+        limits: its `restarts` and three timeouts.
     """
 
     def __init__(
@@ -151,11 +156,17 @@ class MetaParallelEnvExecutor(_MetaExecutor):
         *,
         workers: Workers = "auto",
         seed: int | None = None,
-        **settings: Any,
+        set_task: Any = None,
+        **limits: Any,
     ) -> None:
-        super().__init__(
-            env, meta_batch_size, envs_per_task, max_path_length, seed, workers=workers, **settings
+        settings = Settings(
+            max_path_length=max_path_length,
+            workers=workers,
+            seed=_seed(seed),
+            set_task=set_task,
+            **Limits(**limits)._asdict(),
         )
+        super().__init__(env, meta_batch_size, envs_per_task, settings)
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
         """Take one of `actions` for each env. Return lists: observations, rewards, dones, infos."""
@@ -235,8 +246,8 @@ class MetaSampler(BaseSampler):
         self.vec_env = executor(
             env, meta_batch_size, self.envs_per_task, max_path_length, **settings
         )
-        engine = face.engine_of(self.vec_env)
-        self._loop = Loop(engine)
+        self._loop = self.vec_env._make_loop()
+        engine = self._loop.engine
         self._seeds = Seeds(engine.root)
         super().__init__(self._seeds, engine)
 
@@ -265,8 +276,7 @@ class MetaSampler(BaseSampler):
         engine = self._loop.engine
         with self._seeds.attempt(), engine.serving():
             plan = Plan(actors=actors((policy, None)), num_tasks=tasks, key=self._seeds.key())
-            if engine.supervisor.remote:
-                engine.upkeep.look()
+            engine.sync.look()
             self._loop.start(plan)
             try:
                 recording = self._loop.run(lanes)

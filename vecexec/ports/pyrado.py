@@ -9,16 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._engine.hooks import INIT_STATE
-from vecexec._random import seeding
-from vecexec._sampling.context import Policy
-from vecexec._sampling.demand import Demand
-from vecexec._sampling.plan import Plan, actors
-from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._internal import (
+    INIT_STATE,
+    Demand,
+    Plan,
+    Policy,
+    Runner,
+    RunnerSampler,
+    Workers,
+    actors,
+    seeding,
+)
 from vecexec._util import checks
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
-from vecexec._workers.pool import Workers
 from vecexec.paths import Paths
 
 Randomizer = Callable[[np.random.Generator], Any]
@@ -74,7 +78,7 @@ class ParallelRolloutSampler(RunnerSampler):
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
         self.show_progress_bar = show_progress_bar
-        self._runner = Runner(env, workers=num_workers, seed=seed, **settings)
+        self._runner = Runner.of(env, workers=num_workers, seed=seed, **settings)
         super().__init__(self._runner)
 
     def reinit(self, env: Any = None, policy: Policy | None = None) -> None:
@@ -107,7 +111,7 @@ class ParallelRolloutSampler(RunnerSampler):
         plan = plan.with_tasks(domain_params, "domain_params")
         demand = Demand(min_steps=self.min_steps or 0, pooled=1)
         if init_states is not None:
-            states = check_states(init_states, self._runner.hooks.init_state)
+            states = check_states(init_states, self._runner.settings.init_state)
             demand.pooled = len(states)
             demand.options = lambda _, episode: {INIT_STATE: states[episode % len(states)]}
         demand.units = math.ceil((self.min_rollouts or 1) / (plan.num_tasks * demand.pooled))
@@ -181,7 +185,7 @@ class ParameterExplorationSampler(RunnerSampler):
             checks.function("randomizer", randomizer, "randomizer(rng)")
         self.policy = policy
         self._randomizer = randomizer
-        self._runner = Runner(env, workers=num_workers, seed=seed, **settings)
+        self._runner = Runner.of(env, workers=num_workers, seed=seed, **settings)
         super().__init__(self._runner)
 
     @property
@@ -202,7 +206,7 @@ class ParameterExplorationSampler(RunnerSampler):
         demand = Demand(self.num_init_states_per_domain)
         if init_states is not None:
             states = check_states(
-                init_states, self._runner.hooks.init_state, self.num_init_states_per_domain
+                init_states, self._runner.settings.init_state, self.num_init_states_per_domain
             )
             demand.options = lambda _, episode: {INIT_STATE: states[episode]}
         # One task per pair of vector and domain.

@@ -9,15 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data import task_maps
-from vecexec._engine.hooks import INIT_STATE
-from vecexec._sampling.context import Context, Policy
-from vecexec._sampling.demand import Demand
-from vecexec._sampling.plan import Plan, actors
-from vecexec._sampling.runner import Runner, default_num_envs
+from vecexec._internal import (
+    INIT_STATE,
+    Context,
+    Demand,
+    Plan,
+    Policy,
+    Runner,
+    Workers,
+    actors,
+    default_num_envs,
+    task_maps,
+)
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
-from vecexec._workers.pool import Workers
 from vecexec.paths import Paths
 from vecexec.ports.pyrado import Randomizer, check_states, draw_domains
 from vecexec.protocols import InitState
@@ -33,7 +38,7 @@ def _run(
         demand.options = lambda task, _: {INIT_STATE: states[task]}
     if not isinstance(env, list | tuple):
         settings.setdefault("num_envs", min(plan.num_tasks, default_num_envs(env, pool)))
-    runner = Runner(env, workers=pool, **settings)
+    runner = Runner.of(env, workers=pool, **settings)
     with contextlib.closing(runner.supervisor):
         return runner.collect(plan.but(eval=True), demand)
 

@@ -6,19 +6,24 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vecexec import _os
-from vecexec._data import task_maps
-from vecexec._engine.envs import warn
-from vecexec._engine.hooks import Hooks
-from vecexec._sampling.background import Background
-from vecexec._sampling.context import Policy
-from vecexec._sampling.face import BaseSampler, Seeds
-from vecexec._sampling.plan import Plan, Tasks, actors, freeze_options
-from vecexec._sampling.runner import make_source
+from vecexec._internal import (
+    Background,
+    BaseSampler,
+    Plan,
+    Policy,
+    Seeds,
+    Settings,
+    Tasks,
+    Workers,
+    actors,
+    count_processes,
+    freeze_options,
+    make_factory,
+    task_maps,
+    warn,
+)
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
-from vecexec._workers.limits import Limits
-from vecexec._workers.pool import Workers, count_processes
 from vecexec.errors import StateError
 from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
@@ -62,51 +67,66 @@ class Batcher(BaseSampler):
         policy_in: str = "workers",
         get_state: GetState | None = None,
     ) -> None:
-        self._seeds = Seeds(seed)
         self.n_timesteps = checks.integer("n_timesteps", n_timesteps)
         if count_processes(workers) == 0 or policy_in != "workers":
             raise ValueError(
                 "A Batcher collects in subprocesses, so it needs workers of at least 1 and "
                 f'policy_in="workers", got {workers!r} and {policy_in!r}.'
             )
-        workers = max(1, _os.cores() - 1) if workers == "auto" else workers
-        hooks = Hooks(set_task, get_state=get_state)
-        source = make_source(env, num_envs, max_path_length, hooks, restarts)
-        if autoreset and not source.abilities.resets_rows:
+        workers = max(1, count_processes("auto") - 1) if workers == "auto" else workers
+        settings = Settings(
+            max_path_length=max_path_length,
+            workers=workers,
+            seed=seed,
+            set_task=set_task,
+            timeout=timeout,
+            restarts=restarts,
+            start_timeout=start_timeout,
+            close_timeout=close_timeout,
+            get_state=get_state,
+        )
+        self._seeds = Seeds(settings.root)
+        factory = make_factory(env, num_envs, settings)
+        if autoreset and not factory.capabilities.resets_rows:
             raise ValueError("autoreset must be False, as this batched env resets only as a whole.")
         self.policy = policy
-        sealed = actors((policy, params)).sealed()  # which fails before any worker is started
+        actors((policy, params)).sealed()  # which fails before any worker is started
         self._autoreset = autoreset
         self._due = "reset"  # the method to call next
         self._tasks: Tasks | None = None
-        limits = Limits(timeout, restarts, start_timeout, close_timeout)
-        self._loops = Background(source, self._seeds.root, workers, limits)
+        self._loops = Background(factory, settings)
         self._serving = self._loops.supervisor.serving
-        self._loops.supervisor.drop_at_close(self, "_actors", "_briefing", "_tasks")
+        self._loops.supervisor.on_close(self._release)
+        self._changes = factory.change_detector(self._loops.description.classes)
         super().__init__(self._seeds, self._loops)
         steps = (
-            self.n_timesteps if autoreset else min(self.n_timesteps, source.limit or sys.maxsize)
+            self.n_timesteps if autoreset else min(self.n_timesteps, factory.limit or sys.maxsize)
         )
-        step_size = sum(layout.row_size for layout in self._loops.description.layouts()) + 12
+        step_size = sum(space.row_size for space in self._loops.description.flat_spaces()) + 12
         try:
             checks.fits(
-                f"n_timesteps={steps:,} of {source.size:,} envs", steps * source.size * step_size
+                f"n_timesteps={steps:,} of {factory.size:,} envs", steps * factory.size * step_size
             )
+            self.update(params)
         except ValueError:
             self.close()
             raise
-        self._actors, self._briefing = sealed, self._loops.upkeep.freeze((policy, params))
         warn(self._loops.description)
+
+    def _release(self) -> None:
+        self._tasks = None
+        self._actors = actors()
 
     def n_elems(self) -> int:
         """The number of envs."""
-        return self._loops.source.size
+        return self._loops.factory.size
 
     def update(self, params: Any) -> None:
         """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
         sealed = actors((self.policy, params)).sealed()
         with self._serving():
-            self._actors, self._briefing = sealed, self._loops.upkeep.freeze((self.policy, params))
+            self._loops.sync.look_at_policy((self.policy, params), for_later=True)
+            self._actors = sealed
 
     def _batch(self, name: str, entries: Any) -> Any:
         """One row per env, from a list of entries or a dict of such lists."""
@@ -137,8 +157,7 @@ class Batcher(BaseSampler):
         with self._seeds.attempt(), self._serving():
             self._due = "reset"
             self._tasks = given or self._tasks
-            upkeep = self._loops.upkeep
-            upkeep.look([self._tasks and self._tasks.objects, entries])
+            self._loops.sync.look([self._tasks and self._tasks.objects, entries])
             plan = Plan(
                 actors=self._actors,
                 num_tasks=size,
@@ -146,7 +165,7 @@ class Batcher(BaseSampler):
                 tasks=self._tasks,
                 agent_info=batch,
                 in_workers=True,
-                edition=upkeep.edition,
+                edition=self._changes.edition(self._tasks and self._tasks.objects),
             )
             self._loops.open(plan, options, self.n_timesteps, sys.maxsize if self._autoreset else 1)
             self._agent_info = batch
@@ -163,7 +182,7 @@ class Batcher(BaseSampler):
             self._due = "reset"
             self._agent_info = self._agent_info if batch is None else batch
             fields = {"actors": self._actors, "agent_info": self._agent_info}
-            self._loops.execute(fields, self._briefing)
+            self._loops.execute(fields)
             self._due = "get"
 
     def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:

@@ -1,9 +1,12 @@
-"""The figures that `Paths` and `Rollout` both give a logger."""
+"""What `Paths` and `Rollout` share: figures for a logger, and tensors for torch."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from vecexec._util import trees
 from vecexec._util.trees import Array
 
 
@@ -34,3 +37,17 @@ def of_episodes(
     if len(successes):
         figures["success_rate"] = successes.mean()
     return {name: float(value) for name, value in figures.items()}
+
+
+def to_torch(padded: dict[str, Any], device: Any, dtype: Any) -> dict[str, Any]:
+    import torch
+
+    def convert(array: Array) -> Any:
+        if isinstance(array, torch.Tensor):
+            return array.to(device)
+        if array.dtype.hasobject:
+            return array
+        floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
+        return torch.as_tensor(array, dtype=floats, device=device)
+
+    return {name: trees.apply(convert, value) for name, value in padded.items()}

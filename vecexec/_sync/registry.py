@@ -8,15 +8,15 @@ import dataclasses
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs import registration
 
-from vecexec._mirror import residence
-from vecexec._mirror.scan import Scan
-from vecexec._util import own_code, pickling
+from vecexec._sync import mirror
+from vecexec._util import pickling
+from vecexec._util.digest import digest
 
 # Packages that register their ids when they are imported.
 _REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -45,33 +45,19 @@ def find(env_id: str) -> registration.EnvSpec:
         raise ValueError(f"env must be a registered id, got {env_id!r}: {error}") from error
 
 
-def own_entry_points(specs: Iterable[registration.EnvSpec]) -> list[Any]:
-    """The user's classes and functions that make these envs, as far as they are imported."""
-    found = []
-    for spec in specs:
-        for creator in (spec.entry_point, spec.vector_entry_point):
-            if isinstance(creator, str):
-                module, _, name = creator.partition(":")
-                if own_code.is_own_module(module):
-                    found.append(getattr(sys.modules[module], name, None))
-            elif creator and own_code.is_own_module(getattr(creator, "func", creator).__module__):
-                found.append(creator)
-    return found
-
-
 # In the caller
 
-Snapshot = dict[str, tuple[str, bytes]]  # the digest and the pickle of each id's spec
+Specs = dict[str, tuple[str, bytes]]  # the digest and the pickle of each id's spec
 
 
-class _Snapshots:
+class _Registry:
     """Specs can be changed in place, so each look compares their fields with copies."""
 
     def __init__(self) -> None:
         self._fields: dict[str, dict[str, Any]] = {}
-        self._last: Snapshot = {}
+        self._last: Specs = {}
 
-    def take(self) -> Snapshot:
+    def read(self) -> Specs:
         """Without the specs that cannot be pickled. The same object, if nothing has changed."""
         specs = dict(gymnasium.registry)
         fields = dict(zip(specs, map(vars, specs.values())))
@@ -81,7 +67,7 @@ class _Snapshots:
                 if not _equal(fields[name], self._fields.get(name)):
                     new.pop(name, None)
                     with contextlib.suppress(Exception):
-                        new[name] = Scan(spec).digest, pickling.dumps(_portable(spec))
+                        new[name] = digest(spec), pickling.dumps(_portable(spec))
                 fields[name] = {**vars(spec), "kwargs": copy.copy(spec.kwargs)}
             self._fields, self._last = fields, new
         return self._last
@@ -93,27 +79,19 @@ def _equal(first: Any, second: Any) -> bool:
     return False
 
 
-snapshot = _Snapshots().take
+specs = _Registry().read
 
 
 # In a worker. Unpickling a spec can import a large package, so it waits until there is a reason.
 
-_callers: Snapshot = {}
-_taken: dict[str, str] = {}  # the digest that the caller's spec had when we last followed it
+_callers: Specs = {}
+_taken: dict[str, bytes] = {}  # the caller's spec when we last followed it
 
 
-def follow(callers: Snapshot) -> None:
+def follow(callers: Specs) -> None:
     _callers.clear()
     _callers.update(callers)
     _take_changes()
-
-
-def forget_copies() -> None:
-    """For after `residence.move_out`, as specs hold classes that came by value."""
-    for name in [name for name in _taken if name in _callers]:
-        if pickling.has_functions(_callers[name][1]):
-            del _taken[name]
-            gymnasium.registry.pop(name, None)
 
 
 def _stem(name: str) -> str:
@@ -124,22 +102,22 @@ def _take_changes() -> list[str]:
     """Follow the caller in the ids of which we have some version. Return those that changed."""
     stems = set(map(_stem, gymnasium.registry))
     changed = []
-    for name, (digest, _) in _callers.items():
-        if _taken.get(name) != digest and _stem(name) in stems:
+    for name, (its_digest, data) in _callers.items():
+        if _taken.get(name) != data and _stem(name) in stems:
             ours = gymnasium.registry.get(name)
-            if ours is None or Scan(ours).digest != digest:
+            if ours is None or pickling.has_functions(data) or digest(ours) != its_digest:
                 _take(name)
             if ours is not None and repr(ours) != repr(gymnasium.registry[name]):
                 changed.append(name)
-            _taken[name] = digest
+            _taken[name] = data
     return changed
 
 
 def _take(name: str) -> None:
-    digest, data = _callers[name]
+    _, data = _callers[name]
     with contextlib.suppress(Exception):
-        gymnasium.registry[name] = residence.load_factory(data)
-        _taken[name] = digest
+        gymnasium.registry[name] = mirror.load_resident(data)
+        _taken[name] = data
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from vecexec._data import infos as info_tools
+from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
-from vecexec._data.layout import Layout, Unusable
-from vecexec._engine import registry
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs
+from vecexec._engine.factory import build_batched
 from vecexec._engine.hooks import STATE
 from vecexec._engine.messages import Description, Edit, Edited
-from vecexec._engine.source import build_batched
 from vecexec._engine.spaces import Refusal, Spaces
-from vecexec._mirror import residence
 from vecexec._random import seeding
+from vecexec._sync import mirror, registry
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import BEATS, HEARTBEAT
 from vecexec._util.trees import Array
@@ -49,24 +48,21 @@ class BatchedRows(Envs):
         self._all.flags.writeable = False
         self.streams.add(seeding.child(key, self.share.start))
         with self.calling(0, "its factory"):
-            env = registry.call(build_batched, self.source.maker(0), size, self.source.limit)
+            env = registry.call(build_batched, self.factory.maker(0), size, self.factory.limit)
             self.envs.append(env)
-            self._records_states = self.source.hooks().get_state is not None
+            self._records_states = self.factory.hooks().get_state is not None
             spaces = Spaces(env.single_observation_space, env.single_action_space)
             self._outlines = spaces.outlines()
             spaces, metadata = trees.snapshot((spaces, dict(getattr(env, "metadata", {}))))
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
         outlines, spaces_from = [spaces.shapes()], {self.share.start: spaces}
-        return Description._make((*spaces, metadata, None, outlines, warnings, spaces_from))
-
-    def code(self) -> list[Any]:
-        return [self.source.maker(0), type(self.envs[0])]
+        return Description._make((*spaces, metadata, None, outlines, warnings, spaces_from, []))
 
     def edit(self, edits: Sequence[Edit]) -> Edited:
         rows, _, values, _ = zip(*edits)
         env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
-            tasks = {value: residence.load(value) for value in set(values)}
+            tasks = {value: mirror.load(value) for value in set(values)}
             env.set_tasks(np.array(rows), [tasks[value] for value in values])
             found = Spaces(env.single_observation_space, env.single_action_space).outlines()
             if found != self._outlines:
@@ -93,7 +89,7 @@ class BatchedRows(Envs):
         self, rows: Array | None, actions: list[Array], raw_infos: bool
     ) -> tuple[Infos | None, list[int]]:
         size = len(actions[0])
-        if not size and self.source.abilities.resets_rows:  # the other kind resets in a step
+        if not size and self.factory.capabilities.resets_rows:  # the other kind resets in a step
             return None, []
         results = self.results
         where = ... if rows is None else rows
@@ -130,16 +126,16 @@ class BatchedRows(Envs):
         return infos, (ended if rows is None else rows[ended]).tolist()
 
     def _store(self, where: Any, size: int, observations: Any) -> None:
-        layout, arrays = self.observations, self.results.observations
-        if layout.plain and type(observations) is np.ndarray:
+        space, arrays = self.observations, self.results.observations
+        if space.plain and type(observations) is np.ndarray:
             (array,) = arrays
             if observations.dtype == array.dtype and observations.shape == (size, *self._row_shape):
                 array[where] = observations
                 return
-        for leaf, array in zip(layout.leaves, arrays):
+        for leaf, array in zip(space.leaves, arrays):
             value = leaf.find(observations, "the observation") if leaf.path else observations
             array[where] = leaf.observed(value, (size,))
 
-    def attach(self, results: Results, observations: Layout, actions: Layout) -> None:
+    def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         super().attach(results, observations, actions)
         self._row_shape = observations.leaves[0].row_shape

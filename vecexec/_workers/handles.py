@@ -1,4 +1,4 @@
-"""A *member* is one user's object in one process: in the caller, or in a worker."""
+"""Handles of one user's objects, each in one process: in the caller, or in a worker."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from vecexec._util import pickling
-from vecexec._workers import host
-from vecexec._workers.limits import Limits
+from vecexec._workers import server
 from vecexec._workers.transport import Transport
-from vecexec._workers.worker import Request, Worker
+from vecexec._workers.worker import Limits, Request, Worker
 
 _NOT_RUN = object()
 
@@ -34,21 +33,21 @@ class LocalCall:
 
 
 class RemoteCall(Request):
-    """A request to a member. It is *open* from being sent until its result is handed out.
+    """A request to a handle. It is *open* from being sent until its result is handed out.
 
-    After that, a signal may be sent again.
+    After that, a command may be sent again.
     """
 
-    __slots__ = ("member",)
+    __slots__ = ("handle",)
 
-    def __init__(self, member: RemoteMember, message: Any, start_up: bool = False) -> None:
-        super().__init__(member.worker, message, member.limits, start_up)
-        self.member = member
+    def __init__(self, handle: RemoteHandle, message: Any, start_up: bool = False) -> None:
+        super().__init__(handle.worker, message, handle.limits, start_up)
+        self.handle = handle
 
     def result(self) -> Any:
         reply = self.reply
         assert reply is not None
-        if reply.startswith(host.RAW):
+        if reply.startswith(server.RAW):
             return reply
         error, result = pickling.loads(reply)
         if error is not None:
@@ -59,12 +58,12 @@ class RemoteCall(Request):
 Call = LocalCall | RemoteCall
 
 
-class LocalMember:
+class LocalHandle:
     """Serves the items `share` in the calling process. Nothing is pickled or copied for it."""
 
     def __init__(self, share: range) -> None:
         self.share = share
-        self.hosted: Any = None
+        self.target: Any = None
 
     def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> LocalCall:
         """Replace the hosted object by `make(*args)`."""
@@ -72,20 +71,20 @@ class LocalMember:
 
     def _replace(self, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.close()
-        self.hosted = make(*args)
+        self.target = make(*args)
 
     def call(
         self, method: str, args: tuple[Any, ...], plain: bool = False, start_up: bool = False
     ) -> LocalCall:
-        return LocalCall(getattr(self.hosted, method), args)
+        return LocalCall(getattr(self.target, method), args)
 
     def close(self) -> None:
-        if (hosted := self.hosted) is not None:
-            hosted.close()
-        self.hosted = None
+        if (target := self.target) is not None:
+            target.close()
+        self.target = None
 
 
-class RemoteMember:
+class RemoteHandle:
     """Serves the items `share` in the worker at `place`, which holds its object under `key`."""
 
     worker: Worker  # from `connect` on
@@ -100,9 +99,9 @@ class RemoteMember:
         open_calls: dict[RemoteCall, None],
     ) -> None:
         self.share = share
-        self._address = host.address(key)
+        self._address = server.address(key)
         self.limits = limits
-        self._open_calls = open_calls  # those of all members of a supervisor, oldest first
+        self._open_calls = open_calls  # those of all handles of a supervisor, oldest first
         self._transport = transport
         self._place = place
         self._key = key
@@ -113,7 +112,7 @@ class RemoteMember:
 
     def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> RemoteCall:
         """Replace the hosted object by `make(*args)`."""
-        request = host.HOST, "create", (self._key, make, *args)
+        request = server.SERVER, "create", (self._key, make, *args)
         return self.send(self._transport.publish(request), start_up=True)
 
     def call(
@@ -141,9 +140,9 @@ class RemoteMember:
         """A call as `call` makes it, but left for `Supervisor.send`."""
         return RemoteCall(self, self._pickle(method, args, plain))
 
-    def signal(self, signal: bytes) -> RemoteCall:
-        """A signal for the hosted object, for `Supervisor.send`. Nothing is pickled."""
-        return RemoteCall(self, self._address + signal)
+    def command(self, command: bytes) -> RemoteCall:
+        """A command for the hosted object, for `Supervisor.send`. Nothing is pickled."""
+        return RemoteCall(self, self._address + command)
 
 
-Member = LocalMember | RemoteMember
+Handle = LocalHandle | RemoteHandle

@@ -8,10 +8,10 @@ import warnings
 from typing import Any, NamedTuple
 
 from vecexec import _os
-from vecexec._workers.records import Forwarder, Levels
+from vecexec._workers.logs import Forwarder, Levels
 
 
-class Surroundings(NamedTuple):
+class InterpreterState(NamedTuple):
     path: list[str]
     argv: list[str]
     levels: Levels
@@ -25,11 +25,11 @@ class Surroundings(NamedTuple):
     environment: dict[str, str] | None
 
     @staticmethod
-    def here(environment: dict[str, str] | None) -> Surroundings:
+    def here(environment: dict[str, str] | None) -> InterpreterState:
         """`environment` is what the pool's workers should have, if they are on this machine."""
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
         filters: Any = warnings.filters
-        return Surroundings(
+        return InterpreterState(
             path=_os.search_path(),
             argv=list(sys.argv),
             levels=Levels.here(),
@@ -58,7 +58,7 @@ class Follower:
             "warning_filters": [],
         }
 
-    def follow(self, new: Surroundings) -> None:
+    def follow(self, new: InterpreterState) -> None:
         last, self._last = self._last, new._asdict()
         changed = {name for name, value in self._last.items() if value != last.get(name)}
         if "path" in changed:

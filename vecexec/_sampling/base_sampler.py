@@ -1,4 +1,4 @@
-"""What the faces that sample share: the count of calls, checkpoints, and closing."""
+"""What samplers and collectors share: the count of calls, checkpoints, and closing."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _S = TypeVar("_S", bound="BaseSampler")
 class Seeds:
     """A root seed and a count of calls, which together are all the state that a sampler has."""
 
-    def __init__(self, seed: int | None) -> None:
-        self.root = checks.root_seed(seed)
+    def __init__(self, root: int) -> None:
+        self.root = root
         self.calls = 0
         self.lock = threading.RLock()
 

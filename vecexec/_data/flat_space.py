@@ -83,7 +83,7 @@ class Leaf(NamedTuple):
         return array
 
 
-class Layout:
+class FlatSpace:
     """With `cast=False`, values keep their own dtype and only their shape is checked."""
 
     def __init__(self, space: Space[Any] | None, cast: bool = True) -> None:

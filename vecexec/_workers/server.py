@@ -3,8 +3,8 @@
 A request is one of two things:
 
 - A *call*: a pickled `(key, method, args)`. Its reply is a pickled `(error, result)`.
-- A *signal*: `address(key)` and some bytes. The object's `handler(bytes)` returns a function that
-  answers it, and that is called again for as long as the same signal comes. The object's `rest()`
+- A *command*: `address(key)` and some bytes. The object's `handler(bytes)` returns a function that
+  answers it, and that is called again for as long as the same command comes. The object's `rest()`
   is called before any other request. An answer of bytes must start with `RAW`, and is the reply
   as it is. Any other goes as a call's result does.
 """
@@ -21,10 +21,10 @@ from typing import Any
 from vecexec import _os
 from vecexec._util import pickling
 from vecexec._util.heartbeat import HEARTBEAT, STARTING
-from vecexec._workers.records import Forwarder
-from vecexec._workers.surroundings import Follower, Surroundings
+from vecexec._workers.interpreter import Follower, InterpreterState
+from vecexec._workers.logs import Forwarder
 
-HOST = 0  # the key under which a Host holds itself
+SERVER = 0  # the key under which a WorkerServer holds itself
 RAW = b"\0"  # no pickle starts like this
 
 _ADDRESS = struct.Struct("=cQ")
@@ -34,14 +34,14 @@ def address(key: int) -> bytes:
     return _ADDRESS.pack(RAW, key)
 
 
-class Host:
+class WorkerServer:
     def __init__(self, send_record: Callable[[bytes], None]) -> None:
         _os.spare_others_shared_memory()
         _os.on_interrupt(_give_up)
         self._follower = Follower(Forwarder(send_record))
-        self._objects: dict[int, Any] = {HOST: self}
-        # The last request, if it was a signal, and its receiver and handler.
-        self._signal: bytes | bytearray | None = None
+        self._objects: dict[int, Any] = {SERVER: self}
+        # The last request, if it was a command, and its receiver and handler.
+        self._command: bytes | bytearray | None = None
         self._receiver: Any = None
         self._handler: Callable[[], Any] = self.ping
 
@@ -49,7 +49,7 @@ class Host:
         """The reply to a request."""
         HEARTBEAT.request = number
         try:
-            if message == self._signal or self._turn_to(message):
+            if message == self._command or self._turn_to(message):
                 result = self._handler()
                 if type(result) is bytes:
                     return result
@@ -65,7 +65,7 @@ class Host:
             return pickling.dumps((None, result))
 
     def _turn_to(self, message: bytes | bytearray) -> bool:
-        """Get ready for another request than the last. Return whether it is a signal."""
+        """Get ready for another request than the last. Return whether it is a command."""
         HEARTBEAT.beat()
         self._rest()
         if not message.startswith(RAW):
@@ -73,13 +73,13 @@ class Host:
         _, key = _ADDRESS.unpack_from(message)
         self._receiver = self._objects[key]
         self._handler = self._receiver.handler(bytes(message[_ADDRESS.size :]))
-        self._signal = message
+        self._command = message
         return True
 
     def _rest(self) -> None:
         if self._receiver is not None:
             self._receiver.rest()
-            self._signal = self._receiver = None
+            self._command = self._receiver = None
             self._handler = self.ping
 
     def create(self, key: int, make: Callable[..., Any], *args: Any) -> None:
@@ -87,10 +87,14 @@ class Host:
         self._objects[key] = make(*args)
 
     def run(
-        self, surroundings: Surroundings, if_vacant: bool, function: Callable[..., Any], *args: Any
+        self,
+        interpreter_state: InterpreterState,
+        if_vacant: bool,
+        function: Callable[..., Any],
+        *args: Any,
     ) -> Any:
         """Call a function in the caller's surroundings. `if_vacant`: only if we hold nothing."""
-        self._follower.follow(surroundings)
+        self._follower.follow(interpreter_state)
         return None if if_vacant and len(self._objects) > 1 else function(*args)
 
     def drop(self, key: int) -> None:
@@ -102,12 +106,12 @@ class Host:
 
     def close(self) -> None:
         self._rest()
-        for key in sorted(self._objects.keys() - {HOST}):
+        for key in sorted(self._objects.keys() - {SERVER}):
             self.drop(key)
 
 
 def _give_up(number: int, frame: FrameType | None) -> None:
     """The caller is tired of waiting. The work may have ended meanwhile."""
-    working = Host.serve.__code__, Host.close.__code__
+    working = WorkerServer.serve.__code__, WorkerServer.close.__code__
     if any(each.f_code in working for each, _ in traceback.walk_stack(frame)):
         raise _os.Overdue

@@ -1,0 +1,234 @@
+"""Writing paths to Minari datasets, whole or not at all. Minari is imported on use."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from vecexec import _os
+from vecexec._data.flat_space import FlatSpace
+from vecexec._data.storage import plain_column, plain_value
+from vecexec._util import checks, trees
+from vecexec._util.trees import Array
+
+_EPISODES, _METADATA = "main_data.hdf5", "metadata.json"  # Minari's files
+_MAX_ATTRIBUTE = 60_000  # bytes. HDF5 takes no more in one attribute.
+
+
+class Episodes(Protocol):
+    """What the export reads of `Paths`."""
+
+    observations: Any
+    actions: Any
+    rewards: Array
+    reset_infos: dict[Any, Any]
+    seeds: Array
+    task_ids: Array
+    trial_ids: Array
+    positions: Array
+    tasks: dict[Any, Any] | None
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[dict[str, Any]]: ...
+
+
+def export(
+    paths: Episodes, dataset_id: str, env: Any, append: bool, metadata: dict[str, Any]
+) -> Any:
+    import filelock
+    import minari
+    from minari.storage import get_dataset_path
+
+    if not isinstance(dataset_id, str) or not re.fullmatch(r"[-\w/]+-v\d+", dataset_id):
+        raise ValueError(
+            'dataset_id must be a name and a version, such as "cartpole/random-v0", '
+            f"got {checks.shown(dataset_id)}."
+        )
+    folder = get_dataset_path(dataset_id)
+    with filelock.FileLock(get_dataset_path() / f".{dataset_id.replace('/', '.')}.lock"):
+        is_new = not folder.exists()
+        if not is_new and not append:
+            raise ValueError(
+                f"dataset_id must be new, got {dataset_id!r}, which already exists. "
+                "Pass append=True to add to it."
+            )
+        try:
+            if is_new:  # JPEG, its default, would change image observations
+                settings = {"jpeg_encoding": False, **_source_of_spaces(env), **metadata}
+                minari.create_dataset_from_buffers(dataset_id, [], **settings)
+            storage = minari.load_dataset(dataset_id).storage
+            _check_fit("observations", paths.observations, storage.observation_space)
+            _check_fit("actions", paths.actions, storage.action_space)
+            write = _append if append else _fill
+            write(storage, paths)
+        except BaseException:
+            if is_new:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return minari.load_dataset(dataset_id)
+
+
+def _source_of_spaces(env: Any) -> dict[str, Any]:
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        spaces = env.single_observation_space, env.single_action_space
+    elif hasattr(env, "observation_space") and not isinstance(env, gymnasium.Env):
+        spaces = env.observation_space, env.action_space
+    elif env is None or isinstance(env, str | gymnasium.Env | EnvSpec):
+        return {"env": env}
+    else:
+        raise TypeError(
+            f"env must be an id, an env, an executor or a sampler, got {checks.shown(env)}."
+        )
+    return dict(zip(("observation_space", "action_space"), spaces))
+
+
+def _fill(storage: Any, paths: Episodes, first_id: int = 0) -> None:
+    storage.update_episodes(_episodes(paths))
+    storage.update_episode_metadata(_episode_metadata(paths, first_id))
+
+
+def _append(storage: Any, paths: Episodes) -> None:
+    """Minari writes the new episodes into a draft, where it may fail. They are then copied over."""
+    import h5py
+
+    totals = storage.read_raw_metadata(storage.data_path)
+    if totals["data_format"] != "hdf5":
+        raise ValueError(f"append needs a dataset in hdf5, got one in {totals['data_format']}.")
+    first_id = totals["total_episodes"]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        _os.Amendment(storage.data_path / _EPISODES) as file,
+        _os.replacing(storage.data_path / _METADATA) as metadata,
+    ):
+        spaces = storage.observation_space, storage.action_space
+        draft = storage.new(scratch, *spaces, jpeg_encoding=totals.get("jpeg_encoding", True))
+        _fill(draft, paths, first_id)
+        with h5py.File(Path(scratch, _EPISODES)) as source, h5py.File(file, "r+") as target:
+            for index in range(len(paths)):
+                name = f"episode_{first_id + index}"
+                if name in target:  # of an export that was killed before it was counted
+                    del target[name]
+                source.copy(f"episode_{index}", target, name)
+                target[name].attrs["id"] = first_id + index
+        totals["total_episodes"] += len(paths)
+        totals["total_steps"] += len(paths.rewards)
+        totals["dataset_size"] = float(storage.get_size())
+        metadata.write(json.dumps(totals).encode())
+        file.commit()
+
+
+def _check_fit(name: str, values: Any, space: Any) -> None:
+    found = trees.apply(lambda array: None if array.dtype.hasobject else array.shape[1:], values)
+    if found != (expected := FlatSpace(space).shapes):
+        raise ValueError(f"{name} must have the dataset's shapes {expected}, got {found}.")
+
+
+def _episodes(paths: Episodes) -> Iterator[Any]:
+    """One at a time, so that they take little memory."""
+    from minari.data_collector import EpisodeBuffer
+
+    def listed(array: Array) -> Any:
+        return array.tolist() if array.dtype.hasobject else array
+
+    resets = trees.apply(plain_column, paths.reset_infos)
+    for index, (path, seed) in enumerate(zip(paths, paths.seeds.tolist())):
+        steps = len(path["rewards"])
+        last = np.arange(steps) == steps - 1
+        infos = _infos(path["env_infos"], _row(resets, index), steps, "env_infos")
+        if path["agent_infos"]:
+            infos["agent_infos"] = _infos(path["agent_infos"], {}, steps, "agent_infos")
+        observations = trees.apply(
+            lambda seen, following: listed(np.concatenate([seen, following[-1:]])),
+            path["observations"],
+            path["next_observations"],
+        )
+        yield EpisodeBuffer(
+            seed=seed if seed >= 0 else None,
+            observations=observations,
+            actions=trees.apply(listed, path["actions"]),
+            rewards=path["rewards"],
+            terminations=last & path["terminated"],
+            truncations=last & path["truncated"],
+            infos=infos,
+        )
+
+
+def _row(infos: dict[Any, Any], index: int) -> dict[Any, Any]:
+    """What one env reported, without masks and the keys that those leave out."""
+    masks = {f"_{key}" for key in infos} & infos.keys()
+    return {
+        key: _row(value, index) if isinstance(value, dict) else value[index]
+        for key, value in infos.items()
+        if key not in masks and (f"_{key}" not in masks or infos[f"_{key}"][index])
+    }
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+
+
+def _infos(of_steps: dict[Any, Any], of_reset: Any, steps: int, name: str) -> dict[str, Any]:
+    """A row for the reset, and then one for each step. What either did not report is zero."""
+    of_reset = of_reset if isinstance(of_reset, dict) else {}
+    result: dict[str, Any] = {}
+    for key in {**of_steps, **of_reset}:
+        first, rest = of_reset.get(key), plain_column(of_steps.get(key))
+        if isinstance(first if rest is None else rest, dict):
+            result[str(key)] = _infos(rest or {}, first, steps, f"{name}/{key}")
+            continue
+        if rest is None and not _is_numeric(first):
+            continue
+        if rest is None:
+            rest = np.zeros((steps, *np.shape(first)), np.result_type(first))
+        if not _is_numeric(rest):
+            raise TypeError(
+                f"Minari takes only numeric infos, but {name}/{key} holds objects. "
+                f"Delete that key from paths.{name.split('/')[0]} first."
+            )
+        if not _is_numeric(first) or np.shape(first) != rest.shape[1:]:
+            is_mask = str(key).startswith("_") and str(key)[1:] in of_reset
+            first = np.full(rest.shape[1:], is_mask, rest.dtype)
+        result[str(key)] = np.concatenate([np.array(first)[None], rest])
+    return result
+
+
+def _episode_metadata(paths: Episodes, first_id: int) -> Iterator[dict[str, Any]]:
+    """`first_id` is the number that the first path gets in the dataset."""
+    tasks = {key: _attributes("task", task) for key, task in (paths.tasks or {}).items()}
+    for index, task_id in enumerate(paths.task_ids.tolist()):
+        yield {
+            "export_id": first_id,
+            **(_attributes("task_id", task_id) or {"task_id": str(task_id)}),
+            "trial_id": int(paths.trial_ids[index]),
+            "position": int(paths.positions[index]),
+            **(tasks.get(task_id, {}) if tasks else {}),
+            **_attributes("reset_infos", _row(paths.reset_infos, index), whole=False),
+        }
+
+
+def _attributes(name: str, value: Any, whole: bool = True) -> dict[str, Any]:
+    """Flat, as Minari keeps dicts. Nothing for a `whole` of which some part cannot be kept."""
+    value = plain_value(value)
+    if isinstance(value, dict):
+        parts = [_attributes(f"{name}/{key}", item, whole) for key, item in value.items()]
+        if whole and not all(parts):
+            return {}
+        return {key: item for part in parts for key, item in part.items()}
+    if isinstance(value, str):
+        return {name: str(value)} if value.isprintable() else {}
+    try:
+        array = np.asarray(value)
+    except ValueError:  # ragged
+        return {}
+    fits = array.dtype.kind in "biuf" and 8 * array.size <= _MAX_ATTRIBUTE
+    return {name: array.tolist()} if fits else {}

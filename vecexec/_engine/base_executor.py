@@ -1,0 +1,206 @@
+"""What all executors share: blocks of envs with a task each, and checks of the user's calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vecexec._data.flat_space import Unusable
+from vecexec._data.infos import Infos
+from vecexec._engine.engine import Engine
+from vecexec._engine.envs import warn
+from vecexec._engine.factory import EnvFactory, count_listed
+from vecexec._engine.hooks import Adapter
+from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Autoreset
+from vecexec._engine.settings import Settings
+from vecexec._engine.step import Step
+from vecexec._util import checks, pickling
+from vecexec._util.trees import Array
+from vecexec.errors import NotReady, StateError
+
+_B = TypeVar("_B", bound="BaseExecutor")
+
+
+def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
+    if num_tasks is not None:
+        return checks.integer("num_tasks", num_tasks) * envs_per_task
+    size = count_listed(env) or envs_per_task
+    if size % envs_per_task:
+        raise ValueError(
+            f"env must have a multiple of envs_per_task={envs_per_task} entries, got {size}."
+        )
+    return size
+
+
+class BaseExecutor:
+    """Subclasses choose the form in which results come, and call the methods with an underscore.
+
+    With `native`, observations keep the dtype that the env gives them.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        num_tasks: int | None,
+        envs_per_task: int,
+        settings: Settings,
+        autoreset: Autoreset = SAME_STEP,
+        native: bool = False,
+    ) -> None:
+        self.envs_per_task = checks.integer("envs_per_task", envs_per_task)
+        self.num_envs = _count_envs(env, num_tasks, self.envs_per_task)
+        self.num_tasks = self.num_envs // self.envs_per_task
+        self.max_path_length = settings.max_path_length
+        self._autoreset = autoreset
+        factory = EnvFactory(env, self.num_envs, settings, adapter=self._adapter(), native=native)
+        if not factory.capabilities.resets_rows and autoreset is not NEXT_STEP:
+            raise ValueError(
+                "This batched env resets its rows by itself, one step after they end, so it needs "
+                f"an Executor with autoreset_mode=NEXT_STEP, got {autoreset.name}."
+            )
+        self._engine = Engine(factory, settings, seeded=settings.seed is not None)
+        self._tasks: list[Any] = [None] * self.num_tasks
+        warn(self._engine.description)
+
+    def _adapter(self) -> Adapter | None:
+        """What a subclass puts around each env."""
+        return None
+
+    @property
+    def tasks(self) -> list[Any]:
+        """The current tasks, None where none has been set."""
+        return list(self._tasks)
+
+    @property
+    def timesteps(self) -> Array:
+        """A copy of the envs' step counters."""
+        return self._engine.step_counts()
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The process ids of the workers that are up."""
+        return self._engine.supervisor.worker_pids
+
+    def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
+        """Give `tasks[k]` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
+        tasks = checks.sequence("tasks", tasks)
+        if len(tasks) != self.num_tasks:
+            raise ValueError(
+                f"set_tasks got {len(tasks)} tasks, but this executor has num_tasks="
+                f"{self.num_tasks}. Pass one task per block of {self.envs_per_task} envs."
+            )
+        chosen = [True] * len(tasks) if mask is None else checks.mask("mask", mask, len(tasks))
+        self._fan_out({k: tasks[k] for k in np.flatnonzero(chosen).tolist()}, self.envs_per_task)
+
+    def sample_tasks(self, n: int) -> Any:
+        """Ask the first env for `n` tasks."""
+        return self._engine.sample_tasks(checks.integer("n", n))
+
+    def close(self) -> None:
+        """Close the envs, and the workers unless they belong to a pool that was passed in."""
+        self._engine.close()
+
+    def __enter__(self: _B) -> _B:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
+        """Give `tasks[k]` to the `k`-th block of `width` envs."""
+        engine = self._engine
+        frozen = pickling.freeze_each(map(tasks.get, range(engine.size // width)), "tasks[{}]")
+        rows = [row for k in tasks for row in range(k * width, (k + 1) * width)]
+        with engine.serving():
+            engine.begin()
+            engine.check_idle(rows)
+            engine.update_workers(list(tasks.values()))
+            engine.edit(rows, None, [frozen[row // width] for row in rows])
+            firsts = range(0, engine.size, self.envs_per_task)
+            self._tasks = [tasks.get(row // width, old) for row, old in zip(firsts, self._tasks)]
+
+    def _set_attribute(self, rows: list[int], name: str, values: Sequence[Any]) -> None:
+        engine = self._engine
+        if engine.factory.batched:
+            raise TypeError("set_attr is for single envs, but env is Batched. Use set_tasks.")
+        frozen = pickling.freeze_each(values, "values")
+        with engine.serving():
+            engine.begin()
+            engine.check_idle(rows)
+            engine.update_workers(values, globals_only=True)
+            engine.edit(rows, name, frozen)
+
+    # These run inside `serving()`.
+
+    def _prepare_reset(
+        self, rows: Array, seeds: Sequence[Any], options: Sequence[Any], abandon: bool = True
+    ) -> tuple[Array, list[Any], list[bytes | None]]:
+        """The arguments of `Engine.reset`. `seeds` and `options` have an entry for every env.
+
+        `abandon` drops the steps that are under way.
+        """
+        engine = self._engine
+        given = {id(each): each for each in options if each is not None}
+        frozen = {key: pickling.freeze(each, "options") for key, each in given.items()}
+        if abandon and engine.is_busy:
+            engine.expire()
+        engine.begin()
+        engine.check_idle(rows)
+        engine.update_workers(list(given.values()), globals_only=len(rows) < engine.size)
+        chosen = rows.tolist()
+        return rows, [seeds[row] for row in chosen], [frozen.get(id(options[r])) for r in chosen]
+
+    def _reset_all(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, Infos | None]:
+        """The leaves of the observations, and the infos."""
+        everyone = np.arange(self.num_envs)
+        infos = self._engine.reset(*self._prepare_reset(everyone, seeds, options))
+        return self._engine.observe(everyone), infos
+
+    def _join_actions(self, actions: Any) -> Any:
+        """A batch, from a sequence with each env's action."""
+        space, count = self._engine.actions, self.num_envs
+        try:
+            return (
+                actions if space.simple else space.join(checks.sequence("actions", actions, count))
+            )
+        except Unusable as error:
+            raise ValueError(f"{error}. Pass one action for each of {count} envs.") from None
+
+    def _send(self, actions: Any, ids: Array | None = None, raw_infos: bool = False) -> None:
+        """Check a user's actions for the envs `ids`, in any order, and start their step."""
+        engine = self._engine
+        rows = None if ids is None else np.sort(ids)
+        engine.begin()
+        engine.check_ready(self._autoreset, rows)
+        count = engine.size if ids is None else len(ids)
+        try:
+            arrays = engine.actions.split_actions(actions, count)
+        except Unusable as error:
+            raise ValueError(f"{error}. Pass one action for each of {count} envs.") from None
+        if ids is not None:
+            order = ids.argsort()
+            arrays = [array.take(order, 0) for array in arrays]
+        engine.send(arrays, self._autoreset, None if count == engine.size else rows, raw_infos)
+
+    def _finish_step(self, timeout: float | None = None) -> Step:
+        """The second half of a step of all envs."""
+        engine = self._engine
+        count = len(engine.stepping())
+        if not count:
+            raise StateError("No step is under way. Call step_async(actions) first.")
+        if count < engine.size:
+            raise StateError(f"Only {count} of {engine.size} envs are stepping. Call recv().")
+        if timeout is not None and not engine.wait(timeout):
+            raise NotReady(f"The step has not ended within {timeout:g} s. Call step_wait() again.")
+        return engine.receive()
+
+    def _final_observations(self, step: Step) -> Array:
+        """An object array with the last observation of each episode that ended, else None."""
+        finals = np.empty(len(step.rows), object)
+        if step.finals:
+            each = self._engine.observations.rows(step.finals)
+            for position, observation in zip(step.ended.tolist(), each):
+                finals[position] = observation
+        return finals

@@ -1,0 +1,216 @@
+"""Making envs from any form of the `env` argument: an id, a factory, an instance or `Batched`."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from vecexec._engine import gym_compat
+from vecexec._engine.hooks import Adapter, Hooks
+from vecexec._engine.settings import Settings
+from vecexec._random import generators
+from vecexec._sync import mirror, registry
+from vecexec._sync.tracking import ChangeDetector
+from vecexec._sync.usage import EntryPoint, Root, code_in
+from vecexec._sync.watch import Watch
+from vecexec._util import checks, pickling
+from vecexec._util.digest import Scan
+from vecexec._util.pickling import LazyPickle, public
+from vecexec.protocols import BatchedEnv
+
+
+def _fresh(kind: Any, bit_generator: Any = None) -> Any:
+    """A generator for a clone, seeded from the clone's own `np.random` stream."""
+    seed = int.from_bytes(np.random.bytes(16), "little")
+    return kind(bit_generator(seed) if bit_generator else seed)
+
+
+def _reseeded(data: bytes) -> Any:
+    """The same for kinds whose constructor takes no seed, or unknown arguments."""
+    generator = mirror.load(data)
+    generators.seed(generator, int.from_bytes(np.random.bytes(8), "little"))
+    return generator
+
+
+class _Pickler(pickling.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not generators.is_generator(value) or generators.process_wide_name(value):
+            return super().reducer_override(value)
+        if isinstance(value, np.random.Generator):
+            return _fresh, (type(value), type(value.bit_generator))
+        if isinstance(value, np.random.RandomState):
+            return _fresh, (type(value), np.random.MT19937)
+        if type(value) is random.Random:
+            return _fresh, (random.Random,)
+        return _reseeded, (pickling.dumps(value),)
+
+
+def fingerprint(env: Any) -> dict[str, Any]:
+    """A digest of each attribute of each layer, by names such as "PointEnv.goal"."""
+    return {
+        f"{type(layer).__name__}.{name}": Scan(value, objects=False).digest
+        for layer in gym_compat.layers(env)
+        for name, value in getattr(layer, "__dict__", {}).items()
+        # Random streams are meant to differ, and `gymnasium.make` adds the spec afterwards.
+        if not name.startswith("_np_random") and name != "spec"
+    }
+
+
+class Cloner:
+    """A factory that gives copies of `env` as it is now, each with its own random streams."""
+
+    is_constant = True  # so `_sync` need not watch it
+    ADVICE = "Pass a factory instead, as in `lambda: MyEnv(...)`."
+
+    def __init__(self, env: Any) -> None:
+        try:
+            self._data = _Pickler.dumps(env)
+        except Exception as error:
+            raise TypeError(
+                f"env is an instance, which must be picklable to be cloned, but pickling it "
+                f"raised {type(error).__name__}: {error}. {self.ADVICE}"
+            ) from error
+        self._original = fingerprint(env)
+        self.code = code_in(env)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "code": []}
+
+    def __call__(self) -> Any:
+        return mirror.load(self._data)
+
+    def complaints(self, clone: Any) -> list[str]:
+        found = fingerprint(clone)
+        lost = [name for name, digest in self._original.items() if found.get(name) != digest]
+        if not lost:
+            return []
+        return [
+            f"Clones of the env instance differ from it in {', '.join(lost)}, because its class "
+            f"does not pickle all of its state. {self.ADVICE}"
+        ]
+
+
+class Capabilities(NamedTuple):
+    """What envs can do for some rows alone. Only other libraries' batched envs lack any."""
+
+    seeds_rows: bool = True  # or else it takes seeds only for all rows at once
+    resets_rows: bool = True  # or else it steps all rows, and resets each one step after its end
+
+
+@public
+class Batched:
+    """Pass as `env` to step natively batched envs: `make(n)` returns a `BatchedEnv` of `n` rows."""
+
+    def __init__(self, make: Callable[[int], BatchedEnv]) -> None:
+        checks.function("make", make, "make(n)")
+        self._make = make
+
+
+class ForeignBatched(Batched, abc.ABC):
+    """Base of the adapters for other libraries, and of our twins."""
+
+    capabilities: Capabilities
+    has_states = False  # its envs have `get_states(rows)`, and take states in their reset options
+
+    @abc.abstractmethod
+    def build(self, size: int, limit: int | None) -> BatchedEnv:
+        """An env of `size` rows, whose episodes the engine will truncate at `limit`."""
+
+
+def build_batched(env: Batched, size: int, limit: int | None) -> BatchedEnv:
+    return env.build(size, limit) if isinstance(env, ForeignBatched) else env._make(size)
+
+
+def _maker(env: Any, name: str) -> Callable[[], Any]:
+    if isinstance(env, str):
+        env = registry.find(env)
+    if isinstance(env, EnvSpec):
+        return functools.partial(gymnasium.make, env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise TypeError(f"{name} must make single envs, got {env}. See vecexec.Batched.")
+    if not isinstance(env, type) and gym_compat.is_env(env):
+        return Cloner(env)
+    if not callable(env):
+        lists = ", or a list of those" if name == "env" else ""
+        raise TypeError(
+            f"{name} must be a Gymnasium id, a factory or an env{lists}, got {checks.shown(env)}."
+        )
+    factory: Callable[[], Any] = env
+    return factory
+
+
+def count_listed(env: Any) -> int | None:
+    """The number of envs, if the `env` argument is a list with an entry for each."""
+    return len(checks.sequence("env", env)) if isinstance(env, list | tuple) else None
+
+
+class EnvFactory:
+    """Makes the envs of all shards. `size` is their number.
+
+    With `native`, observations keep the dtype that the env gives them. With `alike`, all envs must
+    have the same spaces but for bounds, and not just the same shapes.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        size: int,
+        settings: Settings,
+        *,
+        adapter: Adapter | None = None,
+        native: bool = False,
+        alike: bool = False,
+    ) -> None:
+        self.batched = isinstance(env, Batched)
+        # Each single env has a random stream of 2.5 kB, and some objects of ours.
+        checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
+        hooks = settings.hooks(adapter)
+        hooks.check(self.batched, isinstance(env, ForeignBatched) and env.has_states)
+        self.size = size
+        self.limit = settings.max_path_length
+        self.native = native and not self.batched
+        self.capabilities = env.capabilities if isinstance(env, ForeignBatched) else Capabilities()
+        self.alike = alike
+        if isinstance(env, list | tuple):
+            entries = enumerate(checks.sequence("env", env, size))
+            makers = [_maker(entry, f"env[{index}]") for index, entry in entries]
+        else:
+            makers = [env if self.batched else _maker(env, "env")]
+        name = "env and each hook" if any(hooks[:3]) else "env"
+        self._parts = LazyPickle([hooks, *makers], name)
+        self._watch = -1
+
+    def watch(self) -> Watch:
+        """Start to watch what the envs will use, for the sake of workers."""
+        watch = Watch(self._parts.open())
+        watch.add(self._cloned_code())
+        self._watch = watch.number
+        return watch
+
+    def change_detector(self, classes: list[str]) -> ChangeDetector:
+        """`classes` are those of a `Description`."""
+        found = [(name, EntryPoint(name)) for name in classes]
+        return ChangeDetector([("env", self._parts.open()), *self._cloned_code(), *found])
+
+    def _cloned_code(self) -> list[Root]:
+        cloners = [part for part in self._parts.open() if isinstance(part, Cloner)]
+        return [root for cloner in cloners for root in cloner.code]
+
+    def _open(self) -> list[Any]:
+        return self._parts.open(functools.partial(mirror.load_resident, watch=self._watch))
+
+    def hooks(self) -> Hooks:
+        hooks: Hooks = self._open()[0]
+        return hooks
+
+    def maker(self, index: int) -> Any:
+        """The factory of env `index`, or the `Batched`."""
+        parts = self._open()
+        return parts[1 + index % (len(parts) - 1)]

@@ -1,0 +1,61 @@
+"""The keyword arguments of executors, samplers and collectors, checked once at the entrance."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal, get_args
+
+from vecexec._engine.hooks import Adapter, Hooks
+from vecexec._util import checks
+from vecexec._workers.transport import Workers, count_processes
+from vecexec._workers.worker import Limits
+from vecexec.protocols import GetState, InitState, TaskHook
+
+PolicyIn = Literal["caller", "workers"]
+Schedule = Literal["lockstep", "alternate", "first_ready"]
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    """The fields are the public arguments of the same names.
+
+    Attributes:
+        root: `seed`, or fresh entropy for None.
+        limits: the three timeouts and `restarts`.
+    """
+
+    max_path_length: int | None = None
+    workers: Workers = 0
+    seed: int | None = None
+    set_task: TaskHook | None = None
+    init_state: InitState | None = None
+    get_state: GetState | None = None
+    timeout: float | None = None
+    restarts: int = 0
+    start_timeout: float | None = None
+    close_timeout: float | None = None
+    policy_in: PolicyIn = "caller"
+    schedule: Schedule = "lockstep"
+    fixed_batch: bool = False
+
+    def __post_init__(self) -> None:
+        self.max_path_length = checks.optional_integer("max_path_length", self.max_path_length)
+        self.fixed_batch = checks.flag("fixed_batch", self.fixed_batch)
+        self.root = checks.root_seed(self.seed)
+        limits = Limits(self.timeout, self.restarts, self.start_timeout, self.close_timeout)
+        self.limits = limits.checked()
+        if self.policy_in not in get_args(PolicyIn):
+            raise ValueError(f'policy_in must be "caller" or "workers", got {self.policy_in!r}.')
+        if self.schedule not in get_args(Schedule):
+            raise ValueError(
+                f"schedule must be one of {list(get_args(Schedule))}, got {self.schedule!r}."
+            )
+        if count_processes(self.workers) == 0 and self.limits.need_subprocesses:
+            raise ValueError(
+                "timeout and restarts need subprocesses, as does start_timeout, got workers=0: an "
+                "env in the calling process can be neither interrupted nor replaced. Pass "
+                'workers=1 or "auto".'
+            )
+
+    def hooks(self, adapter: Adapter | None = None) -> Hooks:
+        return Hooks(self.set_task, self.init_state, self.get_state, adapter)

@@ -1,0 +1,1 @@
+"""Keeping the user's globals in workers as the caller has them. Start with `sync.py`."""
