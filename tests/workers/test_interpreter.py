@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import run
+from helpers import ROOT, run
 from zoo import Count, kill
 
 import vecexec
@@ -22,7 +22,7 @@ class Asking(Count):
 
 def script(tmp_path, code, *command, cwd=None):
     (tmp_path / "train.py").write_text(f"import sys, vecexec, zoo\n{code}")
-    variables = {**os.environ, "PYTHONPATH": os.path.dirname(__file__)}
+    variables = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     command = [sys.executable, *command, tmp_path / "train.py"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=variables)
     assert done.returncode == 0, done.stderr
