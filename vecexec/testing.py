@@ -361,7 +361,7 @@ def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
     """A sentence, or "" if `work` changes no global or class attribute that the env names."""
     watch = Watch([type(layer) for layer in gym_compat.layers(env)])
     work()
-    names = watch.edited()
+    names = watch.look(by_user=True)
     return f"It changes {' and '.join(names)}, which all envs of a process share." if names else ""
 
 

@@ -1,4 +1,4 @@
-"""What runs in a worker is what the caller has now, and what envs have changed there is kept."""
+"""Every env sees what the user last gave a name that its code uses, or the error names it."""
 
 import importlib
 import itertools
@@ -6,12 +6,12 @@ import os
 import sys
 import textwrap
 import threading
-import warnings
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import AcrobotEnv
 from helpers import run
 from zoo import Count, kill, zeros
 
@@ -28,7 +28,7 @@ def module(tmp_path, monkeypatch):
 
     def write(code):
         name = f"users_{os.getpid()}_{next(_numbers)}"
-        header = "import threading, numpy as np, vecexec, zoo\n"
+        header = "import os, threading, numpy as np, vecexec, zoo\n"
         (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(code))
         importlib.invalidate_caches()
         return importlib.import_module(name)
@@ -201,19 +201,40 @@ STORIES = {
         ["pass", "SIZE = 5; maze.cache_clear()"],
     ),
     "what each process sets up": (
-        "WORLDS, DONE, PIDS, PID = [], set(), {}, os.getpid()\n"
+        "WORLDS, LOCKS, PID, ready = [], {}, os.getpid(), False\n"
         "FOLDER = tempfile.TemporaryDirectory()\nFILE = os.path.join(FOLDER.name, 'x')\n"
         "def set_up(env):\n"
+        "    global ready\n"
         "    WORLDS.append(env)\n"
-        "    if 'a' not in PIDS: PIDS['a'] = os.getpid()\n"
-        "    if 'a' not in DONE: DONE.add('a'); open(FILE, 'w').close()\n"
+        "    if 'a' not in LOCKS: LOCKS['a'] = threading.Lock()\n"
+        "    if not ready: open(FILE, 'x').close(); ready = True\n"
         "    return len(WORLDS) - 1",
         "set_up(self)",
-        "WORLDS[self.held] is self, PIDS['a'] == PID == os.getpid(), os.path.exists(FILE)",
-        ["Env()", "Env()"],
+        "WORLDS[self.held] is self, LOCKS['a'].locked(), PID == os.getpid(), os.path.exists(FILE)",
+        ["Env()", "pass"],
+    ),
+    "containers that are only read": (
+        "WALLS, CONFIG = {(5, 5)}, {}\ndef look(info):\n"
+        "    info['hit'] = (0, 0) in WALLS\n    return info, CONFIG.get('wind')",
+        "None",
+        "look({})",
+        ["pass", "WALLS = {(0, 0)}", "CONFIG['wind'] = 10", "WALLS.clear()"],
+    ),
+    "objects that hold sets of each other": (
+        "class Room: pass\nROOMS = [Room() for _ in range(40)]\n"
+        "for room in ROOMS: room.doors = set(ROOMS) - {room}",
+        "ROOMS[0]",
+        "len(self.held.doors), ROOMS[1] in self.held.doors",
+        ["pass", "ROOMS[0].doors.remove(ROOMS[1])", "ROOMS[0].doors.add(ROOMS[1])"],
+    ),
+    "a cache that an env built by hand has filled": (
+        "CACHE = {}\ndef maze(size): return CACHE.setdefault(size, [size])",
+        "maze(2)",
+        "maze(2), maze(3)",
+        ["Env()", "CACHE[2].append(5)", "CACHE[3] = 'given'"],
     ),
 }
-IN_SCRIPTS_TOO = ["shared objects", "aliases", "held parts", "defaults", "functions", "removals"]
+IN_MODULES_ONLY = ["what each process sets up"]
 
 
 @pytest.mark.parametrize("name", STORIES)
@@ -224,7 +245,7 @@ def test_envs_in_workers_see_what_envs_in_the_caller_see(name, pool, module, kee
         f"    def __init__(self): super().__init__(); self.held = {held}\n"
         f"    def report(self): return {report}"
     )
-    for by_value in [False, True][: 1 + (name in IN_SCRIPTS_TOO)]:
+    for by_value in [False, True][: 1 + (name not in IN_MODULES_ONLY)]:
         mine = module(code)
         if by_value:  # as the script's code goes
             cloudpickle.register_pickle_by_value(mine)
@@ -237,27 +258,55 @@ def test_envs_in_workers_see_what_envs_in_the_caller_see(name, pool, module, kee
             exec(change, vars(mine))
 
 
+SETS_UP = """
+    import sys, vecexec, zoo
+    ready = False
+    class Env(zoo.Count):
+        loaded = False
+        def __init__(self):
+            global ready
+            super().__init__()
+            if not ready:
+                sys.first = ready = True
+            if not Env.loaded:
+                sys.second = Env.loaded = True
+        def works(self):
+            return sys.first and sys.second
+"""
+
+
 def test_a_flag_that_guards_a_set_up_stays_with_its_process(module, keep):
-    mine = module("""
-        import os
-        ready = False
-        class Env(zoo.Count):
-            loaded = False
-            def __init__(self):
-                global ready
-                super().__init__()
-                if not ready:
-                    os.first = ready = True
-                if not Env.loaded:
-                    os.second = Env.loaded = True
-            def works(self):
-                return os.first and os.second
-    """)
+    mine = module(SETS_UP)
     mine.Env()
-    assert keep(Executor(mine.Env, 2, workers=2)).call("works") == (True, True)
+    assert keep(Executor(mine.Env, 1, workers=1)).call("works") == (True,)
 
 
-def test_what_cannot_be_copied_gets_one_warning_and_the_rest_goes_on(module, tmp_path, keep):
+def test_a_scripts_flag_does_too():
+    trainer = "    Env()\n    print(*vecexec.Executor(Env, 1, workers=1).call('works'))"
+    assert run(SETS_UP + trainer)[0] == "True\n"
+
+
+def test_a_handle_stays_with_its_process(pool, module, keep):
+    mine = module("""
+        client, log = None, None
+        class Env(zoo.Count):
+            connections = 0
+            def reset(self, **arguments):
+                global client, log
+                if client is None:
+                    client, self.connections = 0, 1
+                if log is None:
+                    log = threading.Lock()
+                return super().reset(**arguments)
+    """)
+    mine.Env().reset()
+    envs = keep(Executor(mine.Env, 1, workers=pool))
+    envs.reset()
+    envs.step([0])
+    assert envs.get_attr("connections") == (1,)
+
+
+def test_what_cannot_be_copied_stays_with_its_process(pool, module, keep):
     mine = module(f"""
     lock = threading.Lock()
     state = {{"file": open(__file__), "x": 1}}
@@ -266,15 +315,218 @@ def test_what_cannot_be_copied_gets_one_warning_and_the_rest_goes_on(module, tmp
             return state["x"]
     {POLICY}""")
     keep(mine.state["file"])
-    sampler = keep(in_workers(mine.policy, 2))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for mine.state["x"] in (1, 2, 3):
-            assert seen(sampler) == mine.state["x"]
-    (warning,) = caught
-    assert warning.filename == __file__
-    for words in ("lock (lock)", "state (open file)", "in params or in a task instead"):
-        assert words in str(warning.message)
+    sampler = keep(in_workers(mine.policy, pool))
+    for mine.state["x"] in (1, 2, 3):
+        assert seen(sampler) == mine.state["x"]
+
+
+REWARDS = """
+class Env(zoo.Count):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(reward()), *rest
+"""
+
+
+def rewards(envs):
+    return set(envs.step([0] * envs.num_envs)[1].tolist())
+
+
+# Definitions, an edit before the executor is built, one after its first step, and the error.
+REFUSALS = {
+    "a lock": (
+        "GUARD = 0\ndef reward(): return bool(GUARD)",
+        "pass",
+        "GUARD = threading.Lock()",
+        "GUARD cannot be copied",
+    ),
+    "a lock from the start": (
+        "CFG = {'guard': 0}\ndef reward(): return bool(CFG['guard'])",
+        "CFG['guard'] = threading.Lock()",
+        "pass",
+        r"CFG\['guard'\] cannot be copied",
+    ),
+    "a library's object": (
+        "import io\nTEXT = io.StringIO()\ndef reward(): return TEXT.tell()",
+        "pass",
+        "TEXT.write('a')",
+        "TEXT has changed in place",
+    ),
+    "a large array between steps": (
+        "TERRAIN = np.zeros((512, 512))\ndef reward(): return TERRAIN[0, 0]",
+        "pass",
+        "TERRAIN[0, 0] = 1",
+        "TERRAIN was edited in place between two steps",
+    ),
+    "a flag that envs could set and do not": (
+        "hard = False\ndef reward():\n    global hard\n"
+        "    if not hard and os.sep == '?': hard = True\n    return hard",
+        "hard = True",
+        "pass",
+        "hard has a value in this process that a worker must make for itself",
+    ),
+    "a list that a set-up would fill twice": (
+        "ready, TABLE = False, []\ndef reward():\n    global ready\n"
+        "    if not ready: TABLE.extend([1, 2]); ready = True\n    return len(TABLE)",
+        "reward()",
+        "pass",
+        "TABLE",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_refusal_names_the_variable(name, pool, module):
+    definitions, before, after, error = REFUSALS[name]
+    mine = module(definitions + REWARDS)
+    exec(before, vars(mine))
+    with pytest.raises(ValueError, match=error), Executor(mine.Env, 1, workers=pool) as envs:
+        envs.reset()
+        rewards(envs)
+        exec(after, vars(mine))
+        for _ in range(5000):  # large values are read only now and then
+            rewards(envs)
+
+
+def test_after_a_refusal_the_remedy_works(pool, module, keep):
+    mine = module("import io\nTEXT = io.StringIO()\ndef reward(): return TEXT.tell()" + REWARDS)
+    envs = keep(Executor(mine.Env, 2, workers=pool))
+    mine.TEXT.write("a")
+    with pytest.raises(ValueError, match="Assign a new object"):
+        envs.reset()
+    mine.TEXT = mine.io.StringIO()
+    mine.TEXT.write("abc")
+    envs.reset()
+    assert rewards(envs) == {3}
+
+
+def test_a_large_array_may_be_edited_before_a_reset_or_replaced_at_any_time(module, keep):
+    mine = module("TERRAIN = np.zeros((512, 512))\ndef reward(): return TERRAIN[9, 9]" + REWARDS)
+    envs = keep(Executor(mine.Env, 2, workers="auto"))
+    for height in (1, 2):
+        mine.TERRAIN[9, 9] = height
+        envs.reset()
+        assert rewards(envs) == {height}
+        mine.TERRAIN = mine.TERRAIN + 10
+        assert rewards(envs) == {height + 10}
+
+
+def test_a_value_that_envs_also_write_can_be_set(module, keep):
+    mine = module(f"""
+class Bonus:
+    now = 8
+def reward():
+    Bonus.now /= 2
+    return Bonus.now{REWARDS}""")
+    envs = keep(Executor(mine.Env, 2, workers="auto" if vecexec._os.cores() > 1 else 2))
+    envs.reset()
+    assert [rewards(envs), rewards(envs)] == [{4}, {2}]
+    mine.Bonus.now = 8.0
+    assert [rewards(envs), rewards(envs)] == [{4}, {2}]
+
+
+def test_a_class_attribute_of_an_installed_env_follows_the_caller(pool, monkeypatch, keep):
+    monkeypatch.setattr(AcrobotEnv, "LINK_MASS_2", 3.0)
+    assert keep(Executor("Acrobot-v1", 2, workers=pool)).get_attr("LINK_MASS_2") == (3.0, 3.0)
+    monkeypatch.undo()
+    assert keep(Executor("Acrobot-v1", 2, workers=pool)).get_attr("LINK_MASS_2") == (1.0, 1.0)
+
+
+def test_a_script_with_a_slice_a_cache_and_a_trainers_method():
+    out, _ = run("""
+        import functools, numpy as np, vecexec, zoo
+        @functools.cache
+        def column(index):
+            return int(np.arange(6).reshape(2, 3)[:, index].sum())
+        class Env(zoo.Count):
+            def __init__(self, config):
+                super().__init__()
+                self.config = config
+            def report(self):
+                return column(self.config["index"])
+        class Trainer:
+            def __init__(self):
+                self.config, self.buffer = {"index": 0}, np.zeros(10**6)
+                self.envs = vecexec.Executor(self.make, 2, workers="auto")
+            def make(self):
+                return Env(self.config)
+            def train(self):
+                self.envs.reset()
+                for self.config["index"] in (1, 2):
+                    self.buffer += 1
+                    self.envs.step([0, 0])
+                    print(*self.envs.call("report"))
+        Trainer().train()
+    """)
+    assert out == "5 5\n7 7\n"
+
+
+class Work:
+    """Counts the function calls of this process, as a measure of cost that does not vary."""
+
+    def __init__(self, function):
+        self.calls = 0
+        sys.setprofile(self._count)
+        try:
+            function()
+        finally:
+            sys.setprofile(None)
+
+    def _count(self, frame, event, argument):
+        is_ours = f"{os.sep}_sync{os.sep}" in frame.f_code.co_filename
+        self.calls += is_ours or frame.f_code.co_filename.endswith("digest.py")
+
+
+def test_a_call_costs_no_more_beside_a_buffer_that_the_policy_does_not_read(pool, module, keep):
+    utils = module("data = []\ndef one(): return np.ones(1)")
+    mine = module(f"""
+    import {utils.__name__} as utils
+    def value():
+        return utils.one().data[0]
+    {POLICY}""")
+    sampler = keep(in_workers(mine.policy, pool))
+    costs = []
+    for size in (0, 10_000):
+        utils.data = [{"reward": 0.0} for _ in range(size)]
+        seen(sampler)
+        utils.data.append({})
+        costs.append(Work(lambda: seen(sampler)).calls)
+    assert costs[1] < 1.2 * costs[0]
+
+
+def test_without_workers_a_call_costs_no_more_in_a_project_with_many_classes(module, keep):
+    methods = "".join(f"    def f{i}(self): return {i}\n" for i in range(30))
+    costs = []
+    for count in (1, 300):
+        classes = "".join(f"class C{i}:\n{methods}ALL[{i}] = C{i}\n" for i in range(count))
+        mine = module(f"ALL = {{}}\n{classes}def reward(): return ALL[0]().f1(){REWARDS}")
+        sampler = keep(Sampler(mine.Env, zeros, max_path_length=1, set_task=lambda *_: None))
+        sampler.sample(1, tasks=[0])
+        costs.append(Work(lambda sampler=sampler: sampler.sample(1, tasks=[0])).calls)
+    assert costs[1] <= costs[0]
+
+
+def test_a_step_does_little_to_find_that_nothing_has_changed(pool, keep):
+    envs = keep(Executor("CartPole-v1", 2, workers=pool))
+    envs.reset()
+    rewards(envs)
+    assert Work(lambda: rewards(envs)).calls < 100
+
+
+def test_a_package_that_pip_has_put_on_the_path_is_not_the_users(tmp_path, module, monkeypatch):
+    target = tmp_path / "target"
+    (target / "theirs_too-1.0.dist-info").mkdir(parents=True)
+    (target / "theirs_too-1.0.dist-info" / "RECORD").write_text("theirs_too/__init__.py,,\n")
+    (target / "theirs_too").mkdir()
+    (target / "theirs_too" / "__init__.py").write_text(
+        "import io\nLOG = io.StringIO()\ndef one(): return LOG.write('a')"
+    )
+    monkeypatch.syspath_prepend(target)
+    mine = module("from theirs_too import one as reward" + REWARDS)
+    with Executor(mine.Env, 1, workers=1) as envs:
+        mine.reward()  # a change that would be refused in a module of the user's
+        envs.reset()
+        assert rewards(envs) == {1}
 
 
 def test_a_policy_in_workers_is_a_copy_on_every_layout(workers, keep):

@@ -7,10 +7,11 @@ import dis
 import functools
 import itertools
 import os
+import re
 import sys
 import sysconfig
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,7 @@ from vecexec._util.pickling import SCRIPT
 
 _LIBRARIES = {"vecexec", "gymnasium", "gym", "numpy", "torch"}  # also when run from a checkout
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_FRAMEWORK = ("vecexec", "gymnasium.core", "gymnasium.vector", "gymnasium.wrappers")
-_FRAMEWORK += ("gym.core", "gym.vector", "gym.wrappers")  # type: ignore[assignment]
+_FRAMEWORK = re.compile(r"(vecexec|gym(nasium)?\.(core|vector|wrappers))\b")
 
 _env_modules: set[str] = set()  # the installed ones in which an env's class was found
 
@@ -52,13 +52,16 @@ def is_followed(namespace: Mapping[str, Any]) -> bool:
     return not is_library and type(file) is str and _is_own_file(file, name)
 
 
+def is_followed_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and is_followed(value.__globals__)
+
+
 def is_followed_class(cls: type) -> bool:
     """An env's class makes its module a followed one, wherever that is installed."""
     module = str(cls.__module__)
     namespace = getattr(sys.modules.get(module), "__dict__", {})
-    is_env = hasattr(cls, "step") and hasattr(cls, "reset")
-    is_framework = any(f"{module}.".startswith(f"{name}.") for name in _FRAMEWORK)
-    if is_env and not is_framework and str(namespace.get("__file__")).endswith(".py"):
+    is_env = hasattr(cls, "step") and hasattr(cls, "reset") and not _FRAMEWORK.match(module)
+    if is_env and str(namespace.get("__file__")).endswith(".py"):
         _env_modules.add(module)
     return is_followed(namespace)
 
@@ -79,59 +82,49 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def names_in(code: types.CodeType) -> Names:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    words = {*code.co_names, *(text for text in code.co_consts if type(text) is str)}
-    imports = [
-        "." * level.argval + step.argval
-        for level, step in zip(steps, steps[2:])
-        if step.opname == "IMPORT_NAME"
-    ]
-    names = Names(*_chains(steps, code), words, imports, _read_and_assigned(steps))
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            found = names_in(inner)
-            for name, chains in found.globals.items():
-                names.globals[name] += chains
-            for name in inner.co_freevars:
-                names.variables[name] += found.variables.get(name, [()])
-            names.words.update(found.words)
-            names.imports.extend(found.imports)
-            names.set_up.update(found.set_up)
+def names_in(function: types.CodeType) -> Names:
+    names = Names(collections.defaultdict(list), collections.defaultdict(list), set(), [], set())
+    for code in _with_inner(function):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        names.words.update(code.co_names, (text for text in code.co_consts if type(text) is str))
+        names.set_up.update(_read_and_assigned(steps))
+        for index, step in enumerate(steps):
+            following = itertools.takewhile(_is_attribute, steps[index + 1 : index + 9])
+            chain = tuple(each.argval for each in following)
+            if step.opname == "IMPORT_NAME":
+                names.imports.append("." * steps[index - 2].argval + step.argval)
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                names.globals[step.argval].append(chain)
+            elif re.match("LOAD.*DEREF", step.opname):
+                names.variables[step.argval].append(chain)
+            elif "LOAD_FAST" in step.opname:  # it may load two. A cell it only passes to a closure.
+                for name, its_chain in zip(reversed(_operands(step)), (chain, ())):
+                    if name not in code.co_cellvars + code.co_freevars:
+                        names.variables[name].append(its_chain)
     return names
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
 
 
 def _is_attribute(step: dis.Instruction) -> bool:
     return step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 
 
-def _chains(steps: list[dis.Instruction], code: types.CodeType) -> tuple[Any, Any]:
-    """Those of the globals, and those of the variables."""
-    of_globals, of_variables = collections.defaultdict(list), collections.defaultdict(list)
-    cells = {*code.co_cellvars, *code.co_freevars}
-    for index, step in enumerate(steps):
-        following = itertools.takewhile(_is_attribute, steps[index + 1 : index + 9])
-        chain = tuple(each.argval for each in following)
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            of_globals[step.argval].append(chain)
-        elif step.opname.startswith("LOAD") and step.opname.endswith("DEREF"):
-            of_variables[step.argval].append(chain)
-        elif "LOAD_FAST" in step.opname:  # it may load two. A cell it only passes to a closure.
-            *others, last = step.argval if type(step.argval) is tuple else [step.argval]
-            for name, its_chain in [*((other, ()) for other in others), (last, chain)]:
-                if name not in cells:
-                    of_variables[name].append(its_chain)
-    return of_globals, of_variables
+def _operands(step: dis.Instruction) -> tuple[Any, ...]:
+    return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
-def _read_and_assigned(steps: list[dis.Instruction]) -> set[tuple[str, Any]]:
+def _read_and_assigned(steps: list[dis.Instruction]) -> Iterator[tuple[str, Any]]:
     read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")}
-    found, constant = set(), None
+    constant = None
     for before, step in itertools.pairwise(steps):
         if before.opname == "LOAD_CONST":
             constant = before.argval if type(before.argval) is bool else None
-        loaded = before.argval[-1:] if type(before.argval) is tuple else (before.argval,)
-        is_shared_attribute = step.opname == "STORE_ATTR" and loaded != ("self",)
+        is_shared_attribute = step.opname == "STORE_ATTR" and _operands(before)[-1:] != ("self",)
         if (step.opname == "STORE_GLOBAL" or is_shared_attribute) and step.argval in read:
-            found.add((step.argval, constant))
-    return found
+            yield step.argval, constant

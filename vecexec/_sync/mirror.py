@@ -14,80 +14,53 @@ import functools
 import importlib
 import re
 import sys
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vecexec._random import generators, global_rng
-from vecexec._sync import usage, values
-from vecexec._sync.values import ABSENT, ALL
-from vecexec._sync.watch import FACTORY, Description, Group, News, Node, Ref
+from vecexec._sync import per_process, values
+from vecexec._sync.tracking import FOUND, are_identical
+from vecexec._sync.usage import Usage
+from vecexec._sync.values import ABSENT, DIGEST, ORDER
+from vecexec._sync.watch import Description, Group, Node, Ref
 from vecexec._util import pickling
-from vecexec._util.digest import digest
+from vecexec._util.digest import digest, is_tensor
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 
-_REMEDY = "Pass it in a task or in params, or create it in the env's constructor."
+_UNSEEN = -1  # the stamp of a part of our own that has not been compared with the caller's
 
 
 class _Counterpart:
-    """`stamps` has those of the caller's edits that it has taken, by key."""
-
-    def __init__(self, value: Any, is_settled: bool = False) -> None:
+    def __init__(self, value: Any, stamps: dict[Any, int]) -> None:
         self.value = value
-        self.stamps: dict[Any, int] = {}
-        self.is_settled = is_settled  # a key without a stamp is the envs' business
+        self.stamps = stamps  # of the caller's edits that it has taken, by key
         self.began_empty = isinstance(value, dict | list | set) and not value
         self.node: Node | None = None  # the last one that it has fully taken
 
-    def stamp(self, key: Any) -> int | None:
-        """None for a key that has not been compared yet."""
-        return self.stamps.get(key, 0 if self.is_settled else None)
-
-
-class _Awaited(NamedTuple):
-    """A flag or a handle that envs have set in the caller, and should set here too."""
-
-    name: str
-    owner: Any
-    key: Any
-    expected: Any  # ABSENT for anything
-
-    def is_set(self) -> bool:
-        if self.key is ALL:
-            return bool(self.owner)
-        found = values.reader(self.owner, self.key)()
-        if self.expected is ABSENT:
-            return found is not None and found is not ABSENT
-        return type(found) is type(self.expected) and found == self.expected
-
 
 class Answer(NamedTuple):
-    wanted: list[int]  # the nodes whose pickles are needed, after which `update` is called again
-    refusal: str
-    has_changed: bool
-    is_awaiting: bool
+    wanted: set[int]  # the nodes whose pickles are needed, after which `update` is called again
+    refusals: list[str]
+    changed: set[str]
+    is_awaiting: bool = False  # see `per_process`
 
 
 _descriptions: dict[int, Description] = {}  # the latest of each watch
 _factories: dict[int, list[Any]] = {}  # likewise
 _counterparts: dict[int, list[_Counterpart]] = {}  # by node. A module may have a copy beside it.
 _claimed: set[int] = set()  # the ids of their values
-_awaited: dict[tuple[int, Any], _Awaited] = {}
 
 
-def update(news: News, pickles: dict[int, Any], watches: set[int]) -> Answer | None:
-    """`watches` are all that are still in use. None: the `news` build on something that we lack."""
-    vars(sys.modules[pickling.SCRIPT])["__getattr__"] = _script_attribute
+def update(description: Description, pickles: dict[int, Any], watches: set[int]) -> Answer:
+    """`watches` are all that are still in use."""
+    vars(sys.modules[pickling.SCRIPT])["__getattr__"] = pickling.script_attribute
+    watch = description.watch
+    nodes = {n: node or _descriptions[watch].nodes[n] for n, node in description.nodes.items()}
+    _descriptions[watch] = description._replace(nodes=nodes)
     _forget_unused(watches)
-    description, base, dropped = news
-    if base is not None:
-        old = _descriptions.get(description.watch)
-        if old is None or old.time != base:
-            return None
-        nodes = {number: node for number, node in old.nodes.items() if number not in dropped}
-        description = description._replace(nodes=nodes | description.nodes)
-    _descriptions[description.watch] = description
-    return _Update(description, pickles).run()
+    return _Update(_descriptions[watch], pickles).run()
 
 
 def _forget_unused(watches: set[int]) -> None:
@@ -98,15 +71,12 @@ def _forget_unused(watches: set[int]) -> None:
     if unused:
         for number in unused:
             del _counterparts[number]
-        for key in [key for key in _awaited if key[0] in unused]:
-            del _awaited[key]
         _claimed.intersection_update(id(c.value) for each in _counterparts.values() for c in each)
+        per_process.forget(unused)
 
 
-def still_awaited(watch: int) -> list[str]:
-    """The names of the flags and handles that envs have not set here."""
-    nodes = _descriptions[watch].nodes
-    return [each.name for key, each in _awaited.items() if key[0] in nodes and not each.is_set()]
+def complaints(watch: int) -> list[str]:
+    return per_process.complaints(_descriptions[watch].nodes)
 
 
 def load(data: bytes) -> Any:
@@ -121,30 +91,15 @@ def load_resident(data: bytes, watch: int | None = None) -> Any:
     """Unpickle code that envs will run. With `watch`, it is the factory of that one."""
     if not in_worker():
         return pickling.loads(data)
-
-    def count() -> int:
-        return len(pickling.RESIDENT_CLASSES) + sum(map(len, pickling.RESIDENT_GLOBALS.values()))
-
     with HEARTBEAT.marked(STARTING):
-        before, value = count(), pickling.loads(data, resident=True)
+        classes = len(pickling.RESIDENT_CLASSES)
+        value = pickling.loads(data, resident=True)
         if watch is not None:
             _factories[watch] = value
-        if watch is not None or count() > before:  # before envs can change what has come
-            for description in _descriptions.values():
+        if watch is not None or len(pickling.RESIDENT_CLASSES) > classes:
+            for description in _descriptions.values():  # before envs can change what has come
                 _Update(description, {}).run()
     return value
-
-
-def _script_attribute(name: str) -> Any:
-    """The `__getattr__` of a worker's `__main__`, for pickles that name a class of the script."""
-    classes = [cls for cls in pickling.RESIDENT_CLASSES if cls.__module__ == pickling.SCRIPT]
-    known = {cls.__qualname__: cls for cls in classes}
-    known |= pickling.RESIDENT_GLOBALS.get(pickling.SCRIPT, {})
-    if name.startswith("__") or name not in known:
-        raise AttributeError(
-            f"A worker has only those parts of the script that its envs use, and not {name!r}."
-        )
-    return known[name]
 
 
 @functools.cache
@@ -154,25 +109,16 @@ def _import(name: str) -> None:
         importlib.import_module(name)
 
 
-def _own_versions(place: usage.Place, watch: int) -> Iterator[Any]:
-    way, name = place
-    if place == FACTORY:
-        yield _factories.get(watch)
-    elif way == usage.COPIED_CLASS:
-        cls = values.class_of_token(name)
-        yield cls if cls is not None and cls in pickling.RESIDENT_CLASSES else None
-    elif way == usage.IMPORTED_CLASS:
-        module, _, path = name.partition(":")
-        with contextlib.suppress(AttributeError):
-            yield functools.reduce(getattr, path.split("."), sys.modules.get(module))
-    else:
-        yield pickling.RESIDENT_GLOBALS.get(name)
+def _own_roots(description: Description) -> Iterator[tuple[Any, Any]]:
+    """The number of each node that we can find by ourselves, and our object or None."""
+    for name, number in description.modules.items():
         if name != pickling.SCRIPT:
-            yield getattr(sys.modules.get(name), "__dict__", None)
-
-
-class _Wanted(Exception):
-    """The caller has not sent a pickle that is needed."""
+            _import(name)
+            yield number, getattr(sys.modules.get(name), "__dict__", None)
+        yield number, pickling.RESIDENT_GLOBALS.get(name)
+    for token, number in description.classes.items():
+        yield number, pickling.resident_class(token)
+    yield description.factory, _factories.get(description.watch)
 
 
 class _Uncopyable(Exception):
@@ -182,219 +128,140 @@ class _Uncopyable(Exception):
 class _Update:
     def __init__(self, description: Description, pickles: dict[int, Any]) -> None:
         self._description = description
-        self._nodes = description.nodes
+        self._nodes: dict[int, Node] = description.nodes
         self._pickles = pickles
-        self._set_up = {name for name, _ in description.set_up}
-        self._wanted: dict[int, None] = {}
-        self._refusal = ""
-        self._changed: set[str] = set()  # names
-        self._replaced: set[int] = set()
-        self._queue: collections.deque[tuple[int, _Counterpart]] = collections.deque()
+        self._answer = Answer(set(), [], set())
+        self._lacking = 0  # how often a pickle was needed that the caller has not sent
+        self._queue = collections.deque(
+            (number, each) for number in self._nodes for each in _counterparts.get(number, ())
+        )
 
     def run(self) -> Answer:
-        description = self._description
-        for way, name in description.places:
-            if way == usage.IMPORTED:
-                _import(name)
-        self._queue_all()
-        for place, number in description.places.items():
-            for ours in _own_versions(place, description.watch):
-                is_known = any(each.value is ours for each in _counterparts.get(number, ()))
-                if ours is not None and not is_known:
-                    self._bind(number, ours)
+        for number, ours in list(_own_roots(self._description)):
+            if ours is not None and number is not None:
+                self._bind(number, ours)
         while self._queue:
             number, counterpart = self._queue.popleft()
-            node = self._nodes[number]
-            if counterpart.node is not node or self._replaced:
-                counterpart.node = node if self._take(number, node, counterpart) else None
+            if counterpart.node is not self._nodes[number]:
+                self._take(number, counterpart)
         self._clear_caches()
-        is_awaiting = bool(still_awaited(description.watch))
-        return Answer(list(self._wanted), self._refusal, bool(self._changed), is_awaiting)
+        return self._answer._replace(is_awaiting=bool(per_process.complaints(self._nodes)))
 
-    def _queue_all(self) -> None:
-        self._queue += [(n, each) for n in self._nodes for each in _counterparts.get(n, ())]
-
-    def _bind(self, number: int, value: Any, is_settled: bool = False) -> _Counterpart:
-        counterpart = _Counterpart(value, is_settled)
-        _counterparts.setdefault(number, []).append(counterpart)
+    def _bind(self, number: int, value: Any, is_as_found: bool = False) -> None:
+        """Make `value` a counterpart. With `is_as_found`, it takes nothing but the user's edits."""
+        known, node = _counterparts.setdefault(number, []), self._nodes[number]
+        if any(each.value is value for each in known):
+            return
+        stamps = dict.fromkeys(node.stamps, FOUND) if is_as_found else {}
+        if node.is_whole and not is_as_found and DIGEST not in node.parts:
+            stamps = dict.fromkeys(values.parts(value), _UNSEEN)
+        known.append(_Counterpart(value, stamps))
         _claimed.add(id(value))
-        self._queue.append((number, counterpart))
-        return counterpart
+        self._queue.append((number, known[-1]))
 
-    def _take(self, number: int, node: Node, counterpart: _Counterpart) -> bool:
-        """Return whether nothing is left to do, as the methods for the three styles do."""
-        if type(node.content) is dict:
-            return self._take_keys(number, node, counterpart)
-        if type(node.content) is list:
-            return self._take_members(number, node, counterpart)
-        return self._take_content(number, node, counterpart)
-
-    def _take_keys(self, number: int, node: Node, counterpart: _Counterpart) -> bool:
-        value, content = counterpart.value, node.content
-        if node.is_whole:
-            others = node.stamps if counterpart.is_settled else values.keys(value)
-            content = content | {key: ABSENT for key in others if key not in content}
-        is_copy = any(value is each for each in pickling.RESIDENT_GLOBALS.values())
+    def _take(self, number: int, counterpart: _Counterpart) -> None:
+        """Take the parts whose stamps differ from ours. Those that are gone come first."""
+        node, taken = self._nodes[number], counterpart.stamps
+        keys = [*taken, *node.stamps] if node.is_whole else []
+        gone = {key: ABSENT for key in keys if key not in node.parts}
         is_done = True
-        for key, item in content.items():
-            if key is ALL:
-                continue
-            stamp, taken = node.stamps.get(key, 0), counterpart.stamp(key)
-            ours = values.reader(value, key)()
-            if stamp == taken and not self._holds_replaced(item):
-                self._link(item, ours)
-            elif is_copy and ours is ABSENT and not stamp:  # it comes with the code that uses it
-                is_done &= item is ABSENT
-            elif self._take_part(number, counterpart, key, item, ours, taken is None):
-                counterpart.stamps[key] = stamp
+        for key, item in (gone | node.parts).items():
+            stamp = node.stamps.get(key, 0)
+            if stamp == taken.get(key, 0):
+                if type(item) is Ref and item not in _counterparts:
+                    self._link(item, values.reader(counterpart.value, key)())
+            elif (is_done or key is not ORDER) and self._take_part(number, counterpart, key, item):
+                taken[key] = stamp
             else:
                 is_done = False
-        order = node.stamps.get(ALL, 0)
-        if is_done and node.is_whole and order != counterpart.stamp(ALL):
-            counterpart.stamps[ALL], counterpart.is_settled = order, True
-            if isinstance(value, dict) and list(value) != list(node.content):
-                value.update({key: value.pop(key) for key in node.content if key in value})
-        return is_done
+        counterpart.node = node if is_done else None
 
-    def _take_part(
-        self, number: int, counterpart: _Counterpart, key: Any, item: Any, ours: Any, is_first: bool
-    ) -> bool:
-        owner, node = counterpart.value, self._nodes[number]
+    def _link(self, number: int, ours: Any) -> None:
+        """Envs have made this part here, and in the caller too, where the user may edit it."""
+        if self._fits(self._nodes[number], ours):
+            self._bind(number, ours, is_as_found=True)
+
+    def _take_part(self, number: int, counterpart: _Counterpart, key: Any, item: Any) -> bool:
+        """Return False if that needs a pickle, or is refused."""
+        owner, node, lacking = counterpart.value, self._nodes[number], self._lacking
+        ours = values.reader(owner, key)()
+        is_first = counterpart.stamps.get(key, _UNSEEN) == _UNSEEN
         name = values.part_name(node.name, owner, key)
-        _awaited.pop((number, key), None)
-        if is_first and key in node.of_process and values.is_of_this_process(ours):
-            return True  # or processes would write to each other's files
-        if item is ABSENT and isinstance(ours, types.ModuleType):
-            return True  # a package's part that the caller has not imported
-        is_flag = type(item) is bool and (key, item) in self._description.set_up
-        is_handle = type(item) is int and key in self._set_up
-        if (is_flag and ours is (not item)) or (is_handle and ours is None):
-            _awaited[number, key] = _Awaited(name, owner, key, item)
+        part = per_process.Part(name, owner, key, ours, item, is_first)
+        if key == "__globals__":
+            self._bind(item, ours)
+            return True
+        if per_process.stays(number, part, self._description):
             return True
         try:
-            new = self._resolve(item, ours if is_first else ABSENT)
-        except _Wanted:
-            return False
+            if key is DIGEST:
+                new = ours if ours == item else self._load(number)
+            else:
+                new = self._resolve(item, ours if is_first else ABSENT)
         except _Uncopyable as reason:
-            if key not in self._set_up and not counterpart.began_empty:
-                return self._refuse(f"{name} cannot be copied to a worker ({reason}). {_REMEDY}")
-            _awaited[number, key] = _Awaited(name, owner, key, ABSENT)
+            if counterpart.began_empty or key in dict(self._description.set_up):
+                return per_process.leave_to_envs(number, part)
+            return self._refuse(
+                f"{name} cannot be copied to a worker ({reason}). Pass it in a task or in params, "
+                "or create it in the env's constructor."
+            )
+        if self._lacking > lacking:
+            return False
+        if new is ours:
             return True
-        if new is not ours:
+        if key is not DIGEST:
             values.put(owner, key, new)
-            self._changed.add(name)
-        return True
-
-    def _take_members(self, number: int, node: Node, counterpart: _Counterpart) -> bool:
-        stamp, taken = node.stamps.get(ALL, 0), counterpart.stamp(ALL)
-        if stamp == taken and not self._holds_replaced(Group(node.content)):
-            return True
-        value = counterpart.value
-        ours = values.members(value)
-        is_aligned = taken is None and isinstance(value, list | collections.deque)
-        try:
-            new = self._resolve_each(node.content, ours if is_aligned else ())
-        except _Wanted:
-            return False
-        except _Uncopyable as reason:
-            if not counterpart.began_empty:
-                return self._refuse(
-                    f"{node.name} cannot be copied to a worker ({reason}). {_REMEDY}"
-                )
-            _awaited[number, ALL] = _Awaited(node.name, value, ALL, ABSENT)
-            new = ours
-        is_same = set(new) == value if type(value) is set else _are_same(new, ours)
-        if not is_same:
-            values.refill(value, new)
-            self._changed.add(node.name)
-        counterpart.stamps[ALL] = stamp
-        return True
-
-    def _take_content(self, number: int, node: Node, counterpart: _Counterpart) -> bool:
-        stamp = node.stamps.get(ALL, 0)
-        if stamp == counterpart.stamp(ALL):
-            return True
-        if digest(counterpart.value) != node.content:
-            try:
-                new = self._load(number)
-            except _Wanted:
-                return False
-            except _Uncopyable as reason:
-                return self._refuse(
-                    f"{node.name} cannot be copied to a worker ({reason}). {_REMEDY}"
-                )
-            if not values.overwrite(counterpart.value, new):
-                if not self._description.is_of_policy:
-                    return self._refuse(
-                        f"{node.name} has changed in place, which envs in workers cannot follow in "
-                        f"a {type(new).__name__}. Assign a new object to the variable, pass it in "
-                        "a task, or make a new executor or sampler."
-                    )
-                counterpart.value = new
-                _claimed.add(id(new))
-                self._replaced.add(number)
-                self._queue_all()
-            self._changed.add(node.name)
-        counterpart.stamps[ALL] = stamp
+        elif not _overwrite(owner, new, is_of_policy=self._description.factory is None):
+            return self._refuse(
+                f"{name} has changed in place, which envs in workers cannot follow in a "
+                f"{type(new).__name__}. Assign a new object to the variable, pass it in a task, "
+                "or make a new executor or sampler."
+            )
+        self._answer.changed.add(name)
         return True
 
     def _refuse(self, text: str) -> bool:
-        self._refusal = self._refusal or text
+        self._answer.refusals.append(text)
         return False
 
-    def _holds_replaced(self, item: Any) -> bool:
-        if type(item) is Group:
-            return bool(self._replaced) and any(map(self._holds_replaced, item))
-        return type(item) is Ref and item in self._replaced
-
-    # From an item of a node to our object
-
     def _resolve(self, item: Any, ours: Any) -> Any:
-        """`ours` is what stands in its place here, and serves if it can be made like it."""
+        """Our value for an item of a node. `ours` stands in its place, and serves if it fits."""
         if type(item) is Group:
-            old = values.group_parts(ours) or ()
-            new = self._resolve_each(item, old if type(ours) is not frozenset else ())
-            return ours if _are_same(new, old) else values.make_group(*new)
+            lacking, old = self._lacking, values.group_parts(ours) or ()
+            old = (type(ours), *old)
+            in_place = iter(old if type(ours) is not frozenset else ())
+            new = [self._resolve(each, next(in_place, ABSENT)) for each in item]
+            if self._lacking > lacking or are_identical(new, old):
+                return ours
+            return values.make_group(new[0], new[1:])
         if type(item) is not Ref:
             return ours if values.is_atom(ours) and repr(ours) == repr(item) else item
         if item not in _counterparts:
             node = self._nodes[item]
-            is_opaque = type(node.content) is str
-            fits = self._fits(node, ours) and (not is_opaque or digest(ours) == node.content)
-            counterpart = self._bind(item, ours if fits else self._load(item))
-            if is_opaque:
-                counterpart.stamps[ALL] = node.stamps.get(ALL, 0)
+            value = ours if self._fits(node, ours) else self._load(item)
+            if value is ABSENT:
+                return ABSENT
+            self._bind(item, value)
+            if DIGEST in node.parts:  # a copy's digest may differ, as with a cache that is left out
+                _counterparts[item][0].stamps[DIGEST] = node.stamps[DIGEST]
         known = [each.value for each in _counterparts[item]]
         return ours if any(ours is each for each in known) else known[0]
 
-    def _resolve_each(self, items: Sequence[Any], ours: Sequence[Any]) -> list[Any]:
-        """It goes on past a pickle that is wanted, so that all of those are asked for at once."""
-        found, is_complete = [], True
-        for index, item in enumerate(items):
-            try:
-                found.append(self._resolve(item, ours[index] if index < len(ours) else ABSENT))
-            except _Wanted:
-                is_complete = False
-        if not is_complete:
-            raise _Wanted
-        return found
-
     def _fits(self, node: Node, ours: Any) -> bool:
-        is_free = id(ours) not in _claimed or (
-            type(node.content) is str and values.is_constant(ours)
-        )
-        return is_free and ours is not ABSENT and values.outline(ours) == node.outline
-
-    def _link(self, item: Any, ours: Any) -> None:
-        """Envs have made this part here, and in the caller too, where the user may edit it."""
-        if type(item) is Ref and item not in _counterparts and self._fits(self._nodes[item], ours):
-            self._bind(item, ours, is_settled=True)
+        if ours is ABSENT or values.outline(ours) != node.outline:
+            return False
+        if DIGEST not in node.parts:
+            return id(ours) not in _claimed
+        is_free = id(ours) not in _claimed or values.is_constant(ours)
+        return is_free and digest(ours) == node.parts[DIGEST]
 
     def _load(self, number: int) -> Any:
+        """A copy of the caller's object, or ABSENT if we have yet to ask for its pickle."""
         data = self._pickles.get(number)
         if data is None:
-            self._wanted[int(number)] = None
-            raise _Wanted
+            self._answer.wanted.add(int(number))
+            self._lacking += 1
+            return ABSENT
         if isinstance(data, str):
             raise _Uncopyable(data)
         try:
@@ -408,13 +275,27 @@ class _Update:
 
     def _clear_caches(self) -> None:
         """Of functions under `functools.cache` that use something which has changed."""
-        words = {word for name in self._changed for word in re.findall(r"\w+", name)}
+        words = {word for name in self._answer.changed for word in re.findall(r"\w+", name)}
         for number in self._nodes if words else ():
             for function in (each.value for each in _counterparts.get(number, ())):
                 is_cached = hasattr(type(function), "cache_clear")
-                if is_cached and not words.isdisjoint(usage.Usage([("", function)]).words):
+                if is_cached and not words.isdisjoint(Usage([("", function)]).words):
                     function.cache_clear()
 
 
-def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(a is b for a, b in zip(first, second))
+def _overwrite(old: Any, new: Any, is_of_policy: bool) -> bool:
+    """Give an opaque object the content of another, if that can be done. Return whether it can."""
+    if is_tensor(old):
+        old.data = new.data
+    elif type(old) is bytearray:
+        old[:] = new
+    elif type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype):
+        old.flags.writeable = True
+        old[...] = new
+    elif is_of_policy and hasattr(old, "__dict__"):  # an env might hold one of the old attributes
+        vars(old).clear()
+        vars(old).update(vars(new))
+        return digest(old) == digest(new)
+    else:
+        return False
+    return True

@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from vecexec._sync import mirror, registry
 from vecexec._sync.usage import EntryPoint, code_in
-from vecexec._sync.watch import News, Snapshot, Watch
+from vecexec._sync.watch import Description, Snapshot, Watch
 from vecexec._workers.handles import Handle, RemoteHandle
 from vecexec._workers.interpreter import InterpreterState
 from vecexec._workers.supervisor import Supervisor
@@ -24,14 +24,6 @@ _serials = itertools.count()
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 # Of the users of each worker, the one whose state it has last taken.
 _last_user: weakref.WeakKeyDictionary[Worker, int] = weakref.WeakKeyDictionary()
-
-
-class _Described(Protocol):
-    @property
-    def classes(self) -> list[str]: ...
-
-
-D = TypeVar("D", bound=_Described)
 
 
 class CallerState(NamedTuple):
@@ -155,33 +147,30 @@ class GlobalsSync:
             )
         ]
         held = [self._delivered.pop((handle, watch), None) for handle in due]
-        has_changed = bool(due) and self._send(state, held[0], due)
+        old = held[0] if due and all(each is held[0] for each in held) else None
+        has_changed = self._send(state, old, due)
         for handle in due:
             self._delivered[handle, watch] = state
             _last_user[handle.worker] = self._number
         return has_changed
 
     def _send(self, state: CallerState, old: CallerState | None, due: list[RemoteHandle]) -> bool:
-        """The workers probably hold the `old` state. They ask for the pickles that they need."""
+        """The workers hold the `old` state. They ask for the pickles that they need."""
         description, watches = state.globals.description, {watch.number for watch in _watches}
-        news = description.since(old.globals.description if old else None)
-        specs = None if old and old.registry is state.registry else state.registry
         pickles: dict[int, Any] = {}
         has_changed = False
         while due:
+            news = description.since(old.globals.description) if old else description
+            specs = None if old and old.registry is state.registry else state.registry
             arguments = news, pickles, watches, specs
             answers = self._supervisor.run(due, state.interpreter, _update, *arguments)
-            if None in answers:
-                news, specs = description.since(None), state.registry
-                continue
-            for answer in answers:
-                if answer.refusal:
-                    raise ValueError(answer.refusal)
-                has_changed |= answer.has_changed
-                self._is_awaiting |= answer.is_awaiting
+            if refusals := [text for answer in answers for text in answer.refusals]:
+                raise ValueError(refusals[0])
+            has_changed |= any(answer.changed for answer in answers)
+            self._is_awaiting |= any(answer.is_awaiting for answer in answers)
             due = [handle for handle, answer in zip(due, answers) if answer.wanted]
             pickles |= {n: state.globals.pickle(n) for answer in answers for n in answer.wanted}
-            news = description.since(description)
+            old = state
         return has_changed
 
     def check_set_up(self) -> None:
@@ -189,17 +178,13 @@ class GlobalsSync:
         if self._is_awaiting and self._watch is not None and self.latest is not None:
             workers, interpreter = self._supervisor.remote, self.latest.interpreter
             found = self._supervisor.run(
-                workers, interpreter, mirror.still_awaited, self._watch.number
+                workers, interpreter, mirror.complaints, self._watch.number
             )
-            if names := sorted(set(found[0]).intersection(*found)):
-                raise ValueError(
-                    f"{names[0]} has a value in this process that a worker must make for itself, "
-                    "as it cannot be copied or marks a set-up as done. The envs in workers have "
-                    "not made it. If you have set it, do that in the env's factory instead."
-                )
+            if of_all := set(found[0]).intersection(*found):  # some may not have stepped yet
+                raise ValueError(min(of_all))
             self._is_awaiting = False
 
-    def build(self, handles: Sequence[Handle], create: Callable[[], list[D]]) -> list[D]:
+    def build(self, handles: Sequence[Handle], create: Callable[[], list[Any]]) -> list[Any]:
         """Have `create` build envs in these handles, under the state in which the first were built.
 
         Return what it does: a description of each one's envs.
@@ -231,11 +216,11 @@ class GlobalsSync:
 
 
 def _update(
-    news: News, pickles: dict[int, Any], watches: set[int], specs: registry.Specs | None
-) -> mirror.Answer | None:
+    news: Description, pickles: dict[int, Any], watches: set[int], specs: registry.Specs | None
+) -> mirror.Answer:
     """In a worker. The registry comes last, as importing the user's modules may add to it."""
     answer = mirror.update(news, pickles, watches)
-    if answer is not None and specs is not None:
+    if specs is not None:
         registry.follow(specs)
     return answer
 

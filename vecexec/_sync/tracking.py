@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import operator
-import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from vecexec._sync import values
-from vecexec._sync.usage import Root, TooMuch, Usage, Used, code_in, identity
-from vecexec._sync.values import ABSENT, ALL, Style
+from vecexec._sync.usage import Root, TooMuch, Usage, Used, code_in, distinct
+from vecexec._sync.values import ABSENT, DIGEST
 from vecexec._util.digest import Scan
 
+FOUND = 1  # the stamp of a part that is as it was at the first look
 _SMALL_ARRAY = 1 << 17  # bytes
-_END = object()  # of a container's members in a `Probe`
 
 
 class Clock:
-    """It ticks with each change that is noticed, in any executor or sampler of the process."""
+    """It ticks with each change that is noticed, by any executor or sampler of the process."""
 
-    ticks = itertools.count(1)
+    ticks = itertools.count(FOUND + 1)
     last_change = 0
     last_edit = 0  # by the user
 
@@ -34,168 +32,129 @@ class Tracked:
 
     Attributes:
         number: what workers know it by.
-        seen: its parts by key, a list of its members, or its digest, at the last look.
-        stamps: when the user last edited each key. ALL stands for the whole, or for the order.
-        changed, edited, reshaped: when anyone last changed it, when the user did, and when it last
+        seen: its parts at the last look.
+        stamps: when the user last edited each part. One that envs have added has none.
+        changed, edited, relinked: when anyone last changed it, when the user did, and when it last
             gained or lost a part that is no atom.
-        is_written_by_envs: it has changed while envs ran.
     """
 
-    _all: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
+    _all: weakref.WeakValueDictionary[tuple[int, bool], Tracked] = weakref.WeakValueDictionary()
 
-    def __init__(self, value: Any, style: Style) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
         self.number = next(Clock.ticks)
+        self.seen: dict[Any, Any] = {}
         self.stamps: dict[Any, int] = {}
-        self.changed = self.edited = self.reshaped = 0
+        self.changed = self.edited = self.relinked = 0
+        self.size = 0  # in parts, where 64 bytes of an opaque object count as one
         self.is_written_by_envs = False
-        self.size = 0  # of an opaque value, in bytes
-        self._begin(style)
-
-    def _begin(self, style: Style) -> None:
-        self.style = style
-        self.seen: Any = {} if style is Style.KEYED else None
-        self.stamps = {ALL: self.stamps.get(ALL, 0)}
         self._was_whole = False
 
     @classmethod
     def of(cls, used: Used) -> Tracked:
-        """A dict that has once had other keys than atoms stays listed."""
-        key = id(used.value)
-        tracked = cls._all.get(key) or cls._all.setdefault(key, cls(used.value, used.style))
-        if tracked.style is Style.LISTED and used.style is Style.KEYED:
-            used.style, used.content = Style.LISTED, values.members(used.content)
-        elif tracked.style is not used.style:
-            tracked._begin(used.style)
-            tracked.reshaped = next(Clock.ticks)
-        return tracked
+        return cls._all.setdefault((id(used.value), used.is_opaque), cls(used.value))
 
-    def look(self, used: Used, by_user: bool, content: Any = None) -> bool:
-        """Return whether the `used` parts have changed. `content` may have them already."""
-        before, now = self.seen, self._read(used) if content is None else content
-        if self.style is Style.KEYED:
-            changes = self._compare(before, now, used.is_whole)
-        elif before is None or _same(before, now):
-            self.seen, changes = now, {}
-        else:
-            self.seen, changes = now, {ALL: [*before, *now] if type(now) is list else []}
+    def look(self, used: Used, by_user: bool) -> list[Any]:
+        """Return the keys under which the `used` parts have changed."""
+        before, now = self.seen, self._read(used)
+        if not self._was_whole and (found := now.keys() - before.keys()):
+            before = now | before
+            self.stamps = self.stamps | dict.fromkeys(found, FOUND)
+        self.seen = now if used.is_whole else before | now
+        self._was_whole |= used.is_whole
+        changes = {
+            key: (old, new)
+            for key in before | now
+            if not _same(key, old := before.get(key, ABSENT), new := self.seen.get(key, ABSENT))
+        }
         if changes:
             self.changed = Clock.last_change = tick = next(Clock.ticks)
-            if not all(values.is_atom(part) for parts in changes.values() for part in parts):
-                self.reshaped = tick
+            if not all(map(values.is_atom, changes.values())):
+                self.relinked = tick
             if by_user:
                 self.stamps = self.stamps | dict.fromkeys(changes, tick)
                 self.edited = Clock.last_edit = tick
-            else:
-                self.is_written_by_envs = True
-        return bool(changes)
+            self.is_written_by_envs |= not by_user
+        return list(changes)
 
-    def _read(self, used: Used) -> Any:
-        if self.style is Style.OPAQUE:
+    def _read(self, used: Used) -> dict[Any, Any]:
+        if used.is_opaque:
             scan = Scan(self.value)
-            self.size = scan.size
-            return scan.digest
-        if self.style is Style.LISTED:
-            return values.members(self.value)
-        if used.is_whole and isinstance(self.value, dict):
-            return dict(self.value)
-        keys = values.keys(self.value) if used.is_whole else ()
-        copied_globals = [key for key in used.content if not used.is_whole or type(key) is tuple]
-        return {key: values.reader(self.value, key)() for key in (*keys, *copied_globals)}
-
-    def _compare(self, before: dict[Any, Any], now: dict[Any, Any], is_whole: bool) -> Any:
-        """For each key that has changed: the key, and the old and the new part."""
-        keys = [*now, *(before.keys() - now.keys())] if is_whole else now
-        changes: dict[Any, Any] = {}
-        for key in keys:
-            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
-            if old is not new and (key in before or self._was_whole):
-                changes[key] = key, old, new
-        if is_whole and self._was_whole and isinstance(self.value, dict) and [*before] != [*now]:
-            changes[ALL] = ()
-        self.seen = dict(now) if is_whole else before | now
-        self._was_whole |= is_whole
-        return changes
+            self.size = scan.size // 64
+            return {DIGEST: scan.digest}
+        if not used.is_whole:
+            return {key: values.reader(self.value, key)() for key in used.keys}
+        parts = values.parts(self.value)
+        self.size = len(parts) + len(parts.get(values.MEMBERS, ()))
+        return parts
 
 
-def _same(first: Any, second: Any) -> bool:
-    if type(first) is str:
-        return bool(first == second)
+def _same(key: Any, old: Any, new: Any) -> bool:
+    """The parts under special keys are made anew at each look."""
+    if old is new or type(key) is not values.Special or old is ABSENT or new is ABSENT:
+        return old is new
+    return bool(old == new) if key is DIGEST else are_identical(old, new)
+
+
+def are_identical(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 class Probe:
-    """Finds which of some objects may have changed, in 50 ns for each of their parts.
+    """Finds out whether any of some objects has changed, in 50 ns for each of their parts.
 
     It runs before every step, where a look at each object would cost as much as a cheap env does.
     So it reads all parts into one list, and compares that with the last one in a single loop in C.
     """
 
     def __init__(self, objects: Iterable[Used]) -> None:
-        self.objects = list(objects)
+        self.objects: list[Used] = []
+        self.unreadable: list[Used] = []  # only their digests can tell
         self.time = Clock.last_change  # up to which its owner knows of all changes
-        self._readers: list[tuple[Used, Callable[[], Any]]] = []
-        self._views: list[tuple[Used, Iterable[Any]]] = []  # they follow their containers
-        self._arrays: list[Used] = []
-        self._others: list[Used] = []  # only their digests can tell
-        for used in self.objects:
-            self._add(used)
-        self._parts, self._bytes = self._read()
+        self._readers: list[Callable[[], Any]] = []
+        self._views: list[Iterable[Any]] = []  # they follow their containers
+        self._records: list[Any] = []
+        self._arrays: list[Any] = []
+        for used in objects:
+            if not (used.is_opaque and values.is_constant(used.value)):
+                (self.objects if self._add(used, used.value) else self.unreadable).append(used)
+        self.parts, self._bytes = self._read()
 
-    def _add(self, used: Used) -> None:
-        value = used.value
-        if used.style is Style.OPAQUE:
-            is_array = type(value) is np.ndarray and not value.dtype.hasobject
-            (self._arrays if is_array and value.nbytes <= _SMALL_ARRAY else self._others).append(
-                used
-            )
-            return
-        keys = used.content
-        views: list[Iterable[Any]] = []
-        if type(value) is types.FunctionType:
-            views = [vars(value).keys()]
-        elif used.is_whole and isinstance(value, list | set | collections.deque):
-            keys, views = [], [value]
+    def _add(self, used: Used, value: Any) -> bool:
+        """Return whether it can be read quickly."""
+        if used.is_opaque:
+            if type(value) is not np.ndarray or value.dtype.hasobject:
+                return False
+            self._arrays += [value] if value.nbytes <= _SMALL_ARRAY else []
+            return value.nbytes <= _SMALL_ARRAY
+        keys: Iterable[Any] = used.keys
+        if used.is_whole and isinstance(value, dict):
+            self._views += [value.keys(), value.values()]
+        elif used.is_whole and isinstance(value, values.COLLECTIONS):
+            self._views.append(value)
+        elif used.is_whole and isinstance(value, type):
+            self._views += [vars(value).keys(), vars(value).values()]
         elif used.is_whole:
-            mapping = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            keys = [] if isinstance(value, type) else values.slots(type(value))
-            views = [mapping.keys(), mapping.values()]
-        self._readers += [(used, values.reader(value, key)) for key in keys]
-        self._views += [(used, view) for view in views]
+            keys = dict.fromkeys([*keys, *values.slots(type(value))])
+            self._records += [value] if hasattr(value, "__dict__") else []
+        self._readers += [values.reader(value, key) for key in keys]
+        return True
 
     def _read(self) -> tuple[list[Any], list[bytes]]:
-        parts = [read() for _, read in self._readers]
-        for _, view in self._views:
+        parts = [read() for read in self._readers]
+        for view in self._views:
             parts += view
-            parts.append(_END)
-        return parts, [used.value.tobytes() for used in self._arrays]
+            parts.append(ABSENT)  # or a member could move to the next one unnoticed
+        for record in self._records:
+            parts += record.__dict__
+            parts += record.__dict__.values()
+        return parts, [array.tobytes() for array in self._arrays]
 
-    @property
-    def size(self) -> int:
-        return len(self._parts)
-
-    def suspects(self) -> list[Used]:
+    def has_changed(self) -> bool:
         """Since the last call."""
-        old_parts, old_bytes = self._parts, self._bytes
-        self._parts, self._bytes = parts, data = self._read()
-        found = self._others
-        if data != old_bytes:
-            found = found + self._arrays
-        if len(parts) != len(old_parts):
-            return self.objects
-        if not all(map(operator.is_, parts, old_parts)):
-            positions = itertools.compress(
-                itertools.count(), map(operator.is_not, parts, old_parts)
-            )
-            found = found + self._owners(list(positions))
-        return found
-
-    def _owners(self, positions: list[int]) -> list[Used]:
-        count = len(self._readers)
-        found = [self._readers[position][0] for position in positions if position < count]
-        if positions[-1] >= count:
-            found += [used for used, _ in self._views]
-        return list({id(used): used for used in found}.values())
+        old_parts, old_bytes = self.parts, self._bytes
+        self.parts, self._bytes = self._read()
+        return self._bytes != old_bytes or not are_identical(self.parts, old_parts)
 
 
 class ChangeDetector:
@@ -208,7 +167,7 @@ class ChangeDetector:
     _LIMIT = 2000  # parts
 
     def __init__(self, roots: list[Root]) -> None:
-        self._roots = {identity(root): root for root in roots}
+        self._roots = distinct(roots)
         self._probe: Probe | None = None
         self._is_too_much = False
         self._edition = 0
@@ -216,25 +175,19 @@ class ChangeDetector:
     def edition(self, tasks: Any) -> int:
         """A number that is the last one again if nothing has changed."""
         if not self._is_too_much:
-            roots = {identity(root): root for root in code_in(tasks)} | self._roots
-            if self._probe and len(roots) == len(self._roots) and not self._probe.suspects():
+            roots = distinct(code_in(tasks)) | self._roots
+            if self._probe and len(roots) == len(self._roots) and not self._probe.has_changed():
                 return self._edition
             self._roots = roots
-            self._follow()
+            try:
+                self._probe = Probe(Usage(roots.values(), self._LIMIT).objects.values())
+                self._is_too_much = bool(self._probe.unreadable)
+            except TooMuch:
+                self._is_too_much = True
         self._edition += 1
         return self._edition
 
-    def _follow(self) -> None:
-        try:
-            objects = Usage(self._roots.values(), self._LIMIT).objects.values()
-        except TooMuch:
-            self._is_too_much, self._probe = True, None
-            return
-        probe = Probe(used for used in objects if not used.is_constant)
-        self._is_too_much = bool(probe.suspects())  # only their digests could tell
-        self._probe = None if self._is_too_much else probe
-
     def overlook(self) -> None:
         """What has changed since the last `edition` was the work of envs."""
-        if self._probe:
-            self._probe.suspects()
+        if self._probe and not self._is_too_much:
+            self._probe.has_changed()

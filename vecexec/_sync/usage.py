@@ -16,19 +16,12 @@ import gymnasium
 
 from vecexec._sync import code, values
 from vecexec._sync.code import Chain
-from vecexec._sync.values import ABSENT, Style
+from vecexec._sync.values import ABSENT
 from vecexec._util import pickling
 from vecexec._util.digest import Scan
-from vecexec._util.trees import IMMUTABLE
-
-# How a worker finds its own version of a module's globals or of a class: a way, and a name.
-Place = tuple[str, str]
-IMPORTED, COPIED, IMPORTED_CLASS, COPIED_CLASS = "imported", "copied", "class", "copied class"
-
 
 Root = tuple[str, Any]  # a name for messages, and a value to start from
 
-_CONTAINERS = (dict, list, set, collections.deque)
 _NOTHING: Chain = ("",)  # no object has that attribute
 
 
@@ -42,18 +35,14 @@ class EntryPoint(str):
 
 @dataclasses.dataclass(slots=True)
 class Used:
-    """One object. `content` is a dict of the parts that are used, a list of members, or None."""
+    """One object. Code uses all of it, or only the parts under `keys`."""
 
     value: Any
     name: str
-    style: Style
-    content: Any
+    is_opaque: bool = False
     is_whole: bool = False
-    is_namespace: bool = False
-
-    @property
-    def is_constant(self) -> bool:
-        return self.style is Style.OPAQUE and values.is_constant(self.value)
+    is_namespace: bool = False  # a module's globals, which are never used whole
+    keys: dict[Any, None] = dataclasses.field(default_factory=dict)
 
 
 class Usage:
@@ -64,119 +53,97 @@ class Usage:
 
     Attributes:
         objects: by their ids, in the order in which they were found.
-        places: the globals and classes among them that a worker can find by itself.
+        modules, classes: those among them that a worker can find by a name, and by a token.
         generators: each after the name of the variable that holds it.
         words, set_up: those of `code.Names`, for all the code.
     """
 
     def __init__(self, roots: Iterable[Root], limit: float = math.inf) -> None:
-        self._parts_left = limit
         self.objects: dict[int, Used] = {}
-        self.places: dict[Place, Any] = {}
+        self.modules: dict[str, dict[str, Any]] = {}
+        self.classes: dict[str, type] = {}
         self.generators: list[tuple[str, Any]] = []
         self.words: set[str] = set()
         self.set_up: set[tuple[str, Any]] = set()
-        self._unimported: set[str] = set()  # modules that the code would import
+        self._parts_left = limit
         self._passed_modules: dict[str, types.ModuleType] = {}  # used other than as `module.name`
-        self._queue: collections.deque[tuple[Any, Chain, str]] = collections.deque()
-        self._done: dict[tuple[int, Chain], Any] = {}
+        self._queue: collections.deque[tuple[Any, str, Chain]] = collections.deque()
+        self._added: dict[tuple[int, Chain], Any] = {}
         for name, value in roots:
             self._add(value, name)
         while self._queue:
-            value, chain, name = self._queue.popleft()
-            if (id(value), chain) not in self._done:
-                self._done[id(value), chain] = value
-                self._visit(value, chain, name)
+            self._visit(*self._queue.popleft())
             if not self._queue:
                 self._read_passed_modules()
-        self._module_sizes = self._count_attributes()
+        self._sizes = self._count_names()
 
-    def _count_attributes(self) -> list[int]:
-        return [len(vars(module)) for module in self._passed_modules.values()]
+    def _count_names(self) -> list[int]:
+        return [len(sys.modules), *(len(vars(each)) for each in self._passed_modules.values())]
 
     def is_outdated(self) -> bool:
         """Whether the code could reach more now, through a new module or a new name in one."""
-        has_imported = any(module in sys.modules for module in self._unimported)
-        return has_imported or self._count_attributes() != self._module_sizes
+        return self._count_names() != self._sizes
 
     def _add(self, value: Any, name: str, chain: Chain = ()) -> None:
+        """The code reads the attributes `chain` of `value`, or without any, all of it."""
+        if type(value) is str and value in gymnasium.registry:
+            creator = gymnasium.registry[value].entry_point
+            value, name = EntryPoint(creator) if isinstance(creator, str) else creator, value
+            chain = ()
         if type(value) is EntryPoint:
-            self._add_entry_point(value)
-        elif type(value) is str and value in gymnasium.registry:
-            self._add_entry_point(gymnasium.registry[value].entry_point)
-        elif not values.is_atom(value) and (id(value), chain) not in self._done:
-            self._queue.append((value, chain, name))
-
-    def _add_entry_point(self, creator: Any) -> None:
-        if not isinstance(creator, str):
-            self._add(creator, "an entry point")
-            return
-        module, _, name = creator.partition(":")
-        if module in sys.modules:
-            self._add(getattr(sys.modules[module], name, None), creator)
-        else:
-            self._unimported.add(module)
+            module, _, attribute = value.partition(":")
+            value = getattr(sys.modules.get(module), attribute, None)
+        if not values.is_atom(value) and (id(value), chain) not in self._added:
+            self._added[id(value), chain] = value
+            self._queue.append((value, name, chain))
 
     def _add_part(self, used: Used, key: Any, chain: Chain = ()) -> Any:
-        if key not in used.content:
-            self._parts_left -= 1
-            used.content[key] = values.reader(used.value, key)()
-        self._add(used.content[key], values.part_name(used.name, used.value, key), chain)
-        return used.content[key]
+        used.keys[key] = None
+        part = values.reader(used.value, key)()
+        self._add(part, values.part_name(used.name, used.value, key), chain)
+        return part
 
-    def _used(self, value: Any, name: str, style: Style = Style.KEYED) -> Used:
-        if id(value) not in self.objects:
-            self.objects[id(value)] = Used(value, name, style, {} if style is Style.KEYED else None)
-        return self.objects[id(value)]
-
-    def _visit(self, value: Any, chain: Chain, name: str) -> None:
+    def _visit(self, value: Any, name: str, chain: Chain) -> None:
         if (parts := values.group_parts(value)) is not None:
-            self._visit_group(value, parts, name)
+            self._add(type(value), name)
+            if type(value) is types.MethodType:
+                self._add_method(value.__func__, value.__self__, name)
+            else:
+                for index, part in enumerate(parts):
+                    self._add(part, f"{name}[{index}]" if type(value) is tuple else name)
             return
-        known = self.objects.get(id(value))
-        style = known.style if known else values.style_of(value)
-        is_class = issubclass(type(value), type)
-        used = self._used(value, value.__qualname__ if is_class else name, style)
+        used = self._used(value, name)
         if used.is_whole or used.is_namespace:
             return
-        if is_class:
+        if issubclass(type(value), type):
             self._visit_class(value, chain)
         elif issubclass(type(value), types.ModuleType):
             self._visit_module(value, chain)
-        elif style is Style.OPAQUE:
+        elif used.is_opaque:
             self._visit_opaque(used)
-        elif type(value) is types.FunctionType and code.is_followed(value.__globals__):
+        elif code.is_followed_function(value):
             self._visit_function(used)
         elif not (chain and values.is_record(type(value)) and self._visit_attribute(used, chain)):
             self._visit_whole(used)
-
-    def _visit_group(self, value: Any, parts: Iterable[Any], name: str) -> None:
-        if type(value) is types.MethodType:
             self._add(type(value), name)
-            self._add_method(value.__func__, value.__self__, name)
-            return
-        for part in parts:
-            self._add(part, name)
+
+    def _used(self, value: Any, name: str) -> Used:
+        if id(value) not in self.objects:
+            name = value.__qualname__ if issubclass(type(value), type) else name
+            self.objects[id(value)] = Used(value, name, values.is_opaque(value))
+        return self.objects[id(value)]
 
     def _visit_whole(self, used: Used) -> None:
         used.is_whole = True
-        self._parts_left -= len(used.value) if isinstance(used.value, _CONTAINERS) else 0
+        is_container = isinstance(used.value, (dict, *values.COLLECTIONS))
+        self._parts_left -= len(used.value) if is_container else 0
         if self._parts_left < 0:
             raise TooMuch
-        if used.style is Style.KEYED:
-            for key in values.keys(used.value):
-                self._add_part(used, key)
-        else:
-            used.content = values.members(used.value)
-            if len(used.content) < 100 or not IMMUTABLE.issuperset(map(type, used.content)):
-                for index, member in enumerate(used.content):
-                    self._add(member, f"{used.name}[{index}]")
-        if not isinstance(used.value, type):
-            self._add_class_of(used.value)
-
-    def _add_class_of(self, value: Any, chain: Chain = ()) -> None:
-        if type(value).__module__ != "builtins":
-            self._add(type(value), "", chain)
+        for key, part in values.parts(used.value).items():
+            self._parts_left -= not is_container
+            self._add(part, values.part_name(used.name, used.value, key))
+            if key is values.MEMBERS and len(part) < 100:  # a list of env ids is an atom
+                self._visit(part, used.name, ())
 
     def _visit_opaque(self, used: Used) -> None:
         used.is_whole = True
@@ -187,16 +154,17 @@ class Usage:
 
     def _visit_attribute(self, used: Used, chain: Chain) -> bool:
         """Return False if there is no telling which parts of the object that needs."""
+        cls = type(used.value)
         if chain[0].startswith("__"):
             return False
-        self._add_class_of(used.value, chain[:1])
+        self._add(cls, used.name, chain[:1])
         if self._add_part(used, chain[0], chain[1:]) is not ABSENT:
             return True
-        member = inspect.getattr_static(type(used.value), chain[0], ABSENT)
+        member = inspect.getattr_static(cls, chain[0], ABSENT)
         if type(member) in (types.FunctionType, property):
             self._add_method(getattr(member, "fget", member), used.value, used.name)
             return True
-        return not hasattr(type(member), "__get__") and not hasattr(type(used.value), "__getattr__")
+        return not hasattr(type(member), "__get__") and not hasattr(cls, "__getattr__")
 
     def _add_method(self, function: Any, instance: Any, name: str) -> None:
         """A trainer's method that builds an env uses some of the trainer, and not all."""
@@ -210,62 +178,51 @@ class Usage:
 
     def _visit_class(self, cls: type, chain: Chain) -> None:
         member = inspect.getattr_static(cls, chain[0], ABSENT) if chain else None
-        is_whole = not chain or type(member) is classmethod or type(cls) is not type
+        is_whole = not chain or chain[0].endswith("_") or type(member) is classmethod
         for base in filter(code.is_followed_class, cls.__mro__[:-1]):
-            used = self._used(base, base.__qualname__)
-            if pickling.is_importable(base):
-                self._globals(base.__module__, imported=True)
-                self.places[IMPORTED_CLASS, f"{base.__module__}:{base.__qualname__}"] = base
-            else:
-                self.places[COPIED_CLASS, values.class_token(base)] = base
-            if used.style is Style.OPAQUE or used.is_whole:
+            used = self._used(base, "")
+            if not self._add_by_name(base):
+                self.classes[pickling.class_token(base)] = base
+            if used.is_opaque or used.is_whole or chain == _NOTHING:
                 continue
-            if is_whole or chain[0].startswith("__"):
+            if is_whole or type(cls) is not type:
                 self._visit_whole(used)
             elif not isinstance(member, types.MemberDescriptorType):
                 self._add_part(used, chain[0], chain[1:])
+
+    def _add_by_name(self, thing: Any) -> bool:
+        """Have a worker import this class or function, if it can."""
+        if is_importable := pickling.is_importable(thing):
+            module = sys.modules[thing.__module__]
+            self._visit_module(module, (*thing.__qualname__.split("."), *_NOTHING))
+        return is_importable
 
     def _visit_function(self, used: Used) -> None:
         function, names = used.value, code.names_in(used.value.__code__)
         used.is_whole = True
         self.words |= names.words
         self.set_up |= names.set_up
-        for key in values.keys(function):
-            variable = function.__code__.co_freevars[key] if type(key) is int else None
-            for chain in names.variables.get(variable or "") or [()]:
+        self._add_by_name(function)
+        namespace = self._namespace(function.__globals__)
+        for key in values.parts(function):
+            variable = function.__code__.co_freevars[key] if type(key) is int else ""
+            for chain in names.variables.get(variable) or [()]:
                 self._add_part(used, key, chain)
-        home = pickling.home(function)
-        is_importable = pickling.is_importable(function)
-        namespace = self._globals(home, is_importable) if home else None
-        if namespace and is_importable and "." not in function.__qualname__:
-            self._add_part(namespace, function.__qualname__)
         for name, chains in names.globals.items():
             is_builtin = name not in function.__globals__ and name in function.__builtins__
             for chain in () if is_builtin or name.startswith("__") else chains:
-                self._add_part(namespace or used, name if namespace else (name,), chain)
+                self._add_part(namespace, name, chain)
         for word in sorted(names.words & gymnasium.registry.keys()):
             self._add(word, word)
-        own_module = [home] if home and "globals" in names.globals else []
-        for module in [*names.imports, *own_module]:
-            self._add_import(module, function.__globals__.get("__package__"))
+        package = function.__globals__.get("__package__")
+        for name in [*names.imports, *[namespace.name] * ("globals" in names.globals)]:
+            full = importlib.util.resolve_name(name, package) if package else name
+            for module in (full, full.partition(".")[0]):
+                self._add(sys.modules.get(module), module)
 
-    def _add_import(self, name: str, package: str | None) -> None:
-        if name.startswith(".") and not package:
-            return
-        full = importlib.util.resolve_name(name, package)
-        for module in (full, full.partition(".")[0]):
-            if module in sys.modules:
-                self._add(sys.modules[module], module)
-            else:
-                self._unimported.add(module)
-
-    def _globals(self, module: str, imported: bool) -> Used:
-        namespace = vars(sys.modules[module])
-        imported = imported and not pickling.is_never_imported(module)
-        self.places[IMPORTED if imported else COPIED, module] = namespace
-        used = self._used(namespace, module)
-        used.is_namespace = True
-        return used
+    def _namespace(self, namespace: dict[str, Any]) -> Used:
+        used = Used(namespace, str(namespace.get("__name__")), is_namespace=True)
+        return self.objects.setdefault(id(namespace), used)
 
     def _visit_module(self, module: types.ModuleType, chain: Chain) -> None:
         name, namespace = module.__name__, vars(module)
@@ -279,7 +236,8 @@ class Usage:
         member = namespace.get(chain[0], ABSENT)
         # Of other packages, only a setting that is a number counts, and the class of an env.
         if not chain[0].startswith("__") and (is_followed or type(member) in (bool, int, float)):
-            self._add_part(self._globals(name, imported=True), chain[0], chain[1:])
+            self.modules[name] = namespace
+            self._add_part(self._namespace(namespace), chain[0], chain[1:])
         elif issubclass(type(member), type | types.ModuleType):
             self._add(member, f"{name}.{chain[0]}", chain[1:])
 
@@ -300,12 +258,15 @@ def code_in(value: Any) -> list[Root]:
     return [(getattr(each, "__qualname__", ""), each) for each in (*scan.code, *ids)]
 
 
-def identity(root: Root) -> Any:
+def distinct(roots: Iterable[Root]) -> dict[Any, Root]:
     """A lambda that is made anew for each call is the same code."""
-    _, value = root
-    if isinstance(value, str):
-        return value
-    return id(value.__code__) if type(value) is types.FunctionType else id(value)
+
+    def identity(value: Any) -> Any:
+        if type(value) is types.FunctionType:
+            return id(value.__code__)
+        return value if isinstance(value, str) else id(value)
+
+    return {identity(value): (name, value) for name, value in roots}
 
 
 def generators_of(value: Any) -> list[Any]:

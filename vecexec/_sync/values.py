@@ -1,7 +1,7 @@
 """Reading and writing the parts of any value, in the same way in the caller and in a worker.
 
 An *atom* is a number, a text, or a tuple of atoms. A *group* has other parts but cannot change, as
-a tuple of lists or a `partial`. Any other value is of one of three `Style`s.
+a tuple of lists or a `partial`. Anything else is an *object*, which has parts under keys.
 """
 
 from __future__ import annotations
@@ -15,11 +15,10 @@ import os
 import pathlib
 import re
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from cloudpickle import cloudpickle as cloudpickle_internals
 
 from vecexec._random import generators
 from vecexec._sync import code
@@ -27,74 +26,63 @@ from vecexec._util import digest, pickling
 from vecexec._util.trees import IMMUTABLE
 
 
-class Style(enum.Enum):
-    KEYED = enum.auto()  # each part has a name: a dict, a plain object, a class, a function
-    LISTED = enum.auto()  # a list, a set, or a dict whose keys are no atoms
-    OPAQUE = enum.auto()  # known by its digest: an array, or an object of some library
+class Special(enum.Enum):
+    ABSENT = enum.auto()  # in place of a part. The others are keys.
+    MEMBERS = enum.auto()  # of a list, a set, or a dict whose keys are no atoms
+    ORDER = enum.auto()  # of any other dict's keys
+    DIGEST = enum.auto()  # the one part of an opaque object
 
 
-class Marker(enum.Enum):
-    ABSENT = enum.auto()  # in place of a value
-    ALL = enum.auto()  # in place of a key
-
-
-ABSENT, ALL = Marker.ABSENT, Marker.ALL
+ABSENT, MEMBERS, ORDER, DIGEST = Special
+COLLECTIONS = (list, set, collections.deque)
 
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
 _PLAIN_LIBRARIES = ("argparse", "gymnasium.spaces", "gymnasium.wrappers.utils", "vecexec")
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
-_CONSTANTS = (*_CODE, enum.Enum, np.dtype, np.ufunc, np.memmap, range, slice, re.Pattern)
-_CONSTANTS += (pathlib.PurePath, logging.Logger)  # type: ignore[assignment]
+_FIXED = (enum.Enum, np.dtype, np.ufunc, np.memmap, range, slice, re.Pattern, pathlib.PurePath)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_GROUPS: dict[type, list[str]] = {
+    staticmethod: ["__func__"],
+    classmethod: ["__func__"],
+    property: ["fget", "fset", "fdel"],
+    types.MethodType: ["__func__", "__self__"],
+}
 
 
 def is_atom(value: Any) -> bool:
-    kind = type(value)
-    if kind in (tuple, frozenset):
+    if type(value) in (tuple, frozenset):
         return IMMUTABLE.issuperset(map(type, value)) or all(map(is_atom, value))
-    return kind in IMMUTABLE or value is ABSENT
+    return type(value) in IMMUTABLE or value is ABSENT
 
 
 def group_parts(value: Any) -> Sequence[Any] | None:
     """None if it is no group."""
     kind = type(value)
-    if issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_fields")):
-        return (kind, *value)
-    if kind is frozenset:
-        return (kind, *value)
-    if kind in (staticmethod, classmethod):
-        return kind, value.__func__
-    if kind is property:
-        return kind, value.fget, value.fset, value.fdel
-    if kind is types.MethodType:
-        return kind, value.__func__, value.__self__
-    return (kind, value.func, value.keywords, *value.args) if kind is functools.partial else None
+    if kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return tuple(value)
+    if kind is functools.partial:
+        return value.func, value.keywords, *value.args
+    return [getattr(value, name) for name in _GROUPS[kind]] if kind in _GROUPS else None
 
 
-def make_group(kind: Any, *parts: Any) -> Any:
-    """The reverse of `group_parts`."""
-    if issubclass(kind, tuple | frozenset):
-        return (tuple if issubclass(kind, tuple) else frozenset).__new__(kind, parts)
+def make_group(kind: Any, parts: Sequence[Any]) -> Any:
     if kind is functools.partial:
         return kind(parts[0], *parts[2:], **parts[1])
-    return kind(*parts)
+    if kind in _GROUPS:
+        return kind(*parts)
+    return getattr(kind, "_make", kind)(parts)
 
 
-def style_of(value: Any) -> Style:
+def is_opaque(value: Any) -> bool:
+    """Whether an object is known only by its digest: an array, or an object of some library."""
     kind = type(value)
     if issubclass(kind, type):
-        return Style.KEYED if code.is_followed_class(value) else Style.OPAQUE
+        return not code.is_followed_class(value)
     if issubclass(kind, dict) and getattr(value, "__dict__", {}).keys() <= value.keys():
-        return Style.KEYED if all(map(is_atom, list(value))) else Style.LISTED
-    if kind in (list, set, collections.deque):
-        return Style.LISTED
-    is_code = _is_followed_function(value) or digest.wrapped_function(value) is not None
-    return Style.KEYED if is_code or is_record(kind) else Style.OPAQUE
-
-
-def _is_followed_function(value: Any) -> bool:
-    return type(value) is types.FunctionType and code.is_followed(value.__globals__)
+        return False
+    is_code = code.is_followed_function(value) or digest.wrapped_function(value) is not None
+    return not (kind in COLLECTIONS or is_code or is_record(kind))
 
 
 def is_record(cls: Any) -> bool:
@@ -111,33 +99,22 @@ def is_record(cls: Any) -> bool:
 
 
 def is_constant(value: Any) -> bool:
-    """Whether an opaque value needs no second look. A generator's state is each process's own."""
+    """Whether an opaque object needs no second look. A generator's state is each process's own."""
     kind = type(value)
     if kind is np.ndarray:
         is_view = type(value.base) is np.ndarray
         return not value.flags.writeable and (not is_view or is_constant(value.base))
-    if issubclass(kind, _CONSTANTS) or getattr(kind, "is_constant", False) is True:
+    if issubclass(kind, (*_CODE, *_FIXED, logging.Logger)) or generators.is_generator(value):
         return True
-    return generators.is_generator(value) or str(kind.__module__).startswith("jax")
+    return getattr(kind, "is_constant", False) is True or str(kind.__module__).startswith("jax")
 
 
 def is_of_this_process(value: Any) -> bool:
     """Whether it is our process id, a name with that in it, or a name from `tempfile`."""
-    if type(value) is int:
-        return value == os.getpid()
     name = value.name if type(value).__module__ == "tempfile" else value
-    pattern = rf"(?<!\d){os.getpid()}(?!\d)|[/\\]tmp\w{{8}}\b"
-    return isinstance(name, str | pathlib.Path) and bool(re.search(pattern, str(name)[:4096]))
-
-
-def class_token(cls: type) -> str:
-    """What a class that travels by value is known by in every process."""
-    token: str = cloudpickle_internals._get_or_create_tracker_id(cls)
-    return token
-
-
-def class_of_token(token: str) -> Any:
-    return cloudpickle_internals._DYNAMIC_CLASS_TRACKER_BY_ID.get(token)
+    if not isinstance(name, str | pathlib.Path):
+        return type(value) is int and value == os.getpid()
+    return bool(re.search(rf"(?<!\d){os.getpid()}(?!\d)|[/\\]tmp\w{{8}}\b", str(name)[:4096]))
 
 
 def outline(value: Any) -> str:
@@ -147,28 +124,29 @@ def outline(value: Any) -> str:
         return f"function {module}.{value.__qualname__}{value.__code__.co_freevars}"
     cls = value if issubclass(type(value), type) else type(value)
     # A notebook may define a class of one name many times.
-    token = class_token(cls) if cls.__module__ == pickling.SCRIPT else ""
+    token = pickling.class_token(cls) if cls.__module__ == pickling.SCRIPT else ""
     wrapped = getattr(digest.wrapped_function(value), "__qualname__", "")
     return f"{cls is value} {cls.__module__}.{cls.__qualname__} {token} {wrapped}"
 
 
-# Keyed values. A function's keys are its attributes, the numbers of its closure's cells, and for a
-# copy, which has globals of its own, those as `(name,)`.
-
-
-def keys(value: Any) -> list[Any]:
+def parts(value: Any) -> dict[Any, Any]:
+    """All those of an object that is not opaque. A closure's cells are under their numbers."""
+    if isinstance(value, COLLECTIONS):
+        return {MEMBERS: tuple(value)}
+    if isinstance(value, dict) and is_atom(order := tuple(value)):
+        return {**value, ORDER: order}
     if isinstance(value, dict):
-        return list(value)
+        return {MEMBERS: (*value, *value.values())}
     if isinstance(value, type):
-        return [name for name, member in list(vars(value).items()) if _counts(name, member)]
-    if _is_followed_function(value):
+        return {name: part for name, part in list(vars(value).items()) if _counts(name, part)}
+    keys: list[Any] = [*getattr(value, "__dict__", ()), *slots(type(value))]
+    if code.is_followed_function(value):
         cells = [i for i, name in enumerate(value.__code__.co_freevars) if name != "__class__"]
-        defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(value, name)]
-        attributes = [name for name in vars(value) if not name.startswith("__")]
-        return ["__code__", *defaults, *cells, *attributes]
-    if digest.wrapped_function(value) is not None:
-        return ["__wrapped__"]
-    return [*getattr(value, "__dict__", ()), *slots(type(value))]
+        attributes = [name for name in keys if not name.startswith("__")]
+        keys = ["__code__", "__globals__", "__defaults__", "__kwdefaults__", *cells, *attributes]
+    elif digest.wrapped_function(value) is not None:
+        keys = ["__wrapped__"]
+    return {key: reader(value, key)() for key in keys}
 
 
 def _counts(name: str, member: Any) -> bool:
@@ -185,17 +163,21 @@ def slots(cls: type) -> list[str]:
     return [name for name in names if not name.startswith("__")]
 
 
+def _is_slot(value: Any, key: str) -> bool:
+    return not isinstance(value, type) and isinstance(getattr(type(value), key, None), _SLOTS)
+
+
 def reader(value: Any, key: Any) -> Callable[[], Any]:
-    """A function that gives the part or ABSENT. Most run no Python, as they may at every step."""
+    """A function that gives one part or ABSENT, and is quick enough for every step."""
+    if type(key) is Special:
+        return lambda: digest.digest(value) if key is DIGEST else parts(value).get(key, ABSENT)
     if isinstance(value, dict):
         return functools.partial(dict.get, value, key, ABSENT)
     if type(key) is int:
         return functools.partial(_cell_contents, value.__closure__[key])
-    if type(key) is tuple:
-        return reader(value.__globals__, *key)
     if _is_slot(value, key):
         return functools.partial(getattr, value, key, ABSENT)
-    return functools.partial(getattr(value, "__dict__", {}).get, key, ABSENT)
+    return lambda: getattr(value, "__dict__", {}).get(key, ABSENT)
 
 
 def _cell_contents(cell: types.CellType) -> Any:
@@ -205,62 +187,38 @@ def _cell_contents(cell: types.CellType) -> Any:
         return ABSENT
 
 
-def _is_slot(value: Any, key: str) -> bool:
-    return not isinstance(value, type) and isinstance(getattr(type(value), key, None), _SLOTS)
-
-
 def put(value: Any, key: Any, part: Any) -> None:
     """ABSENT removes the part."""
-    if type(value) is types.FunctionType and type(key) is int:
-        value, key = value.__closure__[key], "cell_contents"  # type: ignore[index]
-    elif type(value) is types.FunctionType and type(key) is tuple:
-        value, (key,) = value.__globals__, key
-    if isinstance(value, type):
+    if key is ORDER:
+        for name in () if part is ABSENT else filter(value.__contains__, part):
+            value[name] = value.pop(name)
+    elif key is MEMBERS:
+        _refill(value, () if part is ABSENT else part)
+    elif isinstance(value, type):
         delattr(value, key) if part is ABSENT else setattr(value, key, part)
+    elif not isinstance(value, dict) and type(key) is int:
+        put(value.__closure__[key], "cell_contents", part)
     elif not isinstance(value, dict) and _is_slot(value, key):
         object.__delattr__(value, key) if part is ABSENT else object.__setattr__(value, key, part)
     else:
         mapping = value if isinstance(value, dict) else vars(value)
-        mapping.pop(key) if part is ABSENT else mapping.update({key: part})
+        mapping.pop(key) if part is ABSENT else mapping.__setitem__(key, part)
+
+
+def _refill(value: Any, members: Sequence[Any]) -> None:
+    value.clear()
+    if isinstance(value, dict):
+        value.update(dict(zip(members, members[len(members) // 2 :])))
+    else:
+        value.update(members) if type(value) is set else value.extend(members)
 
 
 def part_name(name: str, value: Any, key: Any) -> str:
     """For messages. `name` is that of `value`."""
+    if type(key) is Special:
+        return name
     if isinstance(value, dict) and dict.get(value, "__name__") == name:  # a module's globals
         return str(key) if name == pickling.SCRIPT else f"{name}.{key}"
     if isinstance(value, dict):
         return f"{name}[{key!r}]"
-    if type(key) is int:
-        return str(value.__code__.co_freevars[key])
-    return key[0] if type(key) is tuple else f"{name}.{key}"
-
-
-# Listed and opaque values
-
-
-def members(value: Any) -> list[Any]:
-    return [*value, *value.values()] if isinstance(value, dict) else list(value)
-
-
-def refill(value: Any, new: list[Any]) -> None:
-    """The reverse of `members`, in place."""
-    value.clear()
-    if isinstance(value, dict):
-        value.update(dict(zip(new, new[len(new) // 2 :])))
-    else:
-        add: Callable[[Iterable[Any]], None] = value.update if type(value) is set else value.extend
-        add(new)
-
-
-def overwrite(old: Any, new: Any) -> bool:
-    """Give an opaque value the content of another, if that can be done. Return whether it can."""
-    if digest.is_tensor(old):
-        old.data = new.data
-    elif type(old) is bytearray:
-        old[:] = new
-    elif type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype):
-        old.flags.writeable = True
-        old[...] = new
-    else:
-        return False
-    return True
+    return str(value.__code__.co_freevars[key]) if type(key) is int else f"{name}.{key}"

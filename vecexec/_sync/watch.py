@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 import types
 from typing import Any, NamedTuple
 
-from vecexec._sync import values
+from vecexec._sync import code, values
 from vecexec._sync.tracking import Clock, Probe, Tracked
-from vecexec._sync.usage import IMPORTED, Place, Root, Usage, Used, identity
-from vecexec._sync.values import Style
+from vecexec._sync.usage import Root, Usage, Used, distinct
 from vecexec._util import pickling
-from vecexec._util.trees import IMMUTABLE
 
-FACTORY: Place = ("factory", "")  # the list of an executor's or sampler's factories and hooks
-
-# So many parts are read at every step, where 64 bytes of an array count as one. What does not fit
-# is *large*, and is read at a step only while that takes no more than a share of the time.
+# So many parts are read at every step. What does not fit is *large*, and is read at a step only
+# while that takes no more than a share of the time.
 _STEP_BUDGET = 2048
 _LARGE_SHARE = 0.01
 
-_numbers = itertools.count()
-
 
 class Ref(int):
-    """In place of a part that is neither an atom nor a group: the number of its node."""
+    """In place of an object: the number of its node."""
 
 
 class Group(tuple[Any, ...]):
-    """In place of a group: its parts."""
+    """In place of a group: its type, and its parts."""
 
 
 class Node(NamedTuple):
@@ -37,8 +30,8 @@ class Node(NamedTuple):
 
     name: str
     outline: str
-    content: Any  # parts by key, a list of members, or a digest
-    is_whole: bool  # it has no other keys
+    parts: dict[Any, Any]  # each is an atom, a `Ref` or a `Group`
+    is_whole: bool  # it has no other parts
     stamps: dict[Any, int]
     of_process: list[Any]  # the keys under which it has the caller's process id or temporary path
 
@@ -47,27 +40,15 @@ class Description(NamedTuple):
     """All that a worker needs to make its objects like the caller's, but for pickles."""
 
     watch: int
-    time: int
-    nodes: dict[int, Node]
-    places: dict[Place, int]
+    nodes: dict[int, Any]  # in a message, None stands for a node that the worker has
+    modules: dict[str, int]  # the numbers of the nodes that a worker can find by itself
+    classes: dict[str, int]
+    factory: int | None  # a policy has none
     set_up: set[tuple[str, Any]]
-    is_of_policy: bool
 
-    def since(self, old: Description | None) -> News:
-        if old is None:
-            return News(self, None, set())
-        new = {
-            number: each for number, each in self.nodes.items() if old.nodes.get(number) is not each
-        }
-        return News(self._replace(nodes=new), old.time, old.nodes.keys() - self.nodes.keys())
-
-
-class News(NamedTuple):
-    """A description without the nodes that the one of the time `base` had, and what it had more."""
-
-    description: Description
-    base: int | None
-    dropped: set[int]
+    def since(self, old: Description) -> Description:
+        nodes = {n: None if old.nodes.get(n) is node else node for n, node in self.nodes.items()}
+        return self._replace(nodes=nodes)
 
 
 class Snapshot(NamedTuple):
@@ -79,10 +60,10 @@ class Snapshot(NamedTuple):
 
     def pickle(self, number: int) -> bytes | str:
         if number not in self.pickles:
-            imported = {name for way, name in self.description.places if way == IMPORTED}
+            value = self.tracked[number].value
+            imported = [m for m in self.description.modules if not pickling.is_never_imported(m)]
             try:
-                value = _by_value(self.tracked[number])
-                self.pickles[number] = pickling.Pickler.dumps(value, imported)
+                self.pickles[number] = pickling.Pickler.dumps(_by_value(value), imported)
             except Exception as error:
                 self.pickles[number] = f"{type(error).__name__}: {error}"
         return self.pickles[number]
@@ -90,14 +71,13 @@ class Snapshot(NamedTuple):
     def freeze(self) -> None:
         """Have it keep what its arrays hold now, as it will be delivered later."""
         for number, tracked in self.tracked.items():
-            if tracked.style is Style.OPAQUE and not values.is_constant(tracked.value):
+            if values.DIGEST in tracked.seen and not values.is_constant(tracked.value):
                 self.pickle(number)
 
 
-def _by_value(tracked: Tracked) -> Any:
-    """By its name, a worker might get no function, if the module has been reloaded."""
-    old = tracked.value
-    if type(old) is not types.FunctionType or "__code__" not in tracked.seen:
+def _by_value(old: Any) -> Any:
+    """By a function's name, a worker would get its own, which the user has replaced."""
+    if not code.is_followed_function(old):
         return old
     new = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, old.__closure__)
     new.__qualname__ = old.__qualname__
@@ -113,178 +93,145 @@ class Watch:
     """
 
     def __init__(self, factory: list[Any] | None = None) -> None:
-        self.number = next(_numbers)
+        self.number = next(Clock.ticks)
         self._factory = factory
         self._roots: dict[Any, Root] = {}
         self._tracked: dict[int, Tracked] = {}  # by the ids of their values
         self._snapshot: Snapshot | None = None
-        self._snapshot_time = self._last_edit = self._followed = self._reshaped = 0
-        self._has_new_code = True
+        self._described = self._last_edit = 0  # when `snapshot` last made one, and last checked
         self._born = time.perf_counter()
         self._spent_on_large = 0.0
         self._follow()
 
     def add(self, roots: list[Root], only: bool = False) -> None:
         """Watch what this code uses too, or with `only` in place of what was added before."""
-        found = {identity(root): root for root in roots}
-        found = found if only else found | self._roots
+        found = distinct(roots) if only else distinct(roots) | self._roots
         if found.keys() != self._roots.keys():
-            self._roots, self._has_new_code = found, True
+            self._roots = found
             self._follow()
 
     @property
     def has_large(self) -> bool:
-        return bool(self._large.objects)
+        return bool(self._large.objects or self._large.unreadable)
 
-    def look(self, by_user: bool) -> None:
-        """At everything."""
-        for probe in (self._small, self._large, self._code):
-            self._look(probe, by_user)
-        is_outdated = self._usage.is_outdated()
-        self._has_new_code |= is_outdated
-        if is_outdated or self._reshaped > self._followed:
+    def look(self, by_user: bool) -> list[str]:
+        """At everything. Return the names of what the user has edited."""
+        probes = self._small, self._large, self._code
+        edited = [name for probe in probes for name in self._look(probe, by_user)]
+        if self._is_relinked or self._usage.is_outdated():
             self._follow()
-
-    def edited(self) -> list[str]:
-        """Look, and return the names of what has changed since the last look."""
-        start, usage, tracked = next(Clock.ticks), self._usage, self._tracked
-        self.look(by_user=True)
-        names = []
-        for key, used in usage.objects.items():
-            keys = [each for each, stamp in tracked[key].stamps.items() if stamp > start]
-            if used.is_namespace or isinstance(used.value, type):
-                names += [values.part_name(used.name, used.value, each) for each in keys]
-            elif keys:
-                names.append(used.name)
-        return names
+        return edited
 
     def look_at_step(self, by_user: bool) -> None:
         self._look(self._small, by_user)
-        if self._small.size > 2 * _STEP_BUDGET:
+        if len(self._small.parts) > 4 * _STEP_BUDGET:
             self._make_probes()
-        if by_user and self._large.objects:
+        if by_user and self.has_large:
             start = time.perf_counter()
             if self._spent_on_large < _LARGE_SHARE * (start - self._born):
-                self._refuse_large_edits()
+                edited = self._look(self._large, by_user=None)
                 self._spent_on_large += time.perf_counter() - start
+                if edited:
+                    raise ValueError(
+                        f"{edited[0]} was edited in place between two steps, but is too large to "
+                        "be read at each, so envs in workers may have missed the edit. Assign a "
+                        "new object to the variable, or call reset() or set_tasks() after the edit."
+                    )
 
     def _look(self, probe: Probe, by_user: bool | None) -> list[str]:
-        """Return the names of what the user has edited. None: whatever envs never write is that."""
-        suspects = probe.suspects()
-        if (
-            probe.time != Clock.last_change
-        ):  # another watch may have seen a value that is gone again
-            changed = (u for u in probe.objects if self._tracked[id(u.value)].changed > probe.time)
-            suspects = [*suspects, *changed]
+        """With None, a change is the user's unless envs have changed that object before."""
+        # Another watch may have seen a value that is gone again.
+        is_due = probe.has_changed() or probe.time != Clock.last_change
         edited = []
-        for used in suspects:
+        for used in [*probe.objects, *probe.unreadable] if is_due else probe.unreadable:
             tracked = self._tracked[id(used.value)]
             is_users = not tracked.is_written_by_envs if by_user is None else by_user
-            if tracked.look(used, is_users) and is_users:
-                edited.append(used.name)
-            self._reshaped = max(self._reshaped, tracked.reshaped)
+            keys = tracked.look(used, is_users)
+            if is_users:
+                edited += [values.part_name(used.name, used.value, key) for key in keys]
+            self._is_relinked |= tracked.relinked > self._followed
         probe.time = Clock.last_change
         return edited
-
-    def _refuse_large_edits(self) -> None:
-        """Envs in workers may have taken steps since such an edit, without seeing it."""
-        edited = self._look(self._large, by_user=None)
-        if edited:
-            raise ValueError(
-                f"{edited[0]} was edited in place between two steps, but is too large to be read "
-                "at each, so envs in workers may have missed the edit. Assign a new object to the "
-                "variable instead, or call reset() or set_tasks() after the edit."
-            )
 
     def _follow(self) -> None:
         """Find what the code uses."""
         factory = [] if self._factory is None else [("env", self._factory)]
-        usage, known = Usage([*factory, *self._roots.values()]), self._tracked
+        usage = Usage([*factory, *self._roots.values()])
         tracked = {key: Tracked.of(used) for key, used in usage.objects.items()}
         for key, used in usage.objects.items():
-            if used.style is not Style.OPAQUE or known.get(key) is not tracked[key]:
-                tracked[key].look(used, not tracked[key].is_written_by_envs, used.content)
+            if not used.is_opaque or self._tracked.get(key) is not tracked[key]:
+                tracked[key].look(used, not tracked[key].is_written_by_envs)
         self._usage, self._tracked = usage, tracked
-        self._followed, self._reshaped = next(Clock.ticks), 0
+        self._followed, self._is_relinked = next(Clock.ticks), False
         self._make_probes()
 
     def _make_probes(self) -> None:
-        small, large, code = [], [], []
+        small: list[Used] = []
+        large: list[Used] = []
+        bare_functions: list[Used] = []  # only a reload changes those, so a step skips them
         budget = _STEP_BUDGET
         for key, used in self._usage.objects.items():
-            tracked = self._tracked[key]
-            size = len(tracked.seen) if used.style is not Style.OPAQUE else tracked.size // 64
-            if used.is_constant:
+            size = self._tracked[key].size if used.is_whole else 0
+            if used.is_opaque and values.is_constant(used.value):
                 continue
-            if type(used.value) is types.FunctionType and all(map(_is_special, used.content)):
-                code.append(used)
-            elif used.is_namespace:
+            if type(used.value) is types.FunctionType and not used.value.__closure__:
+                (small if vars(used.value) else bare_functions).append(used)
+            elif size <= budget:
                 small.append(used)
-            elif size < budget:
-                small.append(used)
-                budget -= size + 1
+                budget -= size
             else:
                 large.append(used)
-        self._small, self._large, self._code = Probe(small), Probe(large), Probe(code)
+        self._small, self._large, self._code = Probe(small), Probe(large), Probe(bare_functions)
 
     def snapshot(self) -> Snapshot:
         """As of the last look. It is the same object until there is news for workers."""
         old = self._snapshot
-        if old and self._last_edit == Clock.last_edit and not self._has_new_code:
+        if old and self._last_edit == Clock.last_edit and self._followed < self._described:
             return old
         self._last_edit = Clock.last_edit
-        if any(tracked.reshaped > self._followed for tracked in self._tracked.values()):
+        everything = self._tracked.values()
+        is_edited = any(each.edited > self._described for each in everything)
+        if old and not is_edited and self._followed < self._described:
+            return old
+        if any(each.relinked > self._followed for each in everything):
             self._follow()
-        is_edited = any(each.edited > self._snapshot_time for each in self._tracked.values())
-        if old is None or is_edited or self._has_new_code:
-            self._snapshot = old = self._describe(old)
-            self._has_new_code = False
-        return old
+        new = self._describe(old)
+        self._described = next(Clock.ticks)
+        self._snapshot = old if old and old.description == new.description else new
+        return self._snapshot
 
     def _describe(self, old: Snapshot | None) -> Snapshot:
         """Nodes that have not changed are those of the `old` one, so that `is` can tell."""
-        old_nodes = old.description.nodes if old else {}
-        is_same_code = self._followed < self._snapshot_time
-        nodes, pickles = {}, {}
+        old_nodes, old_pickles = (old.description.nodes, old.pickles) if old else ({}, {})
+        nodes = {}
         for key, used in self._usage.objects.items():
             tracked = self._tracked[key]
-            node = before = old_nodes.get(tracked.number)
-            if node is None or not is_same_code or tracked.changed > self._snapshot_time:
-                node = self._node(used, tracked)
-            if old and node == before:
-                node = old_nodes[tracked.number]
-                if tracked.number in old.pickles:
-                    pickles[tracked.number] = old.pickles[tracked.number]
-            nodes[tracked.number] = node
-        roots = self._usage.places | ({} if self._factory is None else {FACTORY: self._factory})
-        places = {place: self._tracked[id(value)].number for place, value in roots.items()}
-        self._snapshot_time = next(Clock.ticks)
-        is_of_policy = self._factory is None
+            before = old_nodes.get(tracked.number)
+            is_current = max(tracked.changed, self._followed) < self._described
+            node = before if is_current else self._node(used, tracked)
+            nodes[tracked.number] = before if node == before else node
         description = Description(
-            self.number, self._snapshot_time, nodes, places, self._usage.set_up, is_of_policy
+            self.number,
+            nodes,
+            {name: self._item(each) for name, each in self._usage.modules.items()},
+            {token: self._item(each) for token, each in self._usage.classes.items()},
+            self._item(self._factory),
+            self._usage.set_up,
         )
-        return Snapshot(
-            description, {each.number: each for each in self._tracked.values()}, pickles
-        )
+        pickles = {n: data for n, data in old_pickles.items() if nodes.get(n) is old_nodes[n]}
+        return Snapshot(description, {t.number: t for t in self._tracked.values()}, pickles)
 
     def _node(self, used: Used, tracked: Tracked) -> Node:
-        content, of_process = tracked.seen, []
-        if tracked.style is Style.KEYED:
-            keys = content if used.is_whole else used.content
-            of_process = [key for key in keys if values.is_of_this_process(content.get(key))]
-            content = {key: self._item(content.get(key, values.ABSENT)) for key in keys}
-        elif tracked.style is Style.LISTED and not IMMUTABLE.issuperset(map(type, content)):
-            content = list(map(self._item, content))
+        keys = tracked.seen if used.is_whole or used.is_opaque else used.keys
+        seen = {key: tracked.seen.get(key, values.ABSENT) for key in keys}
+        parts = {key: self._item(part) for key, part in seen.items()}
+        of_process = [key for key, part in seen.items() if values.is_of_this_process(part)]
         outline = values.outline(used.value)
-        return Node(used.name, outline, content, used.is_whole, tracked.stamps, of_process)
+        return Node(used.name, outline, parts, used.is_whole, tracked.stamps, of_process)
 
     def _item(self, part: Any) -> Any:
         if values.is_atom(part):
             return part
         if (parts := values.group_parts(part)) is not None:
-            return Group(map(self._item, parts))
+            return Group(map(self._item, (type(part), *parts)))
         return Ref(self._tracked[id(part)].number)
-
-
-def _is_special(key: Any) -> bool:
-    return type(key) is str and key.startswith("__")

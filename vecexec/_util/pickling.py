@@ -187,6 +187,33 @@ RESIDENT_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
 _is_to_stay = ContextVar("is_to_stay", default=False)
 
 
+def class_token(cls: type) -> str:
+    """What a class that travels by value is known by in every process."""
+    token: str = cloudpickle.cloudpickle._get_or_create_tracker_id(cls)
+    return token
+
+
+def resident_class(token: str) -> Any:
+    cls = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(token)
+    return cls if is_resident(cls) else None
+
+
+def is_resident(thing: Any) -> bool:
+    """Whether it is a resident class or namespace."""
+    return any(thing is each for each in (*RESIDENT_CLASSES, *RESIDENT_GLOBALS.values()))
+
+
+def script_attribute(name: str) -> Any:
+    """The `__getattr__` of a worker's `__main__`, for pickles that name a class of the script."""
+    known = {cls.__qualname__: cls for cls in RESIDENT_CLASSES if cls.__module__ == SCRIPT}
+    known |= RESIDENT_GLOBALS.get(SCRIPT, {})
+    if name.startswith("__") or name not in known:
+        raise AttributeError(
+            f"A worker has only those parts of the script that its envs use, and not {name!r}."
+        )
+    return known[name]
+
+
 def loads(data: bytes | bytearray, resident: bool = False) -> Any:
     outer = _is_to_stay.set(resident)
     try:
