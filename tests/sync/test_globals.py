@@ -227,6 +227,20 @@ STORIES = {
         "len(self.held.doors), ROOMS[1] in self.held.doors",
         ["pass", "ROOMS[0].doors.remove(ROOMS[1])", "ROOMS[0].doors.add(ROOMS[1])"],
     ),
+    "hashed objects": (
+        "@dataclasses.dataclass(frozen=True)\nclass Cell: name: str\n"
+        "CELLS = set(map(Cell, 'abcdefgh'))\nCOSTS = {cell: cell.name for cell in CELLS}",
+        "None",
+        "[(Cell(name) in CELLS, COSTS.get(Cell(name))) for name in 'abcdefghi']",
+        ["CELLS.remove(Cell('a'))", "COSTS[Cell('i')] = 1", "COSTS.clear()", "COSTS['a'] = 1"],
+    ),
+    "a trigger that envs take back": (
+        "AGAIN, MADE = False, [0]\ndef make():\n    global AGAIN\n"
+        "    if AGAIN: MADE[0] += 1; AGAIN = False\n    return MADE[0]",
+        "None",
+        "make()",
+        ["pass", "pass"],
+    ),
     "a cache that an env built by hand has filled": (
         "CACHE = {}\ndef maze(size): return CACHE.setdefault(size, [size])",
         "maze(2)",
@@ -423,6 +437,37 @@ def reward():
     assert [rewards(envs), rewards(envs)] == [{4}, {2}]
     mine.Bonus.now = 8.0
     assert [rewards(envs), rewards(envs)] == [{4}, {2}]
+
+
+def test_an_edit_that_another_executor_has_seen_first_is_not_lost(pool, module, keep):
+    mine = module(f"""
+steps = level = 0
+def reward():
+    global steps
+    steps += 1
+    return level{REWARDS}""")
+    envs = keep(Executor(mine.Env, 2, workers="auto"))
+    envs.reset()
+    for mine.level in (0, 1, 2):
+        Executor(mine.Env, 1, workers=pool).close()
+        assert rewards(envs) == {mine.level}
+
+
+def test_a_scripts_entry_point_follows_the_caller_whoever_makes_the_env(module, tmp_path):
+    factories = module("import gymnasium\ndef make(): return gymnasium.make('Mine-v0')")
+    script = f"""
+        import gymnasium, vecexec, zoo, {factories.__name__} as factories
+        def create():
+            env = zoo.Count()
+            env.level = lambda: LEVEL
+            return env
+        LEVEL = 1
+        gymnasium.register("Mine-v0", create)
+        with vecexec.Executor(factories.make, 1, workers=1) as envs:
+            for LEVEL in (1, 2):
+                print(*envs.call("level"))
+    """
+    assert run(script, cwd=tmp_path)[0] == "1\n2\n"
 
 
 def test_a_class_attribute_of_an_installed_env_follows_the_caller(pool, monkeypatch, keep):

@@ -23,7 +23,7 @@ from vecexec._random import generators, global_rng
 from vecexec._sync import per_process, values
 from vecexec._sync.tracking import FOUND, are_identical
 from vecexec._sync.usage import Usage
-from vecexec._sync.values import ABSENT, DIGEST, ORDER
+from vecexec._sync.values import ABSENT, DIGEST, MEMBERS, ORDER
 from vecexec._sync.watch import Description, Group, Node, Ref
 from vecexec._util import pickling
 from vecexec._util.digest import digest, is_tensor
@@ -92,11 +92,12 @@ def load_resident(data: bytes, watch: int | None = None) -> Any:
     if not in_worker():
         return pickling.loads(data)
     with HEARTBEAT.marked(STARTING):
-        classes = len(pickling.RESIDENT_CLASSES)
+        before = len(pickling.RESIDENT_CLASSES), len(pickling.RESIDENT_GLOBALS)
         value = pickling.loads(data, resident=True)
         if watch is not None:
             _factories[watch] = value
-        if watch is not None or len(pickling.RESIDENT_CLASSES) > classes:
+        after = len(pickling.RESIDENT_CLASSES), len(pickling.RESIDENT_GLOBALS)
+        if watch is not None or after != before:
             for description in _descriptions.values():  # before envs can change what has come
                 _Update(description, {}).run()
     return value
@@ -111,9 +112,10 @@ def _import(name: str) -> None:
 
 def _own_roots(description: Description) -> Iterator[tuple[Any, Any]]:
     """The number of each node that we can find by ourselves, and our object or None."""
+    for name in description.imported:
+        _import(name)
     for name, number in description.modules.items():
         if name != pickling.SCRIPT:
-            _import(name)
             yield number, getattr(sys.modules.get(name), "__dict__", None)
         yield number, pickling.RESIDENT_GLOBALS.get(name)
     for token, number in description.classes.items():
@@ -188,7 +190,7 @@ class _Update:
         is_first = counterpart.stamps.get(key, _UNSEEN) == _UNSEEN
         name = values.part_name(node.name, owner, key)
         part = per_process.Part(name, owner, key, ours, item, is_first)
-        if key == "__globals__":
+        if key == "__globals__" and callable(owner):
             self._bind(item, ours)
             return True
         if per_process.stays(number, part, self._description):
@@ -197,7 +199,9 @@ class _Update:
             if key is DIGEST:
                 new = ours if ours == item else self._load(number)
             else:
-                new = self._resolve(item, ours if is_first else ABSENT)
+                # A member that is hashed must not be made like another one.
+                is_hashed = key is MEMBERS and isinstance(owner, set | dict)
+                new = self._resolve(item, ours if is_first and not is_hashed else ABSENT)
         except _Uncopyable as reason:
             if counterpart.began_empty or key in dict(self._description.set_up):
                 return per_process.leave_to_envs(number, part)
@@ -207,7 +211,7 @@ class _Update:
             )
         if self._lacking > lacking:
             return False
-        if new is ours:
+        if new is ours or (type(owner) is set and owner == set(new)):
             return True
         if key is not DIGEST:
             values.put(owner, key, new)

@@ -67,8 +67,11 @@ def stays(number: int, part: Part, description: Description) -> bool:
     if callers is ABSENT and isinstance(ours, types.ModuleType):
         return True  # a package's part that the caller has not imported
     if type(callers) is bool and (key, callers) in description.set_up:
-        if is_first and ours is callers and pickling.is_resident(owner):
-            values.put(owner, key, ours := not callers)  # a copy of the script came with it set
+        is_set_once = (
+            is_first and ours is callers is True and (key, False) not in description.set_up
+        )
+        if is_set_once and pickling.is_resident(owner):  # a copy of the script came with it set
+            values.put(owner, key, ours := False)
         return ours is (not callers) and leave_to_envs(number, part)
     is_handle = type(callers) is int and ours is None and key in dict(description.set_up)
     return is_handle and leave_to_envs(number, part)

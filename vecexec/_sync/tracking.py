@@ -108,53 +108,49 @@ class Probe:
     """
 
     def __init__(self, objects: Iterable[Used]) -> None:
-        self.objects: list[Used] = []
+        self.objects = [used for used in objects if not used.is_constant]
         self.unreadable: list[Used] = []  # only their digests can tell
-        self.time = Clock.last_change  # up to which its owner knows of all changes
+        self.time = -1  # up to which its owner knows of all changes
+        self.parts: list[Any] = []
+        self._bytes: list[bytes] = []
         self._readers: list[Callable[[], Any]] = []
         self._views: list[Iterable[Any]] = []  # they follow their containers
         self._records: list[Any] = []
         self._arrays: list[Any] = []
-        for used in objects:
-            if not (used.is_opaque and values.is_constant(used.value)):
-                (self.objects if self._add(used, used.value) else self.unreadable).append(used)
-        self.parts, self._bytes = self._read()
+        for used in self.objects:
+            self._add(used, used.value)
+        self.has_changed()
 
-    def _add(self, used: Used, value: Any) -> bool:
-        """Return whether it can be read quickly."""
+    def _add(self, used: Used, value: Any) -> None:
         if used.is_opaque:
-            if type(value) is not np.ndarray or value.dtype.hasobject:
-                return False
-            self._arrays += [value] if value.nbytes <= _SMALL_ARRAY else []
-            return value.nbytes <= _SMALL_ARRAY
-        keys: Iterable[Any] = used.keys
-        if used.is_whole and isinstance(value, dict):
-            self._views += [value.keys(), value.values()]
-        elif used.is_whole and isinstance(value, values.COLLECTIONS):
+            is_array = type(value) is np.ndarray and not value.dtype.hasobject
+            is_quick = is_array and value.nbytes <= _SMALL_ARRAY
+            self._arrays.append(value) if is_quick else self.unreadable.append(used)
+        elif not used.is_whole:
+            self._readers += [values.reader(value, key) for key in used.keys]
+        elif isinstance(value, values.COLLECTIONS):
             self._views.append(value)
-        elif used.is_whole and isinstance(value, type):
-            self._views += [vars(value).keys(), vars(value).values()]
-        elif used.is_whole:
-            keys = dict.fromkeys([*keys, *values.slots(type(value))])
+        elif isinstance(value, dict | type):
+            mapping = value if isinstance(value, dict) else vars(value)
+            self._views += [mapping.keys(), mapping.values()]
+        else:
+            keys = [*used.keys, *values.slots(type(value))]
+            self._readers += [values.reader(value, key) for key in keys]
             self._records += [value] if hasattr(value, "__dict__") else []
-        self._readers += [values.reader(value, key) for key in keys]
-        return True
 
-    def _read(self) -> tuple[list[Any], list[bytes]]:
+    def has_changed(self) -> bool:
+        """Since the last call."""
         parts = [read() for read in self._readers]
         for view in self._views:
             parts += view
             parts.append(ABSENT)  # or a member could move to the next one unnoticed
-        for record in self._records:
-            parts += record.__dict__
-            parts += record.__dict__.values()
-        return parts, [array.tobytes() for array in self._arrays]
-
-    def has_changed(self) -> bool:
-        """Since the last call."""
-        old_parts, old_bytes = self.parts, self._bytes
-        self.parts, self._bytes = self._read()
-        return self._bytes != old_bytes or not are_identical(self.parts, old_parts)
+        for attributes in map(vars, self._records):
+            parts += attributes
+            parts += attributes.values()
+        data = [*map(np.ndarray.tobytes, self._arrays)]
+        is_same = data == self._bytes and are_identical(parts, self.parts)
+        self.parts, self._bytes = parts, data
+        return not is_same
 
 
 class ChangeDetector:

@@ -44,6 +44,10 @@ class Used:
     is_namespace: bool = False  # a module's globals, which are never used whole
     keys: dict[Any, None] = dataclasses.field(default_factory=dict)
 
+    @property
+    def is_constant(self) -> bool:
+        return self.is_opaque and values.is_constant(self.value)
+
 
 class Usage:
     """All that some `roots` can reach. It raises `TooMuch` past `limit` parts.
@@ -54,6 +58,7 @@ class Usage:
     Attributes:
         objects: by their ids, in the order in which they were found.
         modules, classes: those among them that a worker can find by a name, and by a token.
+        imported: the modules that a worker must import. Of the others it may have copies.
         generators: each after the name of the variable that holds it.
         words, set_up: those of `code.Names`, for all the code.
     """
@@ -62,6 +67,7 @@ class Usage:
         self.objects: dict[int, Used] = {}
         self.modules: dict[str, dict[str, Any]] = {}
         self.classes: dict[str, type] = {}
+        self.imported: dict[str, None] = {}
         self.generators: list[tuple[str, Any]] = []
         self.words: set[str] = set()
         self.set_up: set[tuple[str, Any]] = set()
@@ -204,6 +210,8 @@ class Usage:
         self.set_up |= names.set_up
         self._add_by_name(function)
         namespace = self._namespace(function.__globals__)
+        if home := pickling.home(function):
+            self.modules[home] = function.__globals__
         for key in values.parts(function):
             variable = function.__code__.co_freevars[key] if type(key) is int else ""
             for chain in names.variables.get(variable) or [()]:
@@ -237,6 +245,8 @@ class Usage:
         # Of other packages, only a setting that is a number counts, and the class of an env.
         if not chain[0].startswith("__") and (is_followed or type(member) in (bool, int, float)):
             self.modules[name] = namespace
+            if not pickling.is_never_imported(name):
+                self.imported[name] = None
             self._add_part(self._namespace(namespace), chain[0], chain[1:])
         elif issubclass(type(member), type | types.ModuleType):
             self._add(member, f"{name}.{chain[0]}", chain[1:])

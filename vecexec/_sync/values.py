@@ -35,6 +35,7 @@ class Special(enum.Enum):
 
 ABSENT, MEMBERS, ORDER, DIGEST = Special
 COLLECTIONS = (list, set, collections.deque)
+OF_ANY_FUNCTION = ("__code__", "__globals__", "__defaults__", "__kwdefaults__")
 
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
 _PLAIN_LIBRARIES = ("argparse", "gymnasium.spaces", "gymnasium.wrappers.utils", "vecexec")
@@ -143,7 +144,7 @@ def parts(value: Any) -> dict[Any, Any]:
     if code.is_followed_function(value):
         cells = [i for i, name in enumerate(value.__code__.co_freevars) if name != "__class__"]
         attributes = [name for name in keys if not name.startswith("__")]
-        keys = ["__code__", "__globals__", "__defaults__", "__kwdefaults__", *cells, *attributes]
+        keys = [*OF_ANY_FUNCTION, *cells, *attributes]
     elif digest.wrapped_function(value) is not None:
         keys = ["__wrapped__"]
     return {key: reader(value, key)() for key in keys}

@@ -41,6 +41,7 @@ class Description(NamedTuple):
 
     watch: int
     nodes: dict[int, Any]  # in a message, None stands for a node that the worker has
+    imported: list[str]
     modules: dict[str, int]  # the numbers of the nodes that a worker can find by itself
     classes: dict[str, int]
     factory: int | None  # a policy has none
@@ -60,10 +61,9 @@ class Snapshot(NamedTuple):
 
     def pickle(self, number: int) -> bytes | str:
         if number not in self.pickles:
-            value = self.tracked[number].value
-            imported = [m for m in self.description.modules if not pickling.is_never_imported(m)]
+            value = _by_value(self.tracked[number].value)
             try:
-                self.pickles[number] = pickling.Pickler.dumps(_by_value(value), imported)
+                self.pickles[number] = pickling.Pickler.dumps(value, self.description.imported)
             except Exception as error:
                 self.pickles[number] = f"{type(error).__name__}: {error}"
         return self.pickles[number]
@@ -101,30 +101,28 @@ class Watch:
         self._described = self._last_edit = 0  # when `snapshot` last made one, and last checked
         self._born = time.perf_counter()
         self._spent_on_large = 0.0
-        self._follow()
+        self._follow_new_code()
 
     def add(self, roots: list[Root], only: bool = False) -> None:
         """Watch what this code uses too, or with `only` in place of what was added before."""
         found = distinct(roots) if only else distinct(roots) | self._roots
         if found.keys() != self._roots.keys():
             self._roots = found
-            self._follow()
-
-    @property
-    def has_large(self) -> bool:
-        return bool(self._large.objects or self._large.unreadable)
+            self._follow_new_code()
 
     def look(self, by_user: bool) -> list[str]:
         """At everything. Return the names of what the user has edited."""
         probes = self._small, self._large, self._code
         edited = [name for probe in probes for name in self._look(probe, by_user)]
-        if self._is_relinked or self._usage.is_outdated():
+        if self._usage.is_outdated():
+            self._follow_new_code()
+        elif self._is_relinked:
             self._follow()
         return edited
 
     def look_at_step(self, by_user: bool) -> None:
         self._look(self._small, by_user)
-        if len(self._small.parts) > 4 * _STEP_BUDGET:
+        if len(self._small.parts) > self._too_many_parts:
             self._make_probes()
         if by_user and self.has_large:
             start = time.perf_counter()
@@ -142,8 +140,8 @@ class Watch:
         """With None, a change is the user's unless envs have changed that object before."""
         # Another watch may have seen a value that is gone again.
         is_due = probe.has_changed() or probe.time != Clock.last_change
-        edited = []
-        for used in [*probe.objects, *probe.unreadable] if is_due else probe.unreadable:
+        edited: list[str] = []
+        for used in probe.objects if is_due else probe.unreadable:
             tracked = self._tracked[id(used.value)]
             is_users = not tracked.is_written_by_envs if by_user is None else by_user
             keys = tracked.look(used, is_users)
@@ -153,6 +151,10 @@ class Watch:
         probe.time = Clock.last_change
         return edited
 
+    def _follow_new_code(self) -> None:
+        self._has_new_code = True
+        self._follow()
+
     def _follow(self) -> None:
         """Find what the code uses."""
         factory = [] if self._factory is None else [("env", self._factory)]
@@ -160,7 +162,7 @@ class Watch:
         tracked = {key: Tracked.of(used) for key, used in usage.objects.items()}
         for key, used in usage.objects.items():
             if not used.is_opaque or self._tracked.get(key) is not tracked[key]:
-                tracked[key].look(used, not tracked[key].is_written_by_envs)
+                tracked[key].look(used, by_user=True)
         self._usage, self._tracked = usage, tracked
         self._followed, self._is_relinked = next(Clock.ticks), False
         self._make_probes()
@@ -171,32 +173,32 @@ class Watch:
         bare_functions: list[Used] = []  # only a reload changes those, so a step skips them
         budget = _STEP_BUDGET
         for key, used in self._usage.objects.items():
-            size = self._tracked[key].size if used.is_whole else 0
-            if used.is_opaque and values.is_constant(used.value):
+            size = self._tracked[key].size + 1 if used.is_whole else 0
+            if used.is_constant:
                 continue
-            if type(used.value) is types.FunctionType and not used.value.__closure__:
-                (small if vars(used.value) else bare_functions).append(used)
+            if used.is_whole and used.keys.keys() == set(values.OF_ANY_FUNCTION):
+                bare_functions.append(used)
             elif size <= budget:
                 small.append(used)
                 budget -= size
             else:
                 large.append(used)
         self._small, self._large, self._code = Probe(small), Probe(large), Probe(bare_functions)
+        self.has_large = bool(large)
+        self._too_many_parts = len(self._small.parts) + 2 * _STEP_BUDGET  # as a log grows
 
     def snapshot(self) -> Snapshot:
         """As of the last look. It is the same object until there is news for workers."""
         old = self._snapshot
-        if old and self._last_edit == Clock.last_edit and self._followed < self._described:
+        if old and not self._has_new_code and self._last_edit == Clock.last_edit:
             return old
-        self._last_edit = Clock.last_edit
-        everything = self._tracked.values()
-        is_edited = any(each.edited > self._described for each in everything)
-        if old and not is_edited and self._followed < self._described:
+        self._last_edit, everything = Clock.last_edit, self._tracked.values()
+        if old and not self._has_new_code and all(t.edited < self._described for t in everything):
             return old
         if any(each.relinked > self._followed for each in everything):
             self._follow()
         new = self._describe(old)
-        self._described = next(Clock.ticks)
+        self._described, self._has_new_code = next(Clock.ticks), False
         self._snapshot = old if old and old.description == new.description else new
         return self._snapshot
 
@@ -213,6 +215,7 @@ class Watch:
         description = Description(
             self.number,
             nodes,
+            list(self._usage.imported),
             {name: self._item(each) for name, each in self._usage.modules.items()},
             {token: self._item(each) for token, each in self._usage.classes.items()},
             self._item(self._factory),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copyreg
 import functools
@@ -21,6 +22,7 @@ from vecexec._util import pickling
 from vecexec._util.trees import IMMUTABLE
 
 _NUMBERS = IMMUTABLE - {str}
+_CONTAINERS = {dict, set, collections.OrderedDict}
 _SETS = (b"\x8f\x94", b"\x91\x94")  # how a pickle starts a set, and ends a frozen one
 
 
@@ -57,13 +59,16 @@ class Scan:
             value = stack.pop()
             if type(value) in IMMUTABLE:
                 self._add(value)
+            elif not contents and type(value) in _CONTAINERS and not value:
+                continue  # each layer of a torch network has a dozen
             elif id(value) in visited:
                 self._add(f"again {visited[id(value)][0]}")
             else:
                 if type(value) not in (tuple, frozenset):
                     visited[id(value)] = len(visited), value
                 parts = self._parts(value)
-                self._add(f"{type(value).__qualname__} {len(parts)}")
+                if contents:
+                    self._add(f"{type(value).__qualname__} {len(parts)}")
                 stack += reversed(parts)
         self.digest = self._hash.hexdigest()
 
@@ -85,8 +90,10 @@ class Scan:
         if kind in (list, tuple):
             is_flat = not self._contents and _NUMBERS.issuperset(map(type, value))
             return () if is_flat else tuple(value)
+        if kind is dict and not self._contents:
+            return *value, *value.values()
         if kind is dict:
-            is_sortable = self._contents and {str}.issuperset(map(type, value))
+            is_sortable = {str}.issuperset(map(type, value))
             return sorted(value.items()) if is_sortable else [*value.items()]
         if kind in (set, frozenset):
             self.pickles_alike &= {int, float, bool}.issuperset(map(type, value))
@@ -94,8 +101,9 @@ class Scan:
         if kind is np.memmap:
             return str(value.filename), value.offset, value.shape
         if kind is np.ndarray and not value.dtype.hasobject:
-            if self._contents:
-                self._add_bytes(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            if not self._contents:
+                return ()
+            self._add_bytes(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return str(value.dtype), value.shape
         if not self._objects and kind.__name__ != "MjModel":
             return [*value.items()] if isinstance(value, dict) else ()
