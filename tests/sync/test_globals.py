@@ -92,6 +92,18 @@ def test_torch_weights_in_a_module_follow_the_caller(module, keep):
         mine.net.weight.data += 1
 
 
+def test_a_policy_may_use_a_librarys_object_that_is_edited_in_place(pool, module, keep):
+    mine = module(f"""
+    import string
+    text = string.Template("1")
+    def value():
+        return text.substitute()
+    {POLICY}""")
+    sampler = keep(in_workers(mine.policy, pool))
+    for mine.text.template in ("1", "2", "3"):
+        assert seen(sampler) == float(mine.value())
+
+
 def test_workers_run_the_callers_code_whatever_the_file_now_says(module, keep):
     mine = module(f"    def value():\n        return 1\n{POLICY}")
     with open(mine.__file__, "a") as file:
@@ -371,6 +383,12 @@ REFUSALS = {
         "pass",
         "TERRAIN[0, 0] = 1",
         "TERRAIN was edited in place between two steps",
+    ),
+    "a resized array": (
+        "GOALS = np.zeros(2)\ndef reward(): return len(GOALS)",
+        "pass",
+        "GOALS.resize(3, refcheck=False)",
+        "GOALS has changed in place",
     ),
     "a flag that envs could set and do not": (
         "hard = False\ndef reward():\n    global hard\n"

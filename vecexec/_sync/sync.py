@@ -67,10 +67,7 @@ class GlobalsSync:
             self._watch.look(by_user=True)
             if len(sent):
                 self._watch.add(code_in(list(sent)))
-            if globals_only:
-                self._take_snapshot(self._watch)
-            else:
-                self.latest = self._state(self._watch, self.latest)
+            self.latest = self._state(self._watch, self.latest, globals_only)
 
     def look_at_policy(self, policy: Any, for_later: bool = False) -> None:
         """Likewise, for a policy that runs in workers."""
@@ -79,7 +76,7 @@ class GlobalsSync:
             _watches.add(watch)
             watch.look(by_user=True)
             watch.add(code_in(policy), only=True)
-            self.of_policy = self._state(watch, self.of_policy)
+            self.of_policy = self._state(watch, self.of_policy, globals_only=False)
             if for_later:
                 self.of_policy.globals.freeze()
 
@@ -88,14 +85,8 @@ class GlobalsSync:
         if self._watch is None:
             return False
         self._watch.look_at_step(by_user=True)
-        self._take_snapshot(self._watch)
+        self.latest = self._state(self._watch, self.latest, globals_only=True)
         return not self._is_delivered
-
-    def _take_snapshot(self, watch: Watch) -> None:
-        snapshot = watch.snapshot()
-        if self.latest is not None and snapshot is not self.latest.globals:
-            self.latest = self.latest._replace(serial=next(_serials), globals=snapshot)
-            self._is_delivered = False
 
     def before_local_envs(self) -> None:
         """The user's code has run since the last look, and envs in the caller are about to."""
@@ -113,18 +104,22 @@ class GlobalsSync:
             if self._supervisor.local is not None:
                 watch.look(by_user=False)
 
-    def _state(self, watch: Watch, old: CallerState | None) -> CallerState:
-        snapshot, specs = watch.snapshot(), registry.specs()
-        interpreter = self._supervisor.interpreter_state()
+    def _state(self, watch: Watch, old: CallerState | None, globals_only: bool) -> CallerState:
+        """As of the last look. It is the `old` one if nothing has changed."""
+        snapshot = watch.snapshot()
+        if old and globals_only and old.globals is snapshot:
+            return old
+        specs = old.registry if old and globals_only else registry.specs()
+        settings = old.interpreter if old and globals_only else self._supervisor.interpreter_state()
         if (
             old
             and old.globals is snapshot
             and old.registry is specs
-            and old.interpreter == interpreter
+            and old.interpreter == settings
         ):
             return old
         self._is_delivered = False
-        return CallerState(next(_serials), snapshot, specs, interpreter)
+        return CallerState(next(_serials), snapshot, specs, settings)
 
     def deliver(self) -> None:
         """Bring all workers up to the last look at what envs use."""
