@@ -101,7 +101,7 @@ def are_identical(first: Any, second: Any) -> bool:
 
 
 class Probe:
-    """Finds out whether any of some objects has changed, in 50 ns for each of their parts.
+    """Finds which of some objects may have changed, in 50 ns for each of their parts.
 
     It runs before every step, where a look at each object would cost as much as a cheap env does.
     So it reads all parts into one list, and compares that with the last one in a single loop in C.
@@ -114,43 +114,48 @@ class Probe:
         self.parts: list[Any] = []
         self._bytes: list[bytes] = []
         self._readers: list[Callable[[], Any]] = []
+        self._owners: list[Used] = []  # of the part that each reader gives
         self._views: list[Iterable[Any]] = []  # they follow their containers
         self._records: list[Any] = []
         self._arrays: list[Any] = []
         for used in self.objects:
             self._add(used, used.value)
-        self.has_changed()
+        self.suspects()
 
     def _add(self, used: Used, value: Any) -> None:
+        keys = [*used.keys]
         if used.is_opaque:
             is_array = type(value) is np.ndarray and not value.dtype.hasobject
             is_quick = is_array and value.nbytes <= _SMALL_ARRAY
             self._arrays.append(value) if is_quick else self.unreadable.append(used)
-        elif not used.is_whole:
-            self._readers += [values.reader(value, key) for key in used.keys]
-        elif isinstance(value, values.COLLECTIONS):
+        elif used.is_whole and isinstance(value, values.COLLECTIONS):
             self._views.append(value)
-        elif isinstance(value, dict | type):
+        elif used.is_whole and isinstance(value, dict | type):
             mapping = value if isinstance(value, dict) else vars(value)
             self._views += [mapping.keys(), mapping.values()]
-        else:
-            keys = [*used.keys, *values.slots(type(value))]
-            self._readers += [values.reader(value, key) for key in keys]
+        elif used.is_whole:
+            keys += values.slots(type(value))
             self._records += [value] if hasattr(value, "__dict__") else []
+        self._readers += [values.reader(value, key) for key in keys]
+        self._owners += [used] * len(keys)
 
-    def has_changed(self) -> bool:
-        """Since the last call."""
-        parts = [read() for read in self._readers]
+    def suspects(self) -> list[Used]:
+        """The objects that may have changed since the last call, besides the `unreadable` ones."""
+        old_parts, old_bytes = self.parts, self._bytes
+        self.parts = parts = [read() for read in self._readers]
         for view in self._views:
             parts += view
             parts.append(ABSENT)  # or a member could move to the next one unnoticed
         for attributes in map(vars, self._records):
             parts += attributes
             parts += attributes.values()
-        data = [*map(np.ndarray.tobytes, self._arrays)]
-        is_same = data == self._bytes and are_identical(parts, self.parts)
-        self.parts, self._bytes = parts, data
-        return not is_same
+        self._bytes = [*map(np.ndarray.tobytes, self._arrays)]
+        if self._bytes == old_bytes and are_identical(parts, old_parts):
+            return []
+        count = len(self._readers)
+        if self._bytes == old_bytes and are_identical(parts[count:], old_parts[count:]):
+            return [*itertools.compress(self._owners, map(operator.is_not, parts, old_parts))]
+        return self.objects
 
 
 class ChangeDetector:
@@ -172,7 +177,7 @@ class ChangeDetector:
         """A number that is the last one again if nothing has changed."""
         if not self._is_too_much:
             roots = distinct(code_in(tasks)) | self._roots
-            if self._probe and len(roots) == len(self._roots) and not self._probe.has_changed():
+            if self._probe and len(roots) == len(self._roots) and not self._probe.suspects():
                 return self._edition
             self._roots = roots
             try:
@@ -186,4 +191,4 @@ class ChangeDetector:
     def overlook(self) -> None:
         """What has changed since the last `edition` was the work of envs."""
         if self._probe and not self._is_too_much:
-            self._probe.has_changed()
+            self._probe.suspects()

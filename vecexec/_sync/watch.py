@@ -138,10 +138,11 @@ class Watch:
 
     def _look(self, probe: Probe, by_user: bool | None) -> list[str]:
         """With None, a change is the user's unless envs have changed that object before."""
-        # Another watch may have seen a value that is gone again.
-        is_due = probe.has_changed() or probe.time != Clock.last_change
+        suspects = probe.suspects()
+        if probe.time != Clock.last_change:  # another watch may have seen a passing value
+            suspects = probe.objects
         edited: list[str] = []
-        for used in probe.objects if is_due else probe.unreadable:
+        for used in suspects if suspects is probe.objects else suspects + probe.unreadable:
             tracked = self._tracked[id(used.value)]
             is_users = not tracked.is_written_by_envs if by_user is None else by_user
             keys = tracked.look(used, is_users)
