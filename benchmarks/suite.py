@@ -87,11 +87,15 @@ def meta_batch(rounds: int) -> Table:
         for name, envs in peers.items():
             stack.callback(envs.close)
             work[name] = functools.partial(_by_hand, envs, weights)
-        for name, env, workers in (
-            ("vecexec, single envs", CHEETAH, "auto"),
-            ("vecexec, batched twin", batched(CHEETAH), 0),
+        for name, env, settings in (
+            (
+                "vecexec, single envs",
+                gymnasium.spec(CHEETAH),
+                {"num_envs": size, "workers": "auto"},
+            ),
+            ("vecexec, default settings", CHEETAH, {}),
         ):
-            settings = {"max_path_length": STEPS, "num_envs": size, "workers": workers}
+            settings["max_path_length"] = STEPS
             sampler = stack.enter_context(vecexec.Sampler(env, _policy, **settings))
             work[name] = functools.partial(sampler.sample, EPISODES, tasks=tasks, params=weights)
         rates = timing.interleave(

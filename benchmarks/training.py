@@ -111,8 +111,7 @@ def atari(rounds: int) -> Table:
     """Sampling short episodes of Pong, as a ratio to a bare loop that seeds none of them."""
     if not importlib.util.find_spec("ale_py"):
         return {}
-    from vecexec.adapters import ale
-
+    importlib.import_module("ale_py")
     env_id, episodes, steps = "ALE/Pong-v5", 4, 50
     bare = gymnasium.make(env_id)
 
@@ -124,7 +123,7 @@ def atari(rounds: int) -> Table:
 
     calls = {"bare": timed(bare_loop)}
     with contextlib.ExitStack() as stack:
-        for name, env in (("the id", env_id), ("ale.make", lambda: ale.make(env_id))):
+        for name, env in (("the id", env_id), ("gymnasium.make", lambda: gymnasium.make(env_id))):
             sampler = vecexec.Sampler(env, vecexec.random_policy, max_path_length=steps, num_envs=1)
             calls[name] = timed(functools.partial(stack.enter_context(sampler).sample, episodes))
         rates = timing.interleave(calls, rounds, 0)

@@ -17,7 +17,7 @@ from vecexec.cli.demo import factory_of
 from vecexec.cli.timing import Contender
 from vecexec.envs import PointNavigation
 
-POINT = "vecexec/PointNavigation-v0"
+POINT = gymnasium.spec("vecexec/PointNavigation-v0")  # given the id, a sampler would use the twin
 TASKS, EPISODES, STEPS = 40, 20, 100  # ProMP's published setting
 
 
@@ -58,7 +58,7 @@ def stepping() -> dict[str, tuple[Callable[[], Any], int, str | None]]:
     """By name: a factory, the number of envs, and EnvPool's id for it."""
     work = {
         "CartPole-v1 ×64": (factory_of("CartPole-v1"), 64, "CartPole-v1"),
-        "point ×64": (factory_of(POINT), 64, None),
+        "point ×64": (factory_of(POINT.id), 64, None),
         "HalfCheetah-v5 ×16": (factory_of("HalfCheetah-v5"), 16, "HalfCheetah-v5"),
     }
     if importlib.util.find_spec("ale_py"):  # EnvPool's Pong has other observations

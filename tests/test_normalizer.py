@@ -1,10 +1,12 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 from helpers import assert_same
 from zoo import Count, Walk, zeros
 
+import vecexec
 from vecexec import Collector, Normalizer, RewardScaler, Sampler
 
 
@@ -78,3 +80,15 @@ def test_rewards_are_scaled_by_the_spread_of_their_running_sum():
         by_paths.update(sampler.sample(trials=3, trial_length=2, tasks=[2]))
     for scaler in (by_rollouts, by_paths):
         np.testing.assert_allclose(scaler([1.0, -100.0]), [1 / sums.std(), -10], rtol=1e-3)
+
+
+def test_an_update_takes_little_more_memory_than_its_images():
+    images = np.random.default_rng(0).integers(256, size=(300, 42, 42, 4), dtype=np.uint8)
+    normalizer = vecexec.Normalizer()
+    tracemalloc.start()
+    normalizer.update(images)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < images.nbytes
+    expected = (images[:2] - images.mean(0)) / images.std(0)
+    np.testing.assert_allclose(normalizer(images[:2]), expected, atol=1e-4)

@@ -142,12 +142,12 @@ def test_bad_files_name_their_cause(tmp_path, paths):
     paths.save(file)
     whole, arrays = file.read_bytes(), dict(np.load(file))
     manifest = json.loads(arrays["manifest"].tobytes())
-    newer = np.frombuffer(json.dumps({**manifest, "version": 3}).encode(), np.uint8)
+    newer = np.frombuffer(json.dumps({**manifest, "version": 4}).encode(), np.uint8)
     for write, message in [
         *((lambda n=n: file.write_bytes(whole[:n]), "truncated") for n in (0, 10, 999, -1)),
         (lambda: file.write_bytes(pickle.dumps(Bomb())), "not an npz file"),
         (lambda: np.savez(file, a=np.zeros(1)), "not one from Paths.save"),
-        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 3.*Upgrade"),
+        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 4.*Upgrade"),
         (lambda: np.savez(file, **{**arrays, "rewards": np.array([Bomb()])}), "pickle"),
         (lambda: np.savez(file, **{**arrays, "rewards": np.zeros(2)}), "2 rows instead of 5"),
     ]:

@@ -9,57 +9,58 @@ from vecexec._data.flat_space import Unusable
 from vecexec._data.infos import InfoPacker, as_table
 from vecexec._engine import gym_compat
 from vecexec._engine.base_executor import BaseExecutor
-from vecexec._engine.envs import warn
 from vecexec._engine.factory import Capabilities, ForeignBatched
 from vecexec._engine.hooks import INIT_STATE, Adapter
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding
-from vecexec._sampling.background import Background
-from vecexec._sampling.base_sampler import BaseSampler, Seeds
+from vecexec._sampling.base_sampler import BaseSampler, sampler_runner
 from vecexec._sampling.context import Act, Context, Policy
-from vecexec._sampling.demand import Demand
-from vecexec._sampling.loop import Loop
-from vecexec._sampling.plan import Lane, Plan, Tasks, actors, freeze_options
-from vecexec._sampling.runner import Runner, RunnerSampler, default_num_envs, make_factory
+from vecexec._sampling.episodes import ENDLESS
+from vecexec._sampling.path_buffer import PathBuffer
+from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options, policies
+from vecexec._sampling.quota import Quota, run_jobs, sample_paths
+from vecexec._sampling.runner import Runner, default_num_envs
+from vecexec._sampling.tasks import Task, TaskTable
 from vecexec._sync import registry
 from vecexec._sync.usage import generators_of
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits
 
 __all__ = [
+    "ENDLESS",
     "INIT_STATE",
     "Act",
     "Adapter",
-    "Background",
     "BaseExecutor",
     "BaseSampler",
     "Capabilities",
+    "Chunk",
     "Context",
-    "Demand",
     "ForeignBatched",
     "InfoPacker",
-    "Lane",
+    "Job",
     "Limits",
-    "Loop",
+    "PathBuffer",
     "Plan",
     "Policy",
+    "Quota",
     "Runner",
-    "RunnerSampler",
-    "Seeds",
     "Settings",
-    "Tasks",
+    "Task",
+    "TaskTable",
     "Unusable",
     "Workers",
-    "actors",
     "as_table",
     "count_processes",
     "default_num_envs",
     "freeze_options",
     "generators_of",
     "gym_compat",
-    "make_factory",
+    "policies",
     "registry",
+    "run_jobs",
+    "sample_paths",
+    "sampler_runner",
     "seeding",
     "task_maps",
-    "warn",
 ]

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vecexec._engine.envs import warn
 from vecexec._engine.settings import Schedule, Settings
 from vecexec._random import seeding
-from vecexec._sampling.assembly import Assembly, Tally, summarize
-from vecexec._sampling.base_sampler import BaseSampler, Seeds
-from vecexec._sampling.context import Policy
-from vecexec._sampling.crew import ManyLoops, OneLoop
-from vecexec._sampling.ledger import Ledger
-from vecexec._sampling.plan import Plan, actors
-from vecexec._sampling.policies import fresh_state
-from vecexec._sampling.runner import Placement, make_factory
-from vecexec._sampling.supply import TaskNumbers
-from vecexec._sampling.trials import NO_TASK, Supply, TaskBook
-from vecexec._util import checks, trees
-from vecexec._util.pickling import public
+from vecexec._sampling.base_sampler import BaseSampler
+from vecexec._sampling.context import NeedsAllTasks, Policy
+from vecexec._sampling.plan import Plan, policies
+from vecexec._sampling.rollouts import SavedState, TrialDraws, collect_steps, make_rollout
+from vecexec._sampling.runner import Runner
+from vecexec._sampling.tasks import PerEnv, TaskTable, checked_state
+from vecexec._sampling.trials import Progress
+from vecexec._util import checks
+from vecexec._util.pickling import LazyPickle, public
 from vecexec._util.trees import Array
 from vecexec._workers.transport import Workers
 from vecexec.protocols import GetState, TaskHook
@@ -31,12 +27,20 @@ from vecexec.rollout import Rollout
 STATE_FORMAT = "vecexec.collector"
 STATE_VERSION = 2
 
+Tasks = Sequence[Any] | Array | Callable[[np.random.Generator], Any] | PerEnv
+
 # With the policy in workers, a large rollout comes in several runs, as each is held thrice.
 _RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many bytes
 
 
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if hasattr(leaf, "detach") else leaf
+class _Memory(NamedTuple):
+    """Where the last call that succeeded has left off. A call replaces it in one assignment."""
+
+    progress: list[Progress]
+    table: TaskTable | None = None
+    edition: int | None = None  # the table's, for which the running tasks' indices hold
+    saved: SavedState | None = None  # once a call may have changed the states in `progress`
+    loaded: dict[str, Any] | None = None  # a checkpoint's tasks, until we have a table
 
 
 @public
@@ -49,8 +53,8 @@ class Collector(BaseSampler):
     Args:
         num_envs: the width of a rollout. A list of factories says it too.
         trial_length: the episodes of a trial, across which the policy keeps its state.
-        tasks: each trial's task is drawn uniformly from this sequence, or is `tasks(rng)`. It is
-            drawn in the call that holds the trial's first step. Assign to `tasks` to change them.
+        tasks: a sequence to draw each trial's task from, a function `tasks(rng)`, or a
+            `vecexec.tasks.per_env`. It is drawn in the call that holds the trial's first step.
         env, policy, max_path_length, workers, seed, set_task, timeout, restarts, start_timeout,
         close_timeout, policy_in, get_state, schedule, fixed_batch: as for `Sampler`.
     """
@@ -63,7 +67,7 @@ class Collector(BaseSampler):
         num_envs: int | None = None,
         max_path_length: int | None = None,
         trial_length: int = 1,
-        tasks: Sequence[Any] | Array | Callable[[np.random.Generator], Any] | None = None,
+        tasks: Tasks | None = None,
         workers: Workers = 0,
         seed: int | None = None,
         set_task: TaskHook | None = None,
@@ -93,39 +97,22 @@ class Collector(BaseSampler):
             schedule=schedule,
             fixed_batch=fixed_batch,
         )
-        self._seeds = Seeds(settings.root)
-        self._numbers = TaskNumbers()
-        self._tasks = None
-        self.tasks = tasks
-        factory = make_factory(env, num_envs, settings)
-        if not factory.capabilities.seeds_rows:
+        self._table = None if tasks is None else TaskTable(tasks)
+        self._weights: Any = None
+        self._sends_all_tasks = False  # to a policy in workers, once it has asked for them
+        super().__init__(Runner.of(env, num_envs, settings))
+        if not self._runner.factory.capabilities.seeds_rows:
+            self._runner.supervisor.close()
             raise ValueError(
                 "env must take a seed for each episode, which this batched env does not. "
                 "Step it with an Executor."
             )
-        self._placement = Placement(settings)
-        self._factory = factory
-        self._go_to(np.zeros(factory.size, np.int64))
-        kind = ManyLoops if self._placement.distributed else OneLoop
-        self._crew: OneLoop | ManyLoops = kind(factory, settings)
-        super().__init__(self._seeds, self._crew)
-        warn(self._crew.description)
+        self._go_to(np.zeros(self.num_envs, np.int64))
 
-    def _go_to(self, trials: Array) -> None:
-        self._ledger = Ledger.before(trials)
-        self._tally = Tally.of_nothing(len(trials))
-        self._is_there = False  # whether the envs stand where the ledger says
-        self._had_tasks = False  # in the last call
-
-    @property
-    def num_envs(self) -> int:
-        """The width of a rollout."""
-        return self._factory.size
-
-    @property
-    def max_path_length(self) -> int | None:
-        """The steps after which an episode is truncated, or None."""
-        return self._factory.limit
+    def _go_to(self, trials: Array, **memory: Any) -> None:
+        self._key = seeding.branch(self._seeds.root, seeding.TRIALS)
+        self._memory = _Memory(self._runner.no_progress(self._trial_length, trials), **memory)
+        self._runner.progress = None
 
     @property
     def trial_length(self) -> int:
@@ -134,18 +121,33 @@ class Collector(BaseSampler):
 
     @property
     def tasks(self) -> Any:
-        """A sequence, a function of a NumPy generator, or None. For trials yet to start."""
-        return self._tasks
+        """As in the constructor. Assign to it, or edit it, for the trials that are yet to start."""
+        return None if self._table is None else self._table.given
 
     @tasks.setter
-    def tasks(self, tasks: Any) -> None:
-        if tasks is None and self._numbers.has_had_tasks:
+    def tasks(self, tasks: Tasks | None) -> None:
+        if tasks is None and self._runner.has_tasks:
             raise ValueError(
                 "tasks must be a sequence or a function once envs have had some, got None."
             )
-        if tasks is not None and not callable(tasks):
-            checks.sequence("tasks", tasks)
-        self._tasks = tasks
+        with self._seeds.lock:
+            table = None if tasks is None else TaskTable(tasks, before=self._memory.table)
+            if table is not None and self._memory.loaded is not None:
+                table.load(self._memory.loaded)
+            self._table = table
+
+    @property
+    def task_weights(self) -> Any:
+        """A number of at least 0 for each listed task, or None. Tasks are drawn in proportion."""
+        return self._weights
+
+    @task_weights.setter
+    def task_weights(self, weights: Any) -> None:
+        if weights is not None and self._table is None:
+            raise ValueError("task_weights needs tasks that are a sequence, got None.")
+        if weights is not None and self._table is not None:
+            self._table.current(np.empty(0, np.intp)).weights(weights)
+        self._weights = weights
 
     def collect(self, steps: int, *, params: Any = None) -> Rollout:
         """Return the next (steps, num_envs) steps. `params` become `ctx.params`.
@@ -153,115 +155,101 @@ class Collector(BaseSampler):
         A call that fails has had no effect, and the next one starts from the same place.
         """
         steps = checks.integer("steps", steps)
-        with self._seeds.attempt():
-            with self._crew.supervisor.serving():
-                rollout, ledger, tally, numbers = self._collect(steps, params)
-            self._ledger, self._tally, self._numbers = ledger, tally, numbers
-            self._had_tasks = self._tasks is not None
-            self._is_there = True
-            self._seeds.calls += 1
+        with self._seeds.lock:
+            try:
+                with self._runner.serving():
+                    rollout, memory = self._collect(steps, params)
+            except NeedsAllTasks:
+                self._sends_all_tasks = True
+                return self.collect(steps, params=params)
+            self._memory, self._table = memory, memory.table
+            self._seeds.count_call()
             return rollout
 
-    def _collect(self, steps: int, params: Any) -> tuple[Rollout, Ledger, Tally, TaskNumbers]:
-        """Return the rollout, and what the collector is to hold afterwards."""
-        crew = self._crew
-        observations, actions = crew.description.flat_spaces()
-        size = steps * self.num_envs * (observations.row_size + actions.row_size + 20)
+    def _collect(self, steps: int, params: Any) -> tuple[Rollout, _Memory]:
+        runner, memory = self._runner, self._memory
+        size = steps * self.num_envs * (runner.spaces[0].row_size + runner.spaces[1].row_size + 20)
         checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
-        numbers, supply = self._numbers.next(self._tasks)
-        plan = Plan(
-            actors=actors((self.policy, params)),
-            key=seeding.branch(self._seeds.root, seeding.TRIALS),
-            trial_length=self.trial_length,
+        table = self._current_table()
+        draws = TrialDraws(runner, self._key, table, self._weights)
+        plan = runner.prepare(self._plan(table, params))
+        saved = memory.saved or SavedState(memory.progress, runner.shares, runner.memory)
+        self._memory = memory._replace(saved=saved)
+        try:
+            if runner.progress is not memory.progress:
+                runner.restore(saved.put_back(memory.progress, runner.shares))
+            runner.progress = progress = list(runner.progress or ())
+            runner.start(plan)
+            runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if runner.is_spread else 1
+            is_relisted = table is not None and (table, table.edition) != memory[1:3]
+            buffer = collect_steps(runner, draws, steps, math.ceil(steps / runs), is_relisted)
+            rollout = make_rollout(runner, buffer, memory.progress, saved, self.policy)
+        except BaseException:
+            runner.progress = None
+            raise
+        if table is None:
+            return rollout, _Memory(progress)
+        edition = table.edition
+        drawn = set(rollout.task_ids[rollout.trial_starts].tolist())
+        table.remember(buffer.tasks[task_id] for task_id in drawn)
+        return rollout, _Memory(progress, table, edition)
+
+    def _current_table(self) -> TaskTable | None:
+        if self._table is not None:
+            indices = [each.checkpoint.episodes.task for each in self._memory.progress]
+            return self._table.current(np.concatenate(indices))
+        if self._memory.loaded is not None:
+            raise ValueError("tasks must be set, as the checkpoint's collector had some, got None.")
+        return None
+
+    def _plan(self, table: TaskTable | None, params: Any) -> Plan:
+        listed: Sequence[Any] | None = [None] if table is None else table
+        if table is not None and self._runner.is_spread:
+            listed = list(table) if self._sends_all_tasks else None
+        return Plan(
+            policies((self.policy, params)),
+            self._key,
+            num_tasks=1 if table is None else len(table),
+            tasks=None if listed is None else LazyPickle(listed, "tasks"),
+            trial_length=self._trial_length,
+            is_rollout=True,
         )
-        plan = self._placement.complete(plan, crew.sync, crew.supervisor, [self._tasks])
-        is_there = self._is_there and self._had_tasks == (self._tasks is not None)
-        self._is_there = False
-        crew.begin()
 
-        runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if self._placement.distributed else 1
-        assembly = Assembly(steps, self.num_envs, observations)
-        ledger, pickles = self._run(assembly, plan, supply, steps, runs, is_there)
-        crew.sync.after_call()
-        rollout, tally = self._rollout(assembly.fields(actions), ledger, pickles)
-        return rollout, ledger, tally, numbers
-
-    def _run(
-        self, assembly: Assembly, plan: Plan, supply: Supply, steps: int, runs: int, is_there: bool
-    ) -> tuple[Ledger, dict[int, bytes]]:
-        """Fill the assembly. Return where the envs then stand, and all tasks that may have run."""
-        ledger = self._ledger
-        pickles = {NO_TASK: b"", **ledger.pickles, **dict(zip(supply.ids, supply.pickles))}
-        length = math.ceil(steps / runs)
-        for first in range(0, steps, length):
-            count = min(length, steps - first)
-            plan = plan.but(slice=self._seeds.calls * _RUNS + first // length)
-            states = []
-            for share, piece in self._crew.collect(plan, supply, count, ledger, is_there):
-                assembly.add(first, share, piece.grid)
-                pickles |= piece.pickles
-                states += [(slots + share.start, state) for slots, state in piece.states]
-            del piece
-            ledger = ledger.after(assembly.steps(first, first + count), pickles, states)
-            is_there = True
-        return ledger, pickles
-
-    def _rollout(
-        self, fields: dict[str, Any], after: Ledger, pickles: dict[int, bytes]
-    ) -> tuple[Rollout, Tally]:
-        before, actions = self._ledger, self._crew.description.flat_spaces()[1]
-        starts = fields["trial_starts"]
-        ran = {*fields["task_ids"][0].tolist(), *fields["task_ids"][starts].tolist()}
-        book = TaskBook(pickles)
-        previous = actions.zeros(self.num_envs)
-        for array, recent in zip(previous, before.history[-1] if before.history else ()):
-            array[...] = recent[-1] if actions.declared else None
-        carried = trees.apply(lambda sums: np.where(starts[0], 0.0, sums), self._tally)
-        summary, tally = summarize(fields, carried)
-        fresh = fresh_state(self.policy, self.num_envs)
-        initial_state = before.initial_state(fresh, like=after.states)
-        rollout = Rollout(
-            **fields,
-            tasks={task_id: book[task_id] for task_id in sorted(ran)},
-            initial_state=trees.apply(_detached, initial_state),
-            _before=(
-                actions.tree(previous) if actions.declared else None,
-                before.rewards,
-                before.done,
-            ),
-            _summary=summary,
-        )
-        return rollout, tally
-
-    def sample_tasks(self, n: int, seed: int | None = None) -> Any:
-        """Ask the first env for `n` tasks. A `seed` is passed on, if there is one."""
-        with self._seeds.lock:
-            self._is_there = False  # that env may draw from the streams of its episode
-            return super().sample_tasks(n, seed)
+    def _next_trials(self) -> Array:
+        return np.concatenate([p.checkpoint.episodes.next_trials() for p in self._memory.progress])
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON-able data, from which a collector on any layout starts the running trials again."""
+        """JSON-able data, from which a collector on any layout goes on with new trials."""
         with self._seeds.lock:
+            table, loaded = self._memory.table, self._memory.loaded
             return {
                 **super().state_dict(),
                 "format": STATE_FORMAT,
                 "version": STATE_VERSION,
-                "trials": self._ledger.trials.tolist(),
-                "tasks": self._numbers.state(),
+                "trials": self._next_trials().tolist(),
+                "tasks": loaded if table is None else table.state(),
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, which `state_dict` has given for the same `num_envs` and `tasks`."""
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
-        trials = [checks.integer("each of state['trials']", each, 0) for each in given]
-        numbers = self._numbers.loaded(state.get("tasks"), state["version"], self._tasks)
+        trials = np.array([checks.integer("each of state['trials']", each, 0) for each in given])
+        loaded = checked_state(state.get("tasks", ()), state["version"])
         with self._seeds.lock:
-            self._seeds.load(state)
-            self._numbers = numbers
-            self._go_to(np.array(trials, np.int64))
+            table = None if self.tasks is None else TaskTable(self.tasks)
+            if table is not None and loaded is not None:
+                table.load(loaded)
+            self._load_seeds(state)
+            # Version 1 has the trials that were running, and does not say which had taken steps.
+            trials += state["version"] == 1 and self._seeds.calls > 0
+            self._table = table
+            if table is None or loaded is None:
+                self._go_to(trials, loaded=loaded)
+            else:
+                self._go_to(trials, table=table)
 
     def close(self) -> None:
         """Close the envs and the collector's own workers. `state_dict` still works."""
         super().close()
-        self._go_to(self._ledger.trials)
+        self._go_to(self._next_trials(), table=self._memory.table, loaded=self._memory.loaded)

@@ -12,11 +12,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecexec._data.infos import Infos, arrange, build_replaced, build_some
 from vecexec._engine.base_executor import BaseExecutor
-from vecexec._engine.messages import SAME_STEP, Autoreset
+from vecexec._engine.messages import DISABLED, SAME_STEP, Autoreset
 from vecexec._engine.settings import Settings
 from vecexec._engine.spaces import batch_each
 from vecexec._engine.step import Step
-from vecexec._util import checks, trees
+from vecexec._sampling.executor_trials import ExecutorTrials
+from vecexec._sampling.tasks import TaskTable
+from vecexec._util import checks, pickling, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 from vecexec._workers.transport import Workers
@@ -40,6 +42,9 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         workers: 0 for the calling process, a number of subprocesses, "auto", or a pool.
         seed: the root of all the envs' seeds. Results do not depend on `workers`.
         set_task: `hook(env, task)` in place of the env's `set_task`. It may return another env.
+        tasks: as for `Collector`. Each env then draws one before the reset that begins a trial,
+            and the infos of each step have `task_id` and `trial_end`.
+        trial_length: the episodes of a trial, with `tasks`.
         autoreset_mode: one of Gymnasium's. The default is not Gymnasium's default.
         timeout: seconds that one env call may take in a worker.
         restarts: lost workers to replace without raising. An undisturbed call renews them.
@@ -57,6 +62,8 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         workers: Workers = 0,
         seed: int | None = None,
         set_task: TaskHook | None = None,
+        tasks: Any = None,
+        trial_length: int = 1,
         autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
         timeout: float | None = None,
         restarts: int = 0,
@@ -80,9 +87,21 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             start_timeout=start_timeout,
             close_timeout=close_timeout,
         )
-        super().__init__(
-            env, num_tasks, envs_per_task, settings, Autoreset[self.autoreset_mode.name]
-        )
+        table = None if tasks is None else TaskTable(tasks)
+        if checks.integer("trial_length", trial_length) > 1 and table is None:
+            raise ValueError(f"trial_length must be 1 without tasks, got {trial_length}.")
+        if table is not None and envs_per_task != 1:
+            raise ValueError(
+                f"With tasks, each env draws its own, so envs_per_task must be 1, got "
+                f"{envs_per_task}."
+            )
+        autoreset = Autoreset[self.autoreset_mode.name]
+        self._resets_at_once = autoreset is SAME_STEP
+        of_engine = DISABLED if table is not None and self._resets_at_once else autoreset
+        super().__init__(env, num_tasks, envs_per_task, settings, of_engine)
+        self._trials = None
+        if table is not None:
+            self._trials = ExecutorTrials(self._engine, table, trial_length, autoreset)
         self._is_in_caller = workers == 0
         self._used_send = False  # since the last `step_async`
         observations, actions, metadata, self.render_mode, *_ = self._engine.description
@@ -99,8 +118,40 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             tasks: `num_tasks` picklable objects.
             mask: (num_tasks,) booleans. Blocks where it is false keep their tasks.
         """
+        if self._trials is not None:
+            raise StateError(
+                "This executor draws its own tasks. Edit the list that you gave as tasks=, or "
+                "make one without that argument."
+            )
         super().set_tasks(tasks, mask)
         self._follow_spaces()
+
+    @property
+    def tasks(self) -> list[Any]:
+        """The current tasks, None where none has been set."""
+        if self._trials is None:
+            return super().tasks
+        return [task.data and pickling.loads(task.data) for task in self._trials.tasks]
+
+    def _prepare_reset(
+        self, rows: Array, seeds: Sequence[Any], options: Sequence[Any], abandon: bool = True
+    ) -> tuple[Array, list[Any], list[bytes | None]]:
+        arguments = super()._prepare_reset(rows, seeds, options, abandon)
+        if self._trials is not None:
+            self._trials.before_reset(*arguments[:2])
+        return arguments
+
+    def _start_step(self, arrays: list[Array], rows: Array | None, raw_infos: bool) -> None:
+        if self._trials is not None:
+            self._trials.before_step(self._engine.all_rows if rows is None else rows)
+        super()._start_step(arrays, rows, raw_infos)
+
+    def _receive(self, min_rows: int | None = None) -> Step:
+        step = super()._receive(min_rows)
+        if self._trials is not None:
+            self._trials.after_step(step)
+            self._follow_spaces()
+        return step
 
     def _follow_spaces(self) -> None:
         if self._engine.spaces != self._changed_spaces:
@@ -195,14 +246,14 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         supervisor = engine.supervisor
         try:  # as `serving` does, without the cost of a generator
             with supervisor.lock:
-                step = engine.step_again(actions)
+                step = None if self._trials else engine.step_again(actions)
         except BaseException as error:
             supervisor.end_call(error)
             raise
         if step is None or supervisor.closed:
             with engine.serving():
                 self._send(actions)
-                step = engine.receive()
+                step = self._receive()
         return self._batch(step)
 
     def step_async(self, actions: Any) -> None:
@@ -259,7 +310,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
                 )
             if min_envs is not None and min_envs < count:
                 self._check_steps_some("min_envs must be None", min_envs)
-            step = engine.receive(min_envs)
+            step = self._receive(min_envs)
         batch = self._batch(step)
         infos = batch[4]
         if "env_id" in infos:
@@ -285,7 +336,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         elif step.infos is not None or step.reset_infos is not None:
             infos = build_replaced(step.infos, len(step.rows), step.reset, step.reset_infos)
         if step.done is not None:
-            if self._autoreset is SAME_STEP:
+            if self._resets_at_once:
                 infos = {
                     "final_obs": self._final_observations(step),
                     "_final_obs": step.done,
@@ -296,6 +347,9 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             if len(step.lost):
                 infos["restarted"] = np.isin(np.arange(len(step.rows)), step.lost)
                 infos["_restarted"] = infos["restarted"].copy()
+        if step.trial_infos is not None:
+            for name, values in step.trial_infos.items():
+                infos[name], infos[f"_{name}"] = values, np.ones(len(values), bool)
         space = self._engine.observations
         if space.plain:
             observations = step.observations[0]

@@ -16,6 +16,7 @@ from vecexec.rollout import Rollout
 
 _VERSION = 1
 _EPSILON = 1e-8
+_BLOCK = 1 << 16  # so many numbers are converted at once
 
 
 def _leaves(tree: Any, name: str = "batch") -> dict[str, Array]:
@@ -44,6 +45,15 @@ def _loaded(saved: Any) -> RunningMeanStd:
     except (LookupError, TypeError, ValueError):
         raise ValueError(f"state must come from state_dict(), got {checks.shown(saved)}.") from None
     return statistics
+
+
+def _moments(rows: Array) -> tuple[Any, Any, int]:
+    """The mean, the variance and the count, without a copy of all `rows` in float64."""
+    count = max(1, _BLOCK // max(1, rows[0].size))
+    blocks = [rows[start : start + count] for start in range(0, len(rows), count)]
+    mean = sum(block.sum(0, np.float64) for block in blocks) / len(rows)
+    squares = sum(np.square(np.subtract(block, mean, dtype=np.float64)).sum(0) for block in blocks)
+    return mean, squares / len(rows), len(rows)
 
 
 def _check_finite(name: str, values: Array) -> None:
@@ -77,12 +87,13 @@ class Normalizer:
             shape = leaf.shape[leading:]
             if place in self._statistics:
                 shape = self._shape(place, leaf)
-            rows[place] = leaf.reshape(-1, *shape).astype(np.float64)
-            _check_finite(place, rows[place])
+            rows[place] = leaf.reshape(-1, *shape)
+            if leaf.dtype.kind == "f":
+                _check_finite(place, leaf)
         for place, values in rows.items():
             if len(values):
                 new = RunningMeanStd(shape=values.shape[1:])
-                self._statistics.setdefault(place, new).update(values)
+                self._statistics.setdefault(place, new).update_from_moments(*_moments(values))
 
     def __call__(self, batch: Any) -> Any:
         """Normalize a `batch` of (..., one observation's shape). Integers become float32."""

@@ -74,10 +74,30 @@ class Paths:
     init_state_ids: Any = None
     tasks: _Extra[dict[Any, Any]] = None
     _terminals: _Extra[Array] = None  # one row per step, after `join_trials`
+    # In a `Batcher`'s slice, one row per path: its episode's steps, return and success before it.
+    _earlier: _Extra[Array] = None
+    _samples: _Extra[list[Any]] = None  # of `observations` and `final_observations`, as they came
 
-    def __post_init__(self, tasks: Any, terminals: Any) -> None:  # type: ignore[override]
+    def __post_init__(self, tasks: Any, terminals: Any, earlier: Any, samples: Any) -> None:  # type: ignore[override]
         self.tasks = tasks
         self._terminals = terminals
+        self._earlier = earlier
+        self._samples = samples or self._take_samples()
+
+    def _take_samples(self) -> list[Any]:
+        return [results.sample_of(each) for each in (self.observations, self.final_observations)]
+
+    def _is_half_edited(self) -> bool:
+        """Whether the user has changed one of `observations` and `final_observations` alone."""
+        now = self._take_samples()
+        return sum(map(operator.ne, now, self._samples or now)) == 1
+
+    def _derived(self, fields: dict[str, Any], tasks: Any, *others: Paths) -> Paths:
+        """New paths of our rows, and of those of `others`. What is half edited stays so."""
+        paths = Paths(**fields, tasks=tasks)
+        if any(each._is_half_edited() for each in (self, *others)):
+            paths._samples = [None, paths._take_samples()[1]]
+        return paths
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tasks": task_maps.freeze(self.tasks)}
@@ -88,7 +108,7 @@ class Paths:
     def _fields(self) -> dict[str, Any]:
         """All that has a row for each step or path."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"_terminals": self._terminals}
+        return fields | {"_terminals": self._terminals, "_earlier": self._earlier}
 
     @functools.cached_property
     def _ends(self) -> Array:
@@ -112,6 +132,12 @@ class Paths:
     @functools.cached_property
     def next_observations(self) -> Any:
         """Made on first use. A path's last row is its true final observation."""
+        if self._is_half_edited():
+            raise ValueError(
+                "next_observations are made on first use, from observations and "
+                "final_observations, but only one of those has been edited. Edit both alike, or "
+                "read next_observations first."
+            )
         return trees.apply(self._shifted, self.observations, self.final_observations)
 
     @property
@@ -152,17 +178,20 @@ class Paths:
             name: trees.take(value, steps if name in _PER_STEP else chosen)
             for name, value in self._fields().items()
         }
-        return Paths(**fields, tasks=task_maps.narrowed(self.tasks, fields["task_ids"]))
+        return self._derived(fields, task_maps.narrowed(self.tasks, fields["task_ids"]))
 
     def _path(self, i: int) -> dict[str, Any]:
         steps = slice(self._ends[i] - self.lengths[i], self._ends[i])
         flat = {name: getattr(self, name) for name in _FLAT}
         path = {name: trees.take(v, steps) for name, v in flat.items() if v is not None}
-        path["next_observations"] = trees.apply(
-            lambda seen, finals: np.concatenate([seen[1:], finals[i : i + 1]]),
-            path["observations"],
-            self.final_observations,
-        )
+        if "next_observations" in vars(self):
+            path["next_observations"] = trees.take(self.next_observations, steps)
+        elif not self._is_half_edited():
+            path["next_observations"] = trees.apply(
+                lambda seen, finals: np.concatenate([seen[1:], finals[i : i + 1]]),
+                path["observations"],
+                self.final_observations,
+            )
         path["task_id"] = self.task_ids.item(i)
         path["terminated"], path["truncated"] = self.terminated.item(i), self.truncated.item(i)
         return path
@@ -213,13 +242,21 @@ class Paths:
     def summary(self) -> dict[str, float]:
         """Figures for a logger, which count each path as an episode.
 
+        Of a `Batcher`'s slice, they count the episodes that have ended in it, whole.
+
         The keys are `steps`, `episodes`, `return_mean`, `return_std`, `return_min`, `return_max`,
         `length_mean`, `termination_rate` and, if the env has reported `success`, `success_rate`.
         """
         has_flags = isinstance(self.env_infos.get("success"), np.ndarray)
-        successes = self.successes() if has_flags else np.empty(0, bool)
-        of_episodes = results.of_episodes(self.returns(), self.lengths, self.terminated, successes)
-        return {"steps": float(len(self.rewards)), "episodes": float(len(self)), **of_episodes}
+        successes = self.successes() if has_flags else None
+        figures = self.returns(), self.lengths, self.terminated, successes
+        if self._earlier is not None:
+            steps, returns, had_success = self._earlier.T
+            successes = None if successes is None else successes | (had_success > 0)
+            figures = figures[0] + returns, self.lengths + steps, self.terminated, successes
+            figures = trees.take(figures, self.terminated | self.truncated)
+        counts = {"steps": float(len(self.rewards)), "episodes": float(len(figures[0]))}
+        return counts | results.of_episodes(*figures)
 
     def _discount_backwards(self, terms: Array, factor: float) -> Array:
         """In place: `terms[t] += factor * terms[t + 1]`, from the end of each path."""
@@ -290,7 +327,7 @@ class Paths:
         fields["episode_ends"] = np.zeros(len(self.rewards), bool)
         fields["episode_ends"][self._ends - 1] = True
         fields["_terminals"] = self.terminals
-        return Paths(**fields, tasks=self.tasks)
+        return self._derived(fields, self.tasks)
 
     def by_task(self) -> dict[Any, Paths]:
         """The paths of each task id, in the order of first appearance."""
@@ -299,9 +336,8 @@ class Paths:
             indices.setdefault(task, []).append(i)
         return {task: self[chosen] for task, chosen in indices.items()}
 
-    def padded(self) -> dict[str, Any]:
-        """The flat fields as `(paths, T, ...)` arrays, zero past each path's end, and `mask`."""
-        mask = np.arange(self.lengths.max(initial=0)) < self.lengths[:, None]
+    def _pad(self, tree: Any) -> Any:
+        mask = self._mask()
 
         def pad(flat: Array) -> Array:
             make: Any = np.empty if flat.dtype.hasobject else np.zeros
@@ -309,12 +345,36 @@ class Paths:
             result[mask] = flat
             return result
 
-        fields = {name: getattr(self, name) for name in (*_FLAT, "next_observations")}
-        return {n: trees.apply(pad, v) for n, v in fields.items() if v is not None} | {"mask": mask}
+        return trees.apply(pad, tree)
+
+    def _mask(self) -> Array:
+        mask: Array = np.arange(self.lengths.max(initial=0)) < self.lengths[:, None]
+        return mask
+
+    def _padded_flat(self) -> dict[str, Any]:
+        fields = {name: self._pad(getattr(self, name)) for name in _FLAT}
+        return {n: value for n, value in fields.items() if value is not None} | {
+            "mask": self._mask()
+        }
+
+    def padded(self) -> dict[str, Any]:
+        """The flat fields as `(paths, T, ...)` arrays, zero past each path's end, and `mask`."""
+        batch = self._padded_flat()
+        if "next_observations" in vars(self) or not self._is_half_edited():
+            batch["next_observations"] = self._pad(self.next_observations)
+        return batch
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
-        """`padded()` as tensors on `device`. Floats become `dtype`, by default torch's."""
-        return results.to_torch(self.padded(), device, dtype)
+        """`padded()` as tensors on `device`. Floats become `dtype`, by default torch's.
+
+        "next_observations" is made only if it is read.
+        """
+        batch = results.LazyDict(results.to_torch(self._padded_flat(), device, dtype))
+        if "next_observations" in vars(self) or not self._is_half_edited():
+            batch["next_observations"] = results.Later(
+                lambda: results.to_torch(self._pad(self.next_observations), device, dtype)
+            )
+        return batch
 
     def to_minari(self, dataset_id: str, env: Any, *, append: bool = False, **metadata: Any) -> Any:
         """Write the paths to a Minari dataset, all of them or none, and return the dataset.
@@ -348,11 +408,15 @@ class Paths:
                 continue
             if name == "_terminals" and any(value is None for value in values):
                 continue
+            if name == "_earlier" and any(value is not None for value in values):
+                values = [np.zeros((len(p), 3)) if v is None else v for p, v in zip(parts, values)]
             forms = [trees.apply(lambda array: array.shape[1:], value) for value in values]
             if odd := [form for form in forms if form != forms[0]]:
                 raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
             fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
-        return Paths(**fields, tasks=task_maps.merged([(p.tasks, p.task_ids) for p in parts]))
+        tasks = task_maps.merged([(part.tasks, part.task_ids) for part in parts])
+        first: Paths = parts[0]
+        return first._derived(fields, tasks, *parts[1:])
 
     def save(self, file: storage.File, *, drop: Iterable[str] = ()) -> None:
         """Write an npz file without pickles, whole or not at all. Tasks that need one are left out.

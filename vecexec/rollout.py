@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from vecexec._data import results
-from vecexec._util import checks, trees
+from vecexec._util import checks, pickling, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 
 _PER_STEP = (
-    *("observations", "actions", "rewards", "terminated", "truncated", "next_observations"),
+    *("observations", "actions", "rewards", "terminated", "truncated"),
     *("trial_starts", "trial_ends", "task_ids", "env_infos", "agent_infos", "states"),
     *("prev_actions", "prev_rewards", "prev_dones"),
 )
@@ -31,7 +32,8 @@ class Rollout:
         prev_rewards: (steps, envs), what the policy saw as `ctx.prev_reward`.
         trial_starts, trial_ends: (steps, envs), true on a trial's first and last step.
         task_ids: (steps, envs), the keys of `tasks`. -1 where there is no task.
-        tasks: the tasks that ran, by id.
+        episodes: a dict of arrays with a row for each episode that has ended here, counted whole:
+            `env`, `task_id`, `position`, `return`, `length`, and `success` if the env reports it.
         env_infos, agent_infos: dicts of (steps, envs, ...), with masks as in `Paths`.
         states: (steps, envs, ...) before each step, with `get_state`.
         initial_state: (envs, ...), the policy's recurrent state before the first step.
@@ -47,7 +49,7 @@ class Rollout:
     trial_starts: Array
     trial_ends: Array
     task_ids: Array
-    tasks: dict[int, Any]
+    episodes: Any = None
     env_infos: dict[Any, Any]
     agent_infos: dict[Any, Any]
     states: Any
@@ -55,6 +57,7 @@ class Rollout:
     last_observations: Any
     # The cells at which episodes ended, and their final observations.
     _finals: tuple[Array, Any]
+    _tasks: dict[int, bytes | None]  # their pickles
     # Each env's action, in the space's dtype, its reward and its done before the first step.
     _before: tuple[Any, Array, Array]
     _summary: dict[str, float]
@@ -62,8 +65,9 @@ class Rollout:
     def __post_init__(self) -> None:
         # Trainers scale the rewards and replace other fields. What is derived must not follow.
         self.prev_rewards = self._previous(self.rewards, self._before[1])
+        _ = self.prev_actions
         self._observed = self.observations, self.last_observations
-        self._acted = self.actions
+        self._sample = results.sample_of(self._observed, leading=2)
 
     def __repr__(self) -> str:
         steps, envs = self.rewards.shape
@@ -73,9 +77,23 @@ class Rollout:
         return f"Rollout({steps} steps of {envs} envs, {figures})"
 
     @functools.cached_property
+    def tasks(self) -> dict[int, Any]:
+        """Copies of the tasks that ran, by id."""
+        return {
+            key: data and pickling.load_stored(data) for key, data in sorted(self._tasks.items())
+        }
+
+    @functools.cached_property
     def next_observations(self) -> Any:
         """Made on first use. At an episode's end, its true final observation."""
         cells, finals = self._finals
+        now = results.sample_of(self._observed, leading=2)
+        if now != getattr(self, "_sample", now):  # a pickle of an earlier release has none
+            raise ValueError(
+                "next_observations are made on first use, but observations have been edited in "
+                "place since, and the episodes' final ones have not. Read next_observations first, "
+                "or assign a new array, as in `rollout.observations = rollout.observations - mean`."
+            )
 
         def shifted(seen: Array, last: Array, final: Array) -> Array:
             following = np.concatenate([seen[1:], last[None]])
@@ -94,7 +112,7 @@ class Rollout:
     def prev_actions(self) -> Any:
         """What the policy saw as `ctx.prev_action`. None if the env declares no action space."""
         first = self._before[0]
-        return None if first is None else trees.apply(self._previous, self._acted, first)
+        return None if first is None else trees.apply(self._previous, self.actions, first)
 
     @functools.cached_property
     def prev_dones(self) -> Array:
@@ -102,29 +120,37 @@ class Rollout:
         return self._previous(self.terminated | self.truncated, self._before[2])
 
     def advantages(
-        self, values: Any, next_values: Any, discount: float = 0.99, gae_lambda: float = 1.0
+        self,
+        values: Any,
+        next_values: Any,
+        discount: float = 0.99,
+        gae_lambda: float = 1.0,
+        *,
+        last_values: Any = None,
     ) -> Array:
         """(steps, envs) GAE with `discount` and `gae_lambda`, across the episodes of a trial.
 
-        It bootstraps in two places: at the last step of trials that go on, from the value of
-        `last_observations`, and where a trial is truncated, from that of `next_observations`.
+        It bootstraps in two places: where a trial is truncated, from its final observation, and at
+        the last step of a trial that goes on, from `last_observations`.
 
         Args:
             values: (steps, envs), of `observations`.
-            next_values: (steps, envs), of which only those two kinds of cell are read. Or just
-                (envs,) for the last step, if no trial is truncated before it.
+            next_values: your critic, which is called once, on (rows, ...) of those observations.
+                Or (envs,) of `last_observations`, if no trial is truncated before the last step.
+                Or (steps, envs) of `next_observations`, of which only those cells are read.
+            last_values: (envs,) of `last_observations`, beside that last form. Where an episode
+                ends at the last step and its trial goes on, they are not `next_observations`.
         """
         discount = checks.number("discount", discount, 0, 1)
         factor = discount * checks.number("gae_lambda", gae_lambda, 0, 1)
-        shape = self.rewards.shape
-        now, given = (trees.to_numpy(each).astype(np.float64) for each in (values, next_values))
+        now = trees.to_numpy(values).astype(np.float64)
+        if now.shape != self.rewards.shape:
+            raise ValueError(f"values must have shape {self.rewards.shape}, got {now.shape}.")
         is_truncated = self.trial_ends & ~self.terminated
-        if now.shape != shape:
-            raise ValueError(f"values must have shape {shape}, got {now.shape}.")
-        if given.shape != shape and (given.shape != shape[1:] or is_truncated[:-1].any()):
-            reason = ", as a trial is truncated before the last step" * (given.shape == shape[1:])
-            raise ValueError(f"next_values must have shape {shape}{reason}, got {given.shape}.")
-        given = np.broadcast_to(given, shape)
+        if callable(next_values):
+            given = self._ask_critic(next_values, is_truncated)
+        else:
+            given = self._checked_values(next_values, last_values, is_truncated)
         following = np.concatenate([now[1:], given[-1:]])
         following[self.trial_ends] = 0.0
         following[is_truncated] = given[is_truncated]
@@ -132,6 +158,36 @@ class Rollout:
         for t in range(len(result) - 2, -1, -1):
             result[t] += np.where(self.trial_ends[t], 0.0, factor * result[t + 1])
         return result
+
+    def _ask_critic(self, critic: Callable[[Any], Any], is_truncated: Array) -> Array:
+        cells, finals = self._finals
+        needed = is_truncated.ravel()[cells]
+        finals = trees.take(finals, needed)
+        rows = trees.apply(lambda *parts: np.concatenate(parts), self._observed[1], finals)
+        envs, found = is_truncated.shape[1], trees.to_numpy(critic(rows))
+        found = found[:, 0] if found.shape[1:] == (1,) else found
+        found = checks.numbers("what the critic returns", found, envs + needed.sum(), "row")
+        given = np.zeros(is_truncated.shape)
+        given[-1], given.flat[cells[needed]] = found[:envs], found[envs:]
+        return given
+
+    def _checked_values(self, next_values: Any, last_values: Any, is_truncated: Array) -> Array:
+        shape, given = is_truncated.shape, trees.to_numpy(next_values).astype(np.float64)
+        if given.shape != shape and (given.shape != shape[1:] or is_truncated[:-1].any()):
+            reason = ", as a trial is truncated before the last step" * (given.shape == shape[1:])
+            raise ValueError(f"next_values must have shape {shape}{reason}, got {given.shape}.")
+        is_between = (self.terminated[-1] | self.truncated[-1]) & ~self.trial_ends[-1]
+        is_of_next_observations = given.shape == shape and "next_observations" in vars(self)
+        given = np.broadcast_to(given, shape).copy()
+        if last_values is not None:
+            given[-1] = checks.numbers("last_values", last_values, shape[1], "env")
+        elif is_of_next_observations and is_between.any():
+            raise ValueError(
+                f"last_values must be given, got None: in env {is_between.argmax()}, an episode "
+                "ends at the last step and its trial goes on, from last_observations and not from "
+                "next_observations. Pass their values, or pass your critic itself as next_values."
+            )
+        return given
 
     def summary(self) -> dict[str, float]:
         """Figures for a logger, of the episodes and trials that have ended in this rollout.
@@ -141,7 +197,15 @@ class Rollout:
         return dict(self._summary)
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
-        """The arrays as tensors on `device`, by name. Floats become `dtype`, by default torch's."""
+        """The arrays as tensors on `device`, by name. Floats become `dtype`, by default torch's.
+
+        "next_observations" is made only if it is read.
+        """
+
+        def tensors(name: str) -> Any:
+            return results.to_torch(getattr(self, name), device, dtype)
+
         names = (*_PER_STEP, "last_observations", "initial_state")
-        fields = {name: getattr(self, name) for name in names}
-        return results.to_torch({k: v for k, v in fields.items() if v is not None}, device, dtype)
+        batch = results.LazyDict({n: tensors(n) for n in names if getattr(self, n) is not None})
+        batch["next_observations"] = results.Later(lambda: tensors("next_observations"))
+        return batch

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._data import task_maps
-from vecexec._engine.settings import Schedule, Settings
+from vecexec._engine.settings import Schedule
+from vecexec._sampling.base_sampler import BaseSampler, sampler_runner
 from vecexec._sampling.context import Policy
-from vecexec._sampling.demand import Demand
-from vecexec._sampling.plan import Plan, actors, freeze_options
-from vecexec._sampling.runner import Runner, RunnerSampler
+from vecexec._sampling.plan import Plan, freeze_options, policies
+from vecexec._sampling.quota import Quota, sample_paths
+from vecexec._sampling.tasks import TaskTable
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
@@ -45,7 +46,7 @@ def _counts(name: str, value: Any, tasks: int) -> Any:
 
 
 @public
-class Sampler(RunnerSampler):
+class Sampler(BaseSampler):
     """Collects whole episodes under a policy, so many for each task.
 
     The paths depend on `seed` and `calls`, and not on `num_envs`, `workers` or `policy_in`.
@@ -87,7 +88,9 @@ class Sampler(RunnerSampler):
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
-        settings = Settings(
+        runner = sampler_runner(
+            env,
+            num_envs=num_envs,
             max_path_length=max_path_length,
             workers=workers,
             seed=seed,
@@ -101,8 +104,7 @@ class Sampler(RunnerSampler):
             schedule=schedule,
             fixed_batch=fixed_batch,
         )
-        self._runner = Runner(env, num_envs, settings)
-        super().__init__(self._runner)
+        super().__init__(runner)
 
     def sample(
         self,
@@ -134,7 +136,8 @@ class Sampler(RunnerSampler):
             common_noise: every task gets the same seeds.
             progress: show a progress bar.
         """
-        count = 1 if tasks is None else len(checks.sequence("tasks", tasks))
+        table = None if tasks is None else TaskTable.of_list(tasks)
+        count = 1 if table is None else len(table)
         episodes, trials = _counts("episodes", episodes, count), _counts("trials", trials, count)
         min_steps = checks.optional_integer("min_steps", min_steps)
         trial_length = checks.integer("trial_length", trial_length)
@@ -142,19 +145,21 @@ class Sampler(RunnerSampler):
             raise ValueError("sample needs episodes, trials or min_steps, got none of them.")
         if episodes and (trials or trial_length > 1):
             raise ValueError(f"With trials, episodes must be None, got {episodes}. Pass trials=n.")
-        plan = Plan(actors=actors((self.policy, params)), trial_length=trial_length, eval=eval)
-        plan = plan.with_tasks(tasks)
-        labels = None if task_ids is None else _labels(task_ids, plan.num_tasks)
-        plan = plan.but(labels=labels)
-        if common_noise:
-            plan = plan.but(noise_ids=[0] * plan.num_tasks)
-        demand = Demand(episodes or trials or 1, min_steps or 0)
+        labels = None if task_ids is None else _labels(task_ids, count)
+        plan = Plan(
+            policies((self.policy, params)),
+            labels=labels,
+            noise_ids=[0] * count if common_noise else None,
+            trial_length=trial_length,
+            eval=eval,
+        )
+        quota = Quota(episodes or trials or 1, min_steps or 0)
         if callable(reset_options):
-            demand.options = reset_options
+            quota.options = reset_options
         else:
-            demand.options = freeze_options(reset_options, "reset_options")
-        with self._runner.seeds.attempt():
-            paths = self._runner.collect(plan, demand, seed, progress)
+            quota.options = freeze_options(reset_options, "reset_options")
+        with self._seeds.attempt():
+            paths = sample_paths(self._runner, plan, quota, table, seed, progress)
             if labels is not None:
                 paths.task_ids = labels[paths.task_ids]
                 paths.tasks = task_maps.relabelled(paths.tasks, labels.tolist())

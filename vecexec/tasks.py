@@ -1,14 +1,28 @@
-"""`set_task` hooks that make stock envs into task families."""
+"""`set_task` hooks that make stock envs into task families, and tasks for each env."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vecexec._sampling.tasks import PerEnv
 from vecexec._util import checks, scaling
 
-__all__ = ["scale_mujoco", "set_attributes"]
+__all__ = ["per_env", "scale_mujoco", "set_attributes"]
+
+
+def per_env(entries: Sequence[Any]) -> PerEnv:
+    """For the `tasks` of a collector or executor: env `i` draws from `entries[i % len(entries)]`.
+
+    Each entry is a sequence of tasks, or a function of a NumPy generator. The ids of the listed
+    tasks index the sequences, one after the other.
+    """
+    given = checks.sequence("entries", entries)
+    for index, entry in enumerate(given):
+        if not callable(entry):
+            checks.sequence(f"entries[{index}]", entry)
+    return PerEnv(given)
 
 
 def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dict[str, Any]:

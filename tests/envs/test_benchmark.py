@@ -84,7 +84,8 @@ def collect(env_id, env, **layout):
         return sampler.sample(trials=1, trial_length=2, tasks=split(env_id)[1][:3])
 
 
-reference = functools.cache(lambda env_id: collect(env_id, env_id, num_envs=2))
+# Given an id, a sampler would use the twin.
+reference = functools.cache(lambda env_id: collect(env_id, gym.spec(env_id), num_envs=2))
 
 
 @pytest.mark.parametrize("env_id", TWINS)
@@ -138,7 +139,7 @@ def test_segments_replay_on_a_twin(env_id):
         vecexec.eval_domain_params_with_segmentwise_reset(
             0, env, None, [[segment]], [tasks], True, True, seed=0, **{**hooks(env_id), **way}
         )[0][0]
-        for env in (env_id, batched(env_id))
+        for env in (gym.spec(env_id), batched(env_id))
         for way in ({}, {"init_state": "options"})
     ]
     for replay in replays:

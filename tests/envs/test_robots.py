@@ -25,7 +25,7 @@ needs_batch = pytest.mark.skipif(not HAS_BATCH, reason="it needs mujoco.batch")
 
 
 def twins(env_id):
-    return [env_id, batched(env_id)] if HAS_BATCH else [env_id]
+    return [gym.spec(env_id), batched(env_id)] if HAS_BATCH else [env_id]
 
 
 @pytest.fixture(autouse=True)

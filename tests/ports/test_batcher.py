@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from helpers import assert_same, eventually
-from zoo import Count, Trap, Walk, kill, noisy, zeros
+from zoo import Count, Script, Trap, Walk, kill, noisy, zeros
 
-from vecexec import Act, Batcher, EnvError, Sampler, StateError
+from vecexec import Act, Batcher, EnvError, Paths, Sampler, StateError
 
 TASKS = [0.0, 0.1, 0.2, 0.3]
 
@@ -94,3 +94,21 @@ def test_after_an_error_reset_mends_it(tmp_path, keep):
     assert len(batcher.get()[0]) == 2
     with pytest.raises(ValueError, match="subprocesses"):
         Batcher(Count, zeros, 1, num_envs=1, workers=0)
+
+
+def test_a_slices_summary_counts_whole_episodes(tmp_path, keep):
+    def script(t, task):
+        return {"reward": t, "done": t == 5, "info": {"success": t == 1}}
+
+    batcher = keep(Batcher(lambda: Script(script), zeros, 3, num_envs=2, autoreset=True))
+    batcher.reset()
+    slices = []
+    for _ in range(2):
+        batcher.execute()
+        slices.append(batcher.get()[0])
+    assert slices[0].summary() == {"steps": 6, "episodes": 0}
+    slices[1].save(tmp_path / "slice.npz")
+    for paths in (slices[1], Paths.concatenate(slices), Paths.load(tmp_path / "slice.npz")):
+        summary = paths.summary()
+        names = "episodes", "return_mean", "length_mean", "success_rate", "termination_rate"
+        assert [summary[name] for name in names] == [2, 15, 5, 1, 1]

@@ -6,6 +6,7 @@ import os
 import random
 import tracemalloc
 
+import gymnasium
 import numpy as np
 import pytest
 from helpers import assert_same
@@ -179,12 +180,6 @@ def test_a_resumed_collector_neither_forgets_tasks_nor_reuses_their_ids():
             collector.trial_length = 3
 
 
-def test_the_tasks_in_the_context_are_not_taken_for_an_array(keep):
-    collector = keep(make(policy=lambda obs, ctx: np.array(ctx.tasks)[ctx.task]))
-    with pytest.raises(PolicyError, match="maps ids to tasks"):
-        collector.collect(1)
-
-
 def test_a_trainers_changes_do_not_reach_what_the_policy_saw():
     with make() as collector, make() as twin:
         rollout, expected = collector.collect(9), twin.collect(9)
@@ -320,13 +315,13 @@ def test_envs_that_do_not_replay_start_their_trials_again(caplog, keep):
         collector.collect(2)
     collector.policy = zeros
     assert collector.collect(2).trial_starts[0].all()
-    assert "their trials start again" in caplog.text
+    assert "begin new trials" in caplog.text
 
 
 @pytest.mark.parametrize("tasks", TASKS)
-def test_a_checkpoint_starts_the_running_trials_again(tasks, pool):
+def test_a_resumed_collector_goes_on_with_the_trials_that_have_taken_no_step(tasks, pool):
     with make(tasks=tasks) as collector:
-        before = collector.collect(15)
+        collector.collect(15)
         saved = json.dumps(collector.state_dict())
     with make(tasks=tasks, seed=9, workers=pool, policy_in="workers") as resumed:
         resumed.collect(1)
@@ -336,13 +331,13 @@ def test_a_checkpoint_starts_the_running_trials_again(tasks, pool):
             resumed.load_state_dict({**json.loads(saved), "trials": [1]})
     whole = reference(tasks)[0]
     for env in range(5):
-        start = np.flatnonzero(before.trial_ends[:, env])[-1] + 1
+        start = 15 + whole["trial_starts"][15:, env].argmax()
         for name in ("observations", "task_ids", "trial_starts"):
             assert_same(getattr(after, name)[:, env], whole[name][start : start + 10, env])
 
 
 def test_a_version_1_checkpoint_gives_these_data():
-    state = {"format": "vecexec.collector", "version": 1, "seed": "5", "calls": 1, "trials": [3, 8]}
+    state = {"format": "vecexec.collector", "version": 1, "seed": "5", "calls": 1, "trials": [2, 7]}
     state["tasks"] = {"listed": [], "next_id": 0, "functions": 0}
     env = vecexec.envs.batched("vecexec/KeyToDoor-v0")
     tasks = vecexec.envs.split("vecexec/KeyToDoor-v0")[0]
@@ -357,7 +352,10 @@ def test_a_version_1_checkpoint_gives_these_data():
 
 def test_a_twin_collects_what_its_single_env_does(workers, policy_in):
     env_id, found = "vecexec/KeyToDoor-v0", []
-    for env, layout in ((env_id, 0), (vecexec.envs.batched(env_id), workers)):
+    for env, layout in (
+        (lambda: gymnasium.make(env_id), 0),
+        (vecexec.envs.batched(env_id), workers),
+    ):
         settings = {
             "workers": layout,
             "policy_in": policy_in,

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import re
 import threading
+import time
 import tracemalloc
 
 import gymnasium as gym
@@ -415,3 +417,12 @@ def test_what_a_hook_draws_depends_on_the_task_alone(make):
         lengths, Sampler(Count, zeros, max_path_length=10, set_task=hook).sample(**request).lengths
     )
     assert len(set(lengths)) > 1
+
+
+def test_the_progress_bar_moves_before_any_episode_ends(capsys):
+    def slow(obs, ctx):
+        time.sleep(0.06)
+        return zeros(obs, ctx)
+
+    Sampler(Count, slow, max_path_length=8).sample(4, progress=True)
+    assert len(set(re.findall(r"(\d+)%", capsys.readouterr().err))) > 3

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -111,7 +113,7 @@ class FlatSpace:
         """What must agree between envs."""
         return self.tree([leaf.shape for leaf in self.leaves])
 
-    @property
+    @functools.cached_property
     def row_size(self) -> int:
         return sum(math.prod(leaf.row_shape) * leaf.dtype.itemsize for leaf in self.leaves)
 
@@ -129,6 +131,19 @@ class FlatSpace:
             elif array.dtype.hasobject and tuples:
                 batched[i] = tuple(array)
         return self.tree(batched)
+
+    def stack_together(self, *parts: Sequence[Array]) -> list[Any]:
+        """A tree for each part. Values without a space get the same form and dtype in all."""
+        stacked = [list(part) for part in parts]
+        for i, leaf in enumerate(self.leaves):
+            if leaf.stacks:
+                every = trees.stack(np.concatenate([part[i] for part in parts]))
+                cuts = itertools.pairwise(
+                    [0, *itertools.accumulate(len(part[i]) for part in parts)]
+                )
+                for part, (start, stop) in zip(stacked, cuts):
+                    part[i] = trees.take(every, slice(start, stop))
+        return list(map(self.tree, stacked))
 
     def rows(self, arrays: Sequence[Array]) -> Iterable[Any]:
         """The value of each env."""

@@ -47,6 +47,11 @@ class InfoSchema:
             (f"f{i}", kind, path[:-1], path[-1], f"_{path[-1]}")
             for i, (path, kind, _) in enumerate(self.keys)
         ]
+        self.numbers = {  # the fields of those at the top, by name
+            name: field
+            for field, kind, where, name, _ in self.entries
+            if not where and kind not in (NODE, NONE, TEXT)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return described, (self.description,)
@@ -97,6 +102,11 @@ class Records:
         for entry, array in zip(schema.entries, batch.values()):
             rows[entry[0]] = array
         return Records(schema, size, data)
+
+    def get(self, name: str) -> Any:
+        """A view of the numbers that the rows have under `name`, or None."""
+        field = self.schema.numbers.get(name)
+        return field and np.ndarray(self.size, self.schema.dtype, self.data)[field]
 
     def table(self) -> Table:
         table = Table(self.size)

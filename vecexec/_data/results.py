@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecexec._data.infos import Infos
 from vecexec._util import trees
 from vecexec._util.trees import Array
 
@@ -17,13 +19,18 @@ def is_success(flags: Array) -> Array:
     return flags.astype(bool)
 
 
-def of_episodes(
-    returns: Array, lengths: Array, terminated: Array, successes: Array
-) -> dict[str, float]:
-    """Arrays have a row for each episode, but `successes` has none if the env reports none.
+def successes_in(infos: Infos) -> Array | None:
+    """Where the rows of one step report a success. None if they do not report on that."""
+    flags = infos.get("success")
+    if not isinstance(flags, np.ndarray):
+        return None
+    return np.asarray(is_success(flags).reshape(len(flags), -1).any(1))
 
-    `terminated` is a mask of any shape, with one true entry for each episode that terminated.
-    """
+
+def of_episodes(
+    returns: Array, lengths: Array, terminated: Array, successes: Array | None
+) -> dict[str, float]:
+    """Arrays have a row for each episode. `successes` is None if the env reports none."""
     if not len(returns):
         return {}
     figures = {
@@ -34,20 +41,65 @@ def of_episodes(
         "length_mean": lengths.mean(),
         "termination_rate": np.count_nonzero(terminated) / len(returns),
     }
-    if len(successes):
+    if successes is not None:
         figures["success_rate"] = successes.mean()
     return {name: float(value) for name, value in figures.items()}
 
 
-def to_torch(padded: dict[str, Any], device: Any, dtype: Any) -> dict[str, Any]:
+def to_torch(tree: Any, device: Any, dtype: Any) -> Any:
     import torch
 
-    def convert(array: Array) -> Any:
+    def convert(array: Any) -> Any:
         if isinstance(array, torch.Tensor):
             return array.to(device)
+        array = trees.to_numpy(array) if isinstance(array, np.ndarray) else np.array(array)
         if array.dtype.hasobject:
             return array
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
         return torch.as_tensor(array, dtype=floats, device=device)
 
-    return {name: trees.apply(convert, value) for name, value in padded.items()}
+    return trees.apply(convert, tree)
+
+
+class Later(NamedTuple):
+    make: Callable[[], Any]
+
+
+class LazyDict(dict[str, Any]):
+    """A dict that makes a value which is given as `Later` when that is first read."""
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        if type(value) is Later:
+            value = self[key] = value.make()
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        """With its own `__iter__`, `dict(self)` and `**self` go through `__getitem__` too."""
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.get(key)
+        return super().pop(key, *default)
+
+
+def sample_of(tree: Any, leading: int = 1) -> list[bytes]:
+    """Some rows of each array, which tell later whether the user has edited it as a whole."""
+    samples = []
+    for leaf in trees.leaves(tree):
+        if not isinstance(leaf, np.ndarray):
+            samples.append(b"")
+        elif not leaf.dtype.hasobject:
+            rows = (
+                slice(None, None, size // (16 // leading**2) + 1) for size in leaf.shape[:leading]
+            )
+            samples.append(leaf[tuple(rows)].tobytes())
+    return samples

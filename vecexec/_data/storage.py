@@ -20,7 +20,7 @@ from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 
 FORMAT = "vecexec.paths"
-VERSION = 2
+VERSION = 3
 
 File = str | os.PathLike[str] | IO[bytes]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, compress
 from operator import countOf, itemgetter
 from typing import Any
@@ -195,17 +195,6 @@ class Table:
         self.size += other.size
         return self
 
-    def append(self, size: int, arrays: Iterable[tuple[Any, Array]]) -> None:
-        """Add `size` rows, given as named arrays."""
-        mask = b"\1" * size
-        for name, array in arrays:
-            if array.dtype.hasobject:
-                self._grow(((name,), OBJECT, ()), mask, array.tolist())
-            else:
-                data = array.data if array.flags.c_contiguous else array.tobytes()
-                self._grow(((name,), array.dtype.str, array.shape[1:]), mask, data)
-        self.size += size
-
     def size_in_bytes(self) -> int:
         """Roughly: all objects of a column count as its last one does."""
         return sum(
@@ -281,6 +270,11 @@ class Table:
             if all_masks or not whole:
                 parent.setdefault(f"_{name}", mask)
         return nodes[()]
+
+    def get(self, name: Any) -> Any:
+        """What `build` would have under `name`, or None."""
+        columns = {key: each for key, each in self.columns.items() if key[0][:1] == (name,)}
+        return Table(self.size, columns).build().get(name) if columns else None
 
     def _widen(self, keys: list[Key]) -> tuple[Array, Array]:
         """One array for all columns of a key, and its mask."""

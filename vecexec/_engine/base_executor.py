@@ -16,6 +16,7 @@ from vecexec._engine.hooks import Adapter
 from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Autoreset
 from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
+from vecexec._random import seeding
 from vecexec._util import checks, pickling
 from vecexec._util.trees import Array
 from vecexec.errors import NotReady, StateError
@@ -62,6 +63,7 @@ class BaseExecutor:
             )
         self._engine = Engine(factory, settings, seeded=settings.seed is not None)
         self._tasks: list[Any] = [None] * self.num_tasks
+        self._task_draws = 0
         warn(self._engine.description)
 
     def _adapter(self) -> Adapter | None:
@@ -96,7 +98,10 @@ class BaseExecutor:
 
     def sample_tasks(self, n: int) -> Any:
         """Ask the first env for `n` tasks."""
-        return self._engine.sample_tasks(checks.integer("n", n))
+        key = seeding.branch(self._engine.root, seeding.TASKS, 0, self._task_draws)
+        tasks = self._engine.sample_tasks(key, checks.integer("n", n))
+        self._task_draws += 1
+        return tasks
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
@@ -182,7 +187,13 @@ class BaseExecutor:
         if ids is not None:
             order = ids.argsort()
             arrays = [array.take(order, 0) for array in arrays]
-        engine.send(arrays, self._autoreset, None if count == engine.size else rows, raw_infos)
+        self._start_step(arrays, None if count == engine.size else rows, raw_infos)
+
+    def _start_step(self, arrays: list[Array], rows: Array | None, raw_infos: bool) -> None:
+        self._engine.send(arrays, self._autoreset, rows, raw_infos)
+
+    def _receive(self, min_rows: int | None = None) -> Step:
+        return self._engine.receive(min_rows)
 
     def _finish_step(self, timeout: float | None = None) -> Step:
         """The second half of a step of all envs."""
@@ -194,7 +205,7 @@ class BaseExecutor:
             raise StateError(f"Only {count} of {engine.size} envs are stepping. Call recv().")
         if timeout is not None and not engine.wait(timeout):
             raise NotReady(f"The step has not ended within {timeout:g} s. Call step_wait() again.")
-        return engine.receive()
+        return self._receive()
 
     def _final_observations(self, step: Step) -> Array:
         """An object array with the last observation of each episode that ended, else None."""

@@ -11,17 +11,17 @@ from vecexec._data import infos as info_tools
 from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
 from vecexec._engine.buffers import Results
-from vecexec._engine.envs import Envs
+from vecexec._engine.envs import Envs, Rows, Seeds
 from vecexec._engine.factory import build_batched
 from vecexec._engine.hooks import STATE
-from vecexec._engine.messages import Description, Edit, Edited
+from vecexec._engine.messages import Description, Edit, Edited, thaw
 from vecexec._engine.spaces import Refusal, Spaces
 from vecexec._random import seeding
-from vecexec._sync import mirror, registry
+from vecexec._sync import registry
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import BEATS, HEARTBEAT
 from vecexec._util.trees import Array
-from vecexec.errors import USER_ERRORS
+from vecexec.errors import USER_ERRORS, EnvError
 
 
 def _vector(name: str, value: Any, size: int) -> Array:
@@ -62,8 +62,8 @@ class BatchedRows(Envs):
         rows, _, values, _ = zip(*edits)
         env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
-            tasks = {value: mirror.load(value) for value in set(values)}
-            env.set_tasks(np.array(rows), [tasks[value] for value in values])
+            tasks = {key: thaw(value) for key, value in dict(zip(map(id, values), values)).items()}
+            env.set_tasks(np.array(rows), [tasks[id(value)] for value in values])
             found = Spaces(env.single_observation_space, env.single_action_space).outlines()
             if found != self._outlines:
                 raise Refusal(
@@ -72,27 +72,33 @@ class BatchedRows(Envs):
                 )
         return Edited([], {}, {})
 
+    def blame(self, row: int, doing: str, error: BaseException) -> EnvError:
+        """`row` is only the call's first, unless the error says which it is about."""
+        return super().blame(getattr(error, "vecexec_row", row), doing, error)
+
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         (found,) = super().apply([0], doing, request)
         return [found[row] for row in rows] if type(found) is PerRow else [found] * len(rows)
 
-    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
-        index = np.array(rows, np.intp)
+    def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
+        index = np.asarray(rows, np.intp)
         if seeds[0] is not None:
-            self.streams.reseed(0, seeds[0])
-        with self.calling(rows[0], "reset"):
+            self.streams.reseed(0, int(seeds[0]))
+        if isinstance(seeds, np.ndarray) and not hasattr(self.envs[0], "takes_array_of_seeds"):
+            seeds = seeds.tolist()
+        with self.calling(int(index[0]), "reset"):
             observations, infos = self.envs[0].reset(index.copy(), seeds, options)
-            self._store(index, len(rows), observations)
+            self._store(trees.index_of(index), len(rows), observations)
             return _infos(infos, len(rows)) if infos else None
 
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
-    ) -> tuple[Infos | None, list[int]]:
+    ) -> tuple[Infos | None, Rows]:
         size = len(actions[0])
         if not size and self.factory.capabilities.resets_rows:  # the other kind resets in a step
             return None, []
         results = self.results
-        where = ... if rows is None else rows
+        where = ... if rows is None else trees.index_of(rows)
         try:  # as `calling` does, without the cost of a generator
             self.streams.install(0)
             if self._records_states:
@@ -123,7 +129,7 @@ class BatchedRows(Envs):
             raise self.blame(first, "step", error) from error
         results.done[where] = done = np.logical_or(terminated, truncated)
         ended = done.nonzero()[0]
-        return infos, (ended if rows is None else rows[ended]).tolist()
+        return infos, (ended if rows is None else rows[ended])
 
     def _store(self, where: Any, size: int, observations: Any) -> None:
         space, arrays = self.observations, self.results.observations

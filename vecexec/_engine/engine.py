@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,16 @@ from vecexec._data.infos import Infos
 from vecexec._engine import gym_compat, hooks
 from vecexec._engine.envs import agree
 from vecexec._engine.factory import EnvFactory
-from vecexec._engine.messages import DISABLED, Autoreset, Description, Edit, LastSeen, Start
+from vecexec._engine.messages import (
+    DISABLED,
+    Autoreset,
+    Description,
+    Edit,
+    Frozen,
+    LastSeen,
+    Replay,
+    Start,
+)
 from vecexec._engine.settings import Settings
 from vecexec._engine.shard import Shard
 from vecexec._engine.spaces import Spaces
@@ -59,6 +69,7 @@ class Engine:
     description: Description
     observations: FlatSpace
     actions: FlatSpace
+    all_rows: Array
 
     def __init__(
         self,
@@ -79,6 +90,8 @@ class Engine:
         self.serving = self.supervisor.serving
         self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
         self.journal = Journal()
+        self.shares = [handle.share for handle in self.supervisor.handles]
+        self._replay_of: weakref.WeakMethod[Callable[[range], Replay | None]] | None = None
         self._seeded = seeded
         self._generations = dict.fromkeys(self.supervisor.handles, generation)
         self._needs_reset: Array | None = np.ones(self.size, bool)  # None when no env does
@@ -135,6 +148,10 @@ class Engine:
             marks = np.zeros(self.size, bool) if marks is None else marks
             marks[rows] = needs_reset
             self._needs_reset = marks if marks.any() else None
+
+    def expect_autoreset(self, rows: Array) -> None:
+        """Their next step resets these envs, so a new task calls for no other reset."""
+        self._mark(rows, needs_reset=False)
 
     @property
     def is_busy(self) -> bool:
@@ -360,7 +377,7 @@ class Engine:
         self,
         rows: list[int],
         name: str | None,
-        values: list[bytes],
+        values: Sequence[Frozen],
         starts: Sequence[Start] | None = None,
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
@@ -405,8 +422,8 @@ class Engine:
     def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.apply(rows, name, gym_compat.call, name, args, kwargs)
 
-    def sample_tasks(self, *args: Any) -> Any:
-        return self.apply([0], "sample_tasks", hooks.sample_tasks, *args)[0]
+    def sample_tasks(self, key: int, *args: Any) -> Any:
+        return self.apply([0], "sample_tasks", hooks.sample_tasks, key, *args)[0]
 
     def spaces_of(self, row: int) -> Spaces:
         return self.spaces.get(row) or Spaces(*self.description[:2])
@@ -449,6 +466,22 @@ class Engine:
 
     # Setting shards up, at first and after a loss
 
+    def on_loss(self, method: Callable[[range], Replay | None]) -> None:
+        """Have the new envs of a lost shard replay what `method(share)` gives."""
+        self._replay_of = weakref.WeakMethod(method)
+
+    def replay(self, replay: Replay) -> Array:
+        """Bring idle envs to where their trials were. Return the rows for which that failed."""
+        parts, calls, lost = self._partition.split(replay.rows), [], [replay.rows[:0]]
+        for part in parts:
+            own = replay.part(part.span, part.handle.share.start)
+            calls.append(part.handle.call("replay", (own,)))
+        for part, (rows, carried, spaces) in zip(parts, self._gather(calls)):
+            self._note_spaces(part.handle, spaces)
+            part.results.accept(part.own_rows, carried)
+            lost.append(rows + part.handle.share.start)
+        return np.concatenate(lost)
+
     def _set_up(self, handles: list[Handle]) -> None:
         """The supervisor calls this. Build the envs, and bring them to where the lost ones were."""
         self._spare = None
@@ -463,6 +496,7 @@ class Engine:
             )
             self.actions = FlatSpace(description.action_space)
             self._partition = Partition(self.supervisor, self.observations, self.actions)
+            self.all_rows = self._partition.all_rows
         self._call_each("attach", {handle: self._attachment(handle) for handle in handles})
         for handle in handles:
             self._replay_journal(handle)
@@ -471,6 +505,10 @@ class Engine:
             last = self.last_seen()
             spans = {handle: slice(handle.share.start, handle.share.stop) for handle in handles}
             self._call_each("take_over", {m: (trees.take(last, spans[m]),) for m in handles})
+        replay_of = self._replay_of and self._replay_of()
+        for handle in handles:
+            if replay_of and (replay := replay_of(handle.share)):
+                self.replay(replay)
         for handle in handles:
             self._generations[handle] += 1
             self.journal.doubtful.difference_update(handle.share)
@@ -501,17 +539,17 @@ class Engine:
             self._note_spaces(handle, edited.spaces)
 
 
-def _copy_rows(target: LastSeen, factory: LastSeen, rows: Any) -> None:
-    for to, array in zip(target.observations, factory.observations):
+def _copy_rows(target: LastSeen, source: LastSeen, rows: Any) -> None:
+    for to, array in zip(target.observations, source.observations):
         to[rows] = array[rows]
-    target.done[rows] = factory.done[rows]
-    target.steps[rows] = factory.steps[rows]
+    target.done[rows] = source.done[rows]
+    target.steps[rows] = source.steps[rows]
 
 
 class _Entry(NamedTuple):
     """A task or an attribute, and all that is needed to set it once more in the same way."""
 
-    value: bytes
+    value: Frozen
     start: Start
     state: CallerState | None
 
@@ -538,9 +576,10 @@ class Journal:
         return self._entries.get(row, {}).get(None)
 
     def task(self, row: int) -> bytes | None:
-        """The task that an env is known to hold."""
+        """The pickle of the task that an env is known to hold."""
         entry = self.recorded_task(row)
-        return None if entry is None or row in self.doubtful else entry.value
+        value = None if entry is None or row in self.doubtful else entry.value
+        return value if isinstance(value, bytes) else None
 
     def replay(self, share: range) -> Iterator[tuple[CallerState | None, list[Edit]]]:
         """What to do to the new envs of a shard, in groups that each have one state."""

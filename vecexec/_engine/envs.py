@@ -23,6 +23,10 @@ from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
 
+# Ascending rows, and their seeds. A list is quicker for few, and an array for many.
+Rows = list[int] | Array
+Seeds = Sequence[int | None] | Array
+
 
 def agree(descriptions: Sequence[Description], starts: Iterable[int]) -> Description:
     """Check that the shards' envs have the same outlines, and keep each warning once."""
@@ -83,13 +87,13 @@ class Envs(abc.ABC):
         """Set tasks and attributes."""
 
     @abc.abstractmethod
-    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
+    def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
         """Return the infos."""
 
     @abc.abstractmethod
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
-    ) -> tuple[Infos | None, list[int]]:
+    ) -> tuple[Infos | None, Rows]:
         """Step `rows`, or all for None, whose flags are clear. Return infos, and rows that ended.
 
         With `raw_infos`, the caller wants the infos as one dict per env in the end.

@@ -108,6 +108,8 @@ class Capabilities(NamedTuple):
 class Batched:
     """Pass as `env` to step natively batched envs: `make(n)` returns a `BatchedEnv` of `n` rows."""
 
+    usual_size = 0  # the rows that a sampler should have, if that is more than its default
+
     def __init__(self, make: Callable[[int], BatchedEnv]) -> None:
         checks.function("make", make, "make(n)")
         self._make = make

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from vecexec._data.flat_space import Unusable
 from vecexec._engine import gym_compat
+from vecexec._random import generators, seeding
 from vecexec._util import checks
 from vecexec.protocols import GetState, InitState, TaskHook
 
@@ -76,13 +78,22 @@ def _task_setter(env: Any) -> Any:
     )
 
 
-def sample_tasks(env: Any, *args: Any) -> Any:
-    """`args` are the number of tasks, and a seed if the user gave one."""
+def sample_tasks(env: Any, key: int, *args: Any) -> Any:
+    """`args` are the number of tasks, and a seed if the user gave one.
+
+    What it draws follows from `key`, and leaves the streams of the env's episodes as they were.
+    """
     method = gym_compat.attribute(env, "sample_tasks")
     if not gym_compat.accepts(method, *args):
         form = "sample_tasks(n)" if len(args) == 1 else "sample_tasks(n, seed), as a seed was given"
         raise TypeError(f"it must be callable as {form}, but is {inspect.signature(method)}")
-    return method(*args)
+    owner = gym_compat.owner(env, "sample_tasks")
+    getattr(owner, "np_random", None)  # Gymnasium makes it on first use
+    attributes = [getattr(layer, "__dict__", {}).values() for layer in gym_compat.layers(env)]
+    held = filter(generators.is_generator, itertools.chain(*attributes))
+    own = [each for each in held if not generators.process_wide_name(each)]
+    keys = [(each, seeding.child(key, i)) for i, each in enumerate([*own, *generators.shared()])]
+    return generators.Seeded().run(lambda: method(*args), key, keys)
 
 
 class _WithStates:

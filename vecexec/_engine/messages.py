@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium import Space
 
 from vecexec import _os
-from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
 from vecexec._engine.buffers import Buffers
 from vecexec._engine.spaces import Spaces
+from vecexec._sync import mirror
 from vecexec._util.trees import Array
 from vecexec._workers.server import RAW
 
@@ -49,9 +49,6 @@ class Description(NamedTuple):
     def spaces_as_built(self, index: int) -> Spaces:
         return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
 
-    def flat_spaces(self) -> tuple[FlatSpace, FlatSpace]:
-        return FlatSpace(self.observation_space), FlatSpace(self.action_space)
-
 
 class BufferSlice(NamedTuple):
     """Where a shard has its rows: `share`, in buffers for `rows` envs."""
@@ -64,9 +61,17 @@ class BufferSlice(NamedTuple):
 # Where `np.random` starts for a `set_task`: a seed, a generator's state, or None for where it is.
 Start = int | dict[str, Any] | None
 
-# A row, the name of an attribute or None for the task, the pickled value, and its start. There can
+# A value for an env: its pickle, or an array of numbers that nobody changes.
+Frozen = bytes | Array
+
+
+def thaw(data: Frozen) -> Any:
+    return data.copy() if isinstance(data, np.ndarray) else mirror.load(data)
+
+
+# A row, the name of an attribute or None for the task, the value, and its start. There can
 # be thousands in a message, and a plain tuple pickles four times quicker than a named one.
-Edit = tuple[int, str | None, bytes, Start]
+Edit = tuple[int, str | None, Frozen, Start]
 
 
 class Edited(NamedTuple):
@@ -81,6 +86,25 @@ class LastSeen(NamedTuple):
     observations: list[Array]
     done: Array
     steps: Array
+
+
+class Replay(NamedTuple):
+    """The trials of the ascending `rows` so far. All else has an entry or column for each."""
+
+    rows: Array
+    seeds: list[list[int]]  # of the episodes that each has begun. None of them if it is not known.
+    options: list[bytes | None]
+    steps: Array
+    actions: list[Array]  # for each leaf, (the most steps, rows, ...)
+    rewards: Array
+    episode_steps: Array  # those of the last episode
+    observations: list[Array]  # after the last step
+
+    def part(self, span: slice, first_row: int) -> Replay:
+        facts = self.seeds[span], self.options[span], self.steps[span]
+        actions, rewards = [array[:, span] for array in self.actions], self.rewards[:, span]
+        outcome = self.episode_steps[span], [array[span] for array in self.observations]
+        return Replay(self.rows[span] - first_row, *facts, actions, rewards, *outcome)
 
 
 class StepCommand(NamedTuple):

@@ -14,11 +14,12 @@ from vecexec._data.infos import Infos
 from vecexec._data.records import InfoSchema, Records
 from vecexec._engine.batched import BatchedRows
 from vecexec._engine.buffers import Buffers
-from vecexec._engine.envs import Envs
+from vecexec._engine.envs import Envs, Rows, Seeds
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import (
     ANSWERS,
     BOUND,
+    DISABLED,
     EVENTFUL,
     INFOS,
     NEXT_STEP,
@@ -33,6 +34,7 @@ from vecexec._engine.messages import (
     Edit,
     Edited,
     LastSeen,
+    Replay,
     StepCommand,
     StepReply,
 )
@@ -41,7 +43,7 @@ from vecexec._engine.spaces import Spaces
 from vecexec._random import generators, global_rng, seeding
 from vecexec._sync import mirror
 from vecexec._sync.usage import generators_of
-from vecexec._util import machine
+from vecexec._util import machine, trees
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._util.trees import Array
 from vecexec.errors import EnvError
@@ -161,6 +163,7 @@ class Shard:
         if self._lost:
             lost = self._lost_among(rows, resting)
         moved: Array | None
+        seeds: Array | None
         if resting or lost:
             moved, infos, ended = self._step_around(resting, lost, order, actions)
         else:
@@ -176,7 +179,7 @@ class Shard:
             ended = self._truncate(rows)
 
         bits, reset_infos = 0, None
-        if ended or resting:
+        if len(ended) or resting:
             bits = EVENTFUL
             self._flags_set = True
             self._keep_finals(ended)
@@ -188,7 +191,7 @@ class Shard:
                 due, seeds = self._planned_resets(ended, lost, rows, next_episodes)
             else:
                 due, seeds = _NOBODY, None
-            reset_infos = self._reset(due, seeds) if due else None
+            reset_infos = self._reset(due, seeds) if len(due) else None
             if self.envs.new_spaces:
                 self._refuse_new_spaces()
             if type(reset_infos) is Records and reset_infos.schema is order.reset_schema:
@@ -203,7 +206,7 @@ class Shard:
             bits, infos = bits | INFOS, None
         if infos is None and reset_infos is None and not lost and not self._carries:
             return ANSWERS[bits]
-        carried = results.export(rows, bool(ended)) if self._carries else ()
+        carried = results.export(rows, len(ended) > 0) if self._carries else ()
         return StepReply(bits, infos, reset_infos, lost, carried)
 
     def _refuse_new_spaces(self) -> None:
@@ -235,7 +238,7 @@ class Shard:
 
     def _step_around(
         self, resting: list[int], lost: list[int], order: _Order, actions: list[Array]
-    ) -> tuple[Array, Infos | None, list[int]]:
+    ) -> tuple[Array, Infos | None, Rows]:
         """Step the others, and return them first. These get no reward, and the lost ones end."""
         results, rows = self._results, order.rows
         still = np.array(resting + lost)
@@ -249,7 +252,7 @@ class Shard:
         infos, ended = self.envs.step(moving, some_actions, order.raw_infos)
         if lost:
             results.truncated[lost] = results.done[lost] = True
-            ended = sorted(ended + lost)
+            ended = sorted([*map(int, ended), *lost])
         return moving, infos, ended
 
     def _truncate(self, rows: Array | None) -> list[int]:
@@ -262,25 +265,27 @@ class Shard:
         self._safe_steps = self._limit - 1 - int(results.steps.max())
         return self._done_among(rows)
 
-    def _keep_finals(self, ended: list[int]) -> None:
+    def _keep_finals(self, ended: Rows) -> None:
         if len(ended) <= _FEW and self._final_bytes:
             for finals, observations, width in self._final_bytes:
                 for row in ended:
                     span = slice(row * width, (row + 1) * width)
                     finals[span] = observations[span]
-        elif ended:
-            index = np.array(ended)
+        elif len(ended):
+            index = trees.index_of(np.asarray(ended))
             for array, seen in zip(self._results.finals, self._results.observations):
-                array[index] = seen.take(index, 0)
+                array[index] = seen[index]
 
     def _planned_resets(
-        self, ended: list[int], lost: list[int], rows: Array | None, next_episodes: Array
-    ) -> tuple[list[int], list[int]]:
+        self, ended: Rows, lost: list[int], rows: Array | None, next_episodes: Array
+    ) -> tuple[Array, Array]:
         """The rows that have a next episode, and its seed."""
-        over = np.setdiff1d(ended, lost).astype(np.intp) if lost else np.array(ended)
-        plans = next_episodes.take(over if rows is None else rows.searchsorted(over), 0)
+        over = np.setdiff1d(ended, lost).astype(np.intp) if lost else np.asarray(ended)
+        plans = next_episodes
+        if len(over) < len(plans):
+            plans = plans.take(over if rows is None else rows.searchsorted(over), 0)
         goes_on = self._results.steps[over] < plans[:, BOUND]
-        return over[goes_on].tolist(), plans[goes_on, SEED].tolist()
+        return over[goes_on], plans[:, SEED][goes_on]
 
     # Resetting
 
@@ -297,18 +302,21 @@ class Shard:
 
     def _reset(
         self,
-        rows: list[int],
-        seeds: Sequence[int | None] | None = None,
+        rows: Rows,
+        seeds: Seeds | None = None,
         options: Sequence[Any] | None = None,
     ) -> Infos | None:
-        seeds = seeds or [None] * len(rows)
+        seeds = [None] * len(rows) if seeds is None else seeds
         first_seeds = self.envs.first_seeds
         if first_seeds:
-            seeds = [first_seeds.get(r) if seed is None else seed for r, seed in zip(rows, seeds)]
+            given = zip(rows, seeds.tolist() if isinstance(seeds, np.ndarray) else seeds)
+            seeds = [first_seeds.get(row) if seed is None else seed for row, seed in given]
         infos = self.envs.reset(rows, seeds, options or [None] * len(rows))
-        steps = self._steps
-        for row in rows:
-            steps[row] = 0
+        if isinstance(rows, list):
+            for row in rows:
+                self._steps[row] = 0
+        else:
+            self._results.steps[rows] = 0
         if first_seeds or self._lost:
             self._lost.difference_update(rows)
             for row in rows:
@@ -371,6 +379,36 @@ class Shard:
         results.steps[...] = last.steps
         self._flags_set = True
         self._lost = set(range(self._size))
+
+    def replay(self, replay: Replay) -> tuple[Array, list[Any], dict[int, Spaces]]:
+        """Take these trials' steps again, and compare. Those that differ count as lost.
+
+        Return their rows, what must be carried of the results, and spaces that have changed.
+        """
+        results, rows = self._results, replay.rows
+        seeds = [list(each) for each in replay.seeds]
+        is_exact = np.ones(len(rows), bool)
+        spaces: dict[int, Spaces] = {}
+        due = np.arange(len(rows))
+        for t in range(len(replay.rewards) + 1):
+            is_exact[due] = [bool(seeds[i]) for i in due]
+            if starting := due[is_exact[due]].tolist():
+                given = [seeds[i].pop(0) for i in starting], [replay.options[i] for i in starting]
+                spaces |= self.reset(rows[starting].tolist(), *given)[2]
+            some = (is_exact & (replay.steps > t)).nonzero()[0]
+            if not len(some) or HEARTBEAT.cancelled():
+                break
+            self.step(DISABLED, False, rows[some], [array[t, some] for array in replay.actions])
+            found, expected = results.rewards[rows[some]], replay.rewards[t, some]
+            is_exact[some] = (found == expected) | (np.isnan(found) & np.isnan(expected))
+            due = some[results.done[rows[some]] & is_exact[some]]
+        is_exact &= (results.steps[rows] == replay.episode_steps) & [not each for each in seeds]
+        for array, observations in zip(results.observations, replay.observations):
+            is_exact &= list(map(trees.equal, array[rows], observations))
+            array[rows] = observations
+        self._lost.update(rows[~is_exact].tolist())
+        carried = results.export(rows, False) if self._carries else []
+        return rows[~is_exact], carried, spaces
 
     def edit(self, edits: Sequence[Edit]) -> Edited:
         edited = self._streams.lend(self.envs.edit, edits)

@@ -11,12 +11,12 @@ from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import DictPacker, InfoPacker, Infos
 from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
-from vecexec._engine.envs import Envs, note_if_different
+from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
 from vecexec._engine.factory import Cloner
-from vecexec._engine.messages import Description, Edit, Edited
+from vecexec._engine.messages import Description, Edit, Edited, Frozen, thaw
 from vecexec._engine.spaces import Spaces
 from vecexec._random import seeding
-from vecexec._sync import mirror, registry
+from vecexec._sync import registry
 from vecexec._util import checks, trees
 from vecexec._util.codegen import FunctionWriter
 from vecexec._util.heartbeat import BEATS, HEARTBEAT, in_worker
@@ -40,7 +40,7 @@ class _Slot:
 class SingleEnvs(Envs):
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
-    ) -> tuple[Infos | None, list[int]]:
+    ) -> tuple[Infos | None, Rows]:
         # The hot loop of the library: names are local, and rare cases cost a branch.
         chosen = self._all if rows is None else rows.tolist()
         slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
@@ -79,8 +79,10 @@ class SingleEnvs(Envs):
             raise self.blame(streams.row, "step", error) from error
         return packer.finish(infos, chosen) if infos else None, ended
 
-    def reset(self, rows: list[int], seeds: Sequence[Any], options: Sequence[Any]) -> Infos | None:
+    def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
         streams, infos = self.streams, {}
+        rows = rows if isinstance(rows, list) else rows.tolist()
+        seeds = seeds.tolist() if isinstance(seeds, np.ndarray) else seeds
         streams.expect("reset")
         try:
             for row, seed, given in zip(rows, seeds, options):
@@ -204,18 +206,18 @@ class SingleEnvs(Envs):
                 edited.starts[row] = self.streams.watched
         return edited
 
-    def _set_attribute(self, row: int, name: str, data: bytes) -> None:
+    def _set_attribute(self, row: int, name: str, data: Frozen) -> None:
         with self.calling(row, f"setting {name}"):
-            gym_compat.set_attribute(self.envs[row], name, mirror.load(data))
+            gym_compat.set_attribute(self.envs[row], name, thaw(data))
             self._use(row, self.envs[row])
 
-    def _set_task(self, row: int, data: bytes, watch: bool) -> bool:
+    def _set_task(self, row: int, data: Frozen, watch: bool) -> bool:
         """Return whether the row has another env now."""
         old = self.envs[row]
         with self.calling(row, "set_task"):
             if watch:
                 self.streams.watch(row)
-            env = registry.call(self._hooks.give_task, old, mirror.load(data))
+            env = registry.call(self._hooks.give_task, old, thaw(data))
             if env is not old:
                 self._swap(row, env)
             elif self._hooks.set_task is not None:

@@ -54,6 +54,7 @@ class Step:
         reset: where the shard has reset the env.
         reset_infos: of those resets, or None.
         lost: where the episode was lost with a worker. It counts as truncated.
+        trial_infos: (n,) arrays that an executor with trials adds to the infos.
     """
 
     rows: Array
@@ -68,6 +69,7 @@ class Step:
     reset: Array = _NOWHERE
     reset_infos: Infos | None = None
     lost: Array = _NOWHERE
+    trial_infos: dict[str, Array] | None = None
 
 
 class Part(NamedTuple):
@@ -175,7 +177,7 @@ class PendingStep:
         self.rows = rows
         self.parts = parts
         self.whole = len(rows) == len(buffers.results.rewards)
-        self.where: Any = ... if self.whole else rows
+        self.where = trees.index_of(rows)
         self.inputs: list[Array] = []
         self.local: Callable[[], Answer] | None = None
         self.remote: dict[RemoteCall, None] = {}

@@ -22,7 +22,7 @@ _U = np.uint64
 # The same as arrays without dimensions, which NumPy need not convert at each use.
 _GAMMA_U, _11, _31, _32 = (np.array(number, _U) for number in (_GAMMA, 11, 31, 32))
 _PER_STEP = np.array((_GAMMA << 32) & _MASK, _U)
-_ROUNDS = [(np.array(30, _U), np.array(_MIX1, _U)), (np.array(27, _U), np.array(_MIX2, _U))]
+_27, _30, _MIX1_U, _MIX2_U = (np.array(number, _U) for number in (27, 30, _MIX1, _MIX2))
 
 
 def branch(root: int, *path: int) -> int:
@@ -43,11 +43,10 @@ def env_seed(key: int) -> int:
 
 
 def children(keys: NDArray[np.uint64], indices: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """`child` for arrays."""
+    """`child` for arrays, which may broadcast."""
     x: NDArray[np.uint64] = indices.astype(_U) * _GAMMA_U
     x += _GAMMA_U
-    x += keys
-    return _mix(x)
+    return _mix(x + keys)
 
 
 def env_seeds(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
@@ -57,10 +56,12 @@ def env_seeds(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """In place."""
-    for shift, factor in _ROUNDS:
-        x ^= x >> shift
-        x *= factor
-    x ^= x >> _31
+    shifted = x >> _30
+    x ^= shifted
+    x *= _MIX1_U
+    x ^= np.right_shift(x, _27, shifted)
+    x *= _MIX2_U
+    x ^= np.right_shift(x, _31, shifted)
     return x
 
 
@@ -81,7 +82,10 @@ def uniform(
     keys: NDArray[Any], steps: NDArray[Any], draw: int, shape: tuple[int, ...]
 ) -> NDArray[np.float64]:
     bits = _bits(keys, steps, draw, math.prod(shape))
-    return ((bits >> _11) * 2.0**-53).reshape(len(keys), *shape)
+    bits >>= _11
+    values = bits.view(np.int64).astype(np.float64)  # several times quicker than from unsigned ones
+    values *= 2.0**-53
+    return values.reshape(len(keys), *shape)
 
 
 def normal(
@@ -89,7 +93,7 @@ def normal(
 ) -> NDArray[np.float64]:
     """Box-Muller on the two halves of each hash."""
     bits = _bits(keys, steps, draw, math.prod(shape))
-    radius = np.sqrt(-2.0 * np.log(((bits >> _32) + 0.5) * 2.0**-32))
+    radius = np.sqrt(-2.0 * np.log(((bits >> _32).view(np.int64) + 0.5) * 2.0**-32))
     angle = bits.astype(np.uint32) * (2.0 * math.pi * 2.0**-32)
     values: NDArray[np.float64] = radius * np.cos(angle)
     return values.reshape(len(keys), *shape)

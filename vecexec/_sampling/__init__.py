@@ -1,1 +1,1 @@
-"""One collection loop, and what plans episodes for it and takes its steps."""
+"""Running a policy on episodes, and recording them. Start with `runner.py` and `loop.py`."""

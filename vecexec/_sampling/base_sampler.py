@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-from vecexec._engine.messages import Description
-from vecexec._random import seeding
+from vecexec._engine.settings import Settings
+from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._util import checks
-from vecexec._workers.supervisor import Supervisor
 
 STATE_FORMAT = "vecexec.sampler"
 STATE_VERSION = 1
@@ -18,57 +15,28 @@ STATE_VERSION = 1
 _S = TypeVar("_S", bound="BaseSampler")
 
 
-class Seeds:
-    """A root seed and a count of calls, which together are all the state that a sampler has."""
-
-    def __init__(self, root: int) -> None:
-        self.root = root
-        self.calls = 0
-        self.lock = threading.RLock()
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Around one of the user's calls, which counts only if all of it succeeds."""
-        with self.lock:
-            calls = self.calls
-            try:
-                yield
-            except BaseException:
-                self.calls = calls
-                raise
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        if not str(state.get("seed")).isdecimal():
-            raise ValueError(f"state['seed'] must be digits, got {state.get('seed')!r}.")
-        calls = checks.integer("state['calls']", state.get("calls"), 0)
-        with self.lock:
-            self.root = int(state["seed"])
-            self.calls = calls
-
-    def key(self, seed: int | None = None) -> int:
-        """Of the next call, or of one that brings its own `seed`."""
-        if seed is None:
-            return seeding.branch(self.root, seeding.CALLS, self.calls)
-        return seeding.branch(checks.integer("seed", seed, 0), seeding.FIXED_CALLS)
-
-
-class Supervised(Protocol):
-    @property
-    def supervisor(self) -> Supervisor: ...
-
-    @property
-    def description(self) -> Description: ...
-
-    @property
-    def sample_tasks(self) -> Callable[..., Any]: ...
+def sampler_runner(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Runner:
+    """From a `Sampler`'s keyword arguments."""
+    settings = Settings(**keywords)
+    return Runner.of(
+        env, default_num_envs(env, settings) if num_envs is None else num_envs, settings
+    )
 
 
 class BaseSampler:
-    """`envs` is whatever holds the sampler's envs."""
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._seeds = runner.seeds
 
-    def __init__(self, seeds: Seeds, envs: Supervised) -> None:
-        self._seeds = seeds
-        self._envs = envs
+    @property
+    def num_envs(self) -> int:
+        """How many episodes run at once."""
+        return self._runner.factory.size
+
+    @property
+    def max_path_length(self) -> int | None:
+        """The steps after which an episode is truncated, or None."""
+        return self._runner.factory.limit
 
     @property
     def calls(self) -> int:
@@ -77,43 +45,53 @@ class BaseSampler:
 
     @calls.setter
     def calls(self, value: int) -> None:
-        self._seeds.calls = checks.integer("calls", value, 0)
+        self._seeds.calls, self._seeds.task_draws = checks.integer("calls", value, 0), 0
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able data from which a sampler on any layout goes on as this one would."""
         header = {"format": STATE_FORMAT, "version": STATE_VERSION}
         seed = str(self._seeds.root)  # 128 bits are no JSON number
-        return {**header, "seed": seed, "calls": self._seeds.calls}
+        draws = {"task_draws": self._seeds.task_draws} if self._seeds.task_draws else {}
+        return {**header, "seed": seed, "calls": self._seeds.calls, **draws}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, which `state_dict` has given, in this release or an earlier one."""
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
-        self._seeds.load(state)
+        self._load_seeds(state)
+
+    def _load_seeds(self, state: Mapping[str, Any]) -> None:
+        if not str(state.get("seed")).isdecimal():
+            raise ValueError(f"state['seed'] must be digits, got {state.get('seed')!r}.")
+        calls = checks.integer("state['calls']", state.get("calls"), 0)
+        draws = checks.integer("state['task_draws']", state.get("task_draws", 0), 0)
+        seeds = self._seeds
+        with seeds.lock:
+            seeds.root, seeds.calls, seeds.task_draws = int(state["seed"]), calls, draws
 
     @property
     def observation_space(self) -> Any:
         """Of a single env, as it was built."""
-        return self._envs.description.observation_space
+        return self._runner.description.observation_space
 
     @property
     def action_space(self) -> Any:
         """Of a single env, as it was built."""
-        return self._envs.description.action_space
+        return self._runner.description.action_space
 
     def sample_tasks(self, n: int, seed: int | None = None) -> Any:
         """Ask the first env for `n` tasks. A `seed` is passed on, if there is one."""
         given = () if seed is None else (seed,)
         with self._seeds.lock:
-            return self._envs.sample_tasks(checks.integer("n", n), *given)
+            return self._runner.sample_tasks(checks.integer("n", n), *given)
 
     @property
     def worker_pids(self) -> list[int]:
         """The process ids of the workers that are up."""
-        return self._envs.supervisor.worker_pids
+        return self._runner.supervisor.worker_pids
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
-        self._envs.supervisor.close()
+        self._runner.supervisor.close()
 
     def __enter__(self: _S) -> _S:
         return self

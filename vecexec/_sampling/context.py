@@ -6,14 +6,19 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from vecexec._engine.engine import Engine
 from vecexec._engine.hooks import STATE
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
+from vecexec._sampling.plan import Plan
+from vecexec._sampling.policy_state import State
+from vecexec._sampling.tasks import UNLISTED
+from vecexec._sync import mirror
 from vecexec._util import trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
@@ -28,6 +33,7 @@ class Act:
         actions: (rows, ...), nested as the action space is.
         extras: a dict of (rows, ...) arrays, which become `agent_infos`.
         state: (rows, ...) arrays or tensors, which come back as `ctx.state` at the next step.
+            They are not copied, so the policy may edit them in place.
     """
 
     actions: Any
@@ -35,41 +41,103 @@ class Act:
     state: Any = None
 
 
-class Rows:
-    """The episodes that one policy call serves, for as long as none of them ends.
+class Batch:
+    """The rows of one policy's call, for as long as they serve the same trials.
 
     Attributes:
-        positions: of `slots` among all that act in this step.
-        count: of the real rows. With a fixed batch, the last of them is repeated after that.
+        envs: of each row. With a `fixed_size`, the last is repeated after `count` real rows.
+        positions: of `envs` among all that are `acting`, or None if those are just the same.
     """
 
     def __init__(
-        self, slots: Array, positions: Array, tasks: Array, actor: int, state: Any
+        self,
+        engine: Engine,
+        episodes: Episodes,
+        plan: Plan,
+        acting: Array,
+        state: State,
+        policy: int,
+        fixed_size: int | None,
     ) -> None:
-        self.slots = slots
-        self.positions = positions
-        self.tasks = tasks
-        self.actor = actor
+        self.engine = engine
+        self.episodes = episodes
+        self.plan = plan
         self.state = state
-        self.count = len(slots)
+        self.policy = policy
+        self.count = len(state.envs)
+        self.envs = state.envs
+        if fixed_size is not None:
+            self.envs = self.envs[np.minimum(np.arange(fixed_size), self.count - 1)]
+        is_all = self.envs.tobytes() == acting.tobytes()
+        self.positions = None if is_all else acting.searchsorted(self.envs)
 
-    def padded(self, size: int) -> Rows:
-        index = np.minimum(np.arange(size), self.count - 1)
-        facts = trees.take((self.slots, self.positions, self.tasks), index)
-        rows = Rows(facts[0], facts[1], facts[2], self.actor, trees.take(self.state, index))
-        rows.count = self.count
-        return rows
+    def follow(self, plan: Plan) -> None:
+        """Go on under a later call's plan, whose tasks may be others."""
+        self.plan = plan
+        for name in ("tasks", "indices", "groups", "blocks"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
+    def tasks(self) -> Sequence[Any]:
+        if self.plan.is_rollout:
+            return RunningTasks(self.plan, self.episodes)
+        listed = self.plan.tasks
+        return [None] * self.plan.num_tasks if listed is None else listed.open(mirror.load)
+
+    @functools.cached_property
+    def indices(self) -> Array:
+        """Of each row's task in `tasks`."""
+        tasks = self.tasks if self.plan.is_rollout else None
+        return (tasks.indices if isinstance(tasks, RunningTasks) else self.episodes.task)[self.envs]
 
     @functools.cached_property
     def groups(self) -> tuple[tuple[int, slice], ...]:
-        tasks = self.tasks
-        cuts = [0, *((tasks[1:] != tasks[:-1]).nonzero()[0] + 1).tolist(), len(tasks)]
+        indices = self.indices
+        cuts = [0, *((indices[1:] != indices[:-1]).nonzero()[0] + 1).tolist(), len(indices)]
         spans = itertools.starmap(slice, itertools.pairwise(cuts))
-        return tuple(zip(tasks[cuts[:-1]].tolist(), spans))
+        return tuple(zip(indices[cuts[:-1]].tolist(), spans))
 
     @functools.cached_property
     def blocks(self) -> Blocks:
-        return Blocks(self.tasks, self.count)
+        return Blocks(self.indices, self.count)
+
+
+class NeedsAllTasks(BaseException):
+    """A policy in a worker has read a task that runs nowhere there, and so has not been sent."""
+
+
+class RunningTasks(Sequence[Any]):
+    """A collector's `ctx.tasks`: its list, and then the other tasks that are running.
+
+    `indices` says where each env's task is. A task that is running reads as it was drawn.
+    """
+
+    def __init__(self, plan: Plan, episodes: Episodes) -> None:
+        self._plan = plan
+        self._tasks = episodes.tasks
+        self._envs = episodes.has_job.nonzero()[0]
+        self.indices = episodes.task.copy()
+        unlisted = self._envs[self.indices[self._envs] == UNLISTED]
+        others, numbers = np.unique(episodes.task_id[unlisted], return_inverse=True)
+        self.indices[unlisted] = plan.num_tasks + numbers
+        self._size = plan.num_tasks + len(others)
+
+    @functools.cached_property
+    def _env_by_index(self) -> dict[int, int]:
+        return dict(zip(self.indices[self._envs].tolist(), self._envs.tolist()))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(self._size)[index]]
+        index = range(self._size)[index]
+        if index in self._env_by_index:
+            return self._tasks[self._env_by_index[index]].value
+        if self._plan.tasks is None:
+            raise NeedsAllTasks
+        return self._plan.tasks.open(mirror.load)[index]
 
 
 class Blocks:
@@ -79,13 +147,15 @@ class Blocks:
     """
 
     def __init__(self, row_tasks: Array, count: int) -> None:
+        by_task = row_tasks[:count].argsort(kind="stable")
         self.tasks, starts, sizes = np.unique(
-            row_tasks[:count], return_index=True, return_counts=True
+            row_tasks[by_task], return_index=True, return_counts=True
         )
-        self._index = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
-        rows = np.minimum(np.arange(len(row_tasks)), count - 1)
+        columns = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+        self._index = by_task[starts[:, None] + columns]
+        ranks = by_task.argsort()[np.minimum(np.arange(len(row_tasks)), count - 1)]
         blocks = self.tasks.searchsorted(row_tasks)
-        self._places = blocks, rows - starts[blocks]
+        self._places = blocks, ranks - starts[blocks]
 
     def stack(self, rows: Any) -> Any:
         """From (rows, ...) to (tasks, width, ...), also within dicts and tuples."""
@@ -111,101 +181,106 @@ class Context:
         state: the `Act.state` of these rows' last step, or the policy's `initial_state(rows)`.
     """
 
-    __slots__ = ("_draws", "_episodes", "_rows", "_seen", "params", "state")
+    __slots__ = ("_batch", "_draws", "_envs", "_episodes", "_seen", "params", "state")
 
-    def __init__(self, episodes: Episodes, rows: Rows, seen: list[Array], params: Any) -> None:
-        self._seen = seen  # the observations of all that act in this step
-        self._episodes = episodes
-        self._rows = rows
+    def __init__(self, batch: Batch, seen: list[Array], params: Any) -> None:
+        self._batch = batch
+        self._envs = batch.envs
+        self._episodes = batch.episodes
+        self._seen = seen
         self._draws = 0
         self.params = params
-        self.state = rows.state
+        self.state = batch.state.tree
+
+    @property
+    def env(self) -> Array:
+        """(rows,) each row's env, which stays the same through a trial."""
+        return self._envs.astype(np.int64) + self._batch.engine.indices.start
 
     @property
     def task(self) -> Array:
-        """(rows,) indices into `tasks`, ascending."""
-        return self._rows.tasks.copy()
+        """(rows,) indices into `tasks`. In a sampler, they ascend."""
+        return self._batch.indices.copy()
 
     @property
     def task_id(self) -> Array:
-        """Each row's label from `task_ids`, or else its `task`."""
-        labels = self._episodes.plan.labels
-        return self.task if labels is None else labels[self._rows.tasks]
+        """(rows,) each row's id, as the paths or the rollout will have it."""
+        labels, ids = self._batch.plan.labels, self._episodes.task_id[self._envs]
+        return ids if labels is None else labels[ids]
 
     @property
     def active(self) -> Array:
         """False in the rows that only fill a fixed batch."""
-        return np.arange(len(self._rows.slots)) < self._rows.count
+        return np.arange(len(self._envs)) < self._batch.count
 
     @property
     def blocks(self) -> Blocks:
         """For running weights per task in one call."""
-        return self._rows.blocks
+        return self._batch.blocks
 
     @property
-    def tasks(self) -> Any:
-        """The task objects."""
-        plan = self._episodes.plan
-        return [None] * plan.num_tasks if plan.tasks is None else plan.tasks.objects
+    def tasks(self) -> Sequence[Any]:
+        """The task objects. In a collector, any others that are running follow its list."""
+        return self._batch.tasks
 
     @property
     def groups(self) -> list[tuple[int, slice]]:
-        """`(task index, slice of rows)` pairs."""
-        return list(self._rows.groups)
+        """`(task index, slice of rows)` for each run of rows that have one task."""
+        return list(self._batch.groups)
 
     @property
     def episode(self) -> Array:
         """(rows,) the episode's number within its task, or in a collector within its env."""
-        return self._episodes.episode[self._rows.slots]
+        return self._episodes.episode[self._envs]
 
     @property
     def trial(self) -> Array:
         """(rows,) likewise, the trial's number."""
-        return self.episode // self._episodes.plan.trial_length
+        return self.episode // self._episodes.trial_length
 
     @property
     def position(self) -> Array:
         """The episode's place in its trial."""
-        return self.episode % self._episodes.plan.trial_length
+        return self.episode % self._episodes.trial_length
 
     @property
     def t(self) -> Array:
         """(rows,) the steps taken in this episode."""
-        steps: Array = self._episodes.t[self._rows.slots]
+        steps: Array = self._episodes.t[self._envs]
         return steps
 
     @property
     def eval(self) -> bool:
         """What `sample` was given."""
-        return self._episodes.plan.eval
+        return self._batch.plan.eval
 
     @property
     def agent_info(self) -> Any:
         """What a `Batcher` was given."""
-        return trees.take(self._episodes.plan.agent_info, self._rows.tasks)
+        return trees.take(self._batch.plan.agent_info, self._batch.indices)
 
     @property
     def action_space(self) -> Any:
         """Rows whose tasks have given them different ones come in calls of their own."""
-        return self._episodes.engine.spaces_of(int(self._rows.slots[0])).action
+        return self._batch.engine.spaces_of(int(self._envs[0])).action
 
     @property
     def info(self) -> dict[str, Any]:
         """Of the last reset or step."""
-        info = self._episodes.infos_of(self._rows.slots).build()
+        info = self._episodes.infos(self._envs).build()
         info = trees.apply(lambda column: trees.unshared([column])[0], info)
         return {key: value for key, value in info.items() if key not in (STATE, f"_{STATE}")}
 
     def _previous(self, values: Array) -> Array:
-        slots = self._rows.slots
-        found = values.take(slots, 0)
-        found[self._episodes.fresh(slots)] = None if values.dtype.hasobject else 0
+        envs = self._envs
+        found = values.take(envs, 0)
+        found[self._episodes.trial_steps()[envs] == 0] = None if values.dtype.hasobject else 0
         return found
 
     @property
     def prev_action(self) -> Any:
         """In the action space's dtype. Zeros at the start of a trial, as are the next three."""
-        space = self._episodes.engine.actions
+        space = self._batch.engine.actions
         if not space.declared:
             raise AttributeError("ctx.prev_action needs an env that declares its action_space.")
         return space.batch(trees.unshared(map(self._previous, self._episodes.prev_actions)))
@@ -224,22 +299,20 @@ class Context:
     @property
     def final_observation(self) -> Any:
         """Of the trial's previous episode."""
-        engine, slots = self._episodes.engine, self._rows.slots
+        engine, envs = self._batch.engine, self._envs
         later = self.position > 0
-        arrays = engine.observations.zeros(len(slots))
+        arrays = engine.observations.zeros(len(envs))
         for i, (leaf, array) in enumerate(zip(engine.observations.leaves, arrays)):
             if leaf.stacks:
-                seen = self._seen[i][self._rows.positions]
+                seen = self._seen[i]
                 array[...] = trees.objects(trees.apply(np.zeros_like, value) for value in seen)
             if later.any():
-                array[later] = self._episodes.finals[i][slots[later]]
+                array[later] = self._episodes.finals[i][envs[later]]
         return engine.observations.batch(trees.unshared(arrays))
 
     def _noise(self, draw: Any, shape: tuple[Any, ...]) -> Array:
         self._draws += 1
-        values: Array = draw(
-            self._episodes.key[self._rows.slots], self.t, self._draws, _shape(shape)
-        )
+        values: Array = draw(self._episodes.key[self._envs], self.t, self._draws, _shape(shape))
         return values
 
     def normal(self, *shape: int) -> Array:

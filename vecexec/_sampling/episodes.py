@@ -1,170 +1,236 @@
-"""Which episode runs in which slot, and which comes after it, as arrays with a row per slot."""
+"""Which episode runs in which env, and which comes after it, as arrays with a row per env."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from vecexec._data import results
+from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos, arrange, as_table
 from vecexec._data.table import Table
-from vecexec._engine.engine import Engine
 from vecexec._engine.messages import BOUND, SEED
 from vecexec._engine.step import Step
 from vecexec._random import seeding
-from vecexec._sampling.plan import Lane, Plan
+from vecexec._sampling.plan import Job
+from vecexec._sampling.tasks import EDITED, NO_TASK, UNLISTED, Task
+from vecexec._util import trees
 from vecexec._util.trees import Array
 
+ENDLESS = 1 << 62  # more episodes or steps than any job will have
+RETURN, TRIAL_RETURN, SUCCESS = range(3)  # the columns of `totals`
+
 _MAX_PIECES = 32
-_ALWAYS = np.iinfo(np.int64).max  # a bound that every episode's length is below
 
 
 class Episodes:
-    """The books of one call. Rows of slots that are not `running` mean nothing.
+    """Plain data, so that a copy can restore a loop. Rows of envs without a job mean little.
+
+    An env is *free*, or has a job. Then it is *due* until it has been reset for the job's current
+    episode, and *running* until that ends.
 
     Attributes:
-        running: a mask of the slots whose episode has begun and not ended.
-        task, episode, key, t: the indices of the task and of the episode, the key of the episode's
-            seed and noise, and the steps that it has taken.
-        following: the input "next episodes" of the engine: the seed of the lane's next episode,
-            and the length below which this one must stay for the lane to go on.
-        prev_actions, prev_rewards: of each slot's last step. The actions have the space's dtype.
-        infos: some slots and their infos. Later ones count.
+        tasks, task, task_id: each env's `Task`, its index in the list, and its id.
+        episode, key, t: the episode's number, the key of its seed and noise, and its steps so far.
+        earlier_steps: those of the trial's earlier episodes.
+        following: the engine's input "next episodes": the seed of the job's next episode, and the
+            length below which this one must stay for the job to go on.
+        prev_actions, prev_rewards: of the last step. The actions have the space's dtype.
         finals: for each leaf, the last observation of the trial's previous episode.
+        totals: the episode's return so far, that of the trial's earlier episodes, and whether the
+            episode has had a success, which is NaN until the env reports on that.
     """
 
-    def __init__(self, engine: Engine, plan: Plan) -> None:
-        self.engine = engine
-        self.plan = plan
-        size = engine.size
+    def __init__(
+        self, size: int, trial_length: int, observations: FlatSpace, actions: FlatSpace
+    ) -> None:
+        self.trial_length = trial_length
+        self.has_job = np.zeros(size, bool)
         self.running = np.zeros(size, bool)
+        self.tasks = [Task(0, NO_TASK)] * size
         self.task = np.zeros(size, np.int64)
-        self.episode = np.zeros(size, np.int64)
+        self.task_id = np.full(size, NO_TASK, np.int64)
+        self.episode = np.full(size, -1, np.int64)
         self.key = np.zeros(size, np.uint64)
         self.t = np.zeros(size, np.int64)
+        self.earlier_steps = np.zeros(size, np.int64)
         self.following = np.zeros((size, 2), np.int64)
-        self.prev_actions = engine.actions.zeros(size) if engine.actions.declared else []
+        self.prev_actions = actions.zeros(size) if actions.declared else []
         self.prev_rewards = np.zeros(size)
-        self.infos: list[tuple[Array, Infos | None]] = []
-        self.finals = engine.observations.zeros(size) if plan.trial_length > 1 else []
-
+        self.finals = observations.zeros(size) if trial_length > 1 else []
+        self.totals = np.zeros((size, 3))
+        self._infos: list[tuple[Array, Infos | None]] = []  # of some envs each. Later ones count.
         self._next_episode = np.zeros(size, np.int64)
         self._next_key = np.zeros(size, np.uint64)
-        # Of each slot's lane:
-        self._task_key = np.zeros(size, np.uint64)
+        # Of each env's job:
+        self._job_key = np.zeros(size, np.uint64)
         self._jump = np.zeros(size, np.int64)  # from the last episode of a trial to the next first
-        self._stop = np.zeros(size, np.int64)  # the first episode that is beyond its trials
-        self._missing_steps = np.zeros(size, np.int64)  # of its `min_steps`
-        self._missing_at_trial_start = np.zeros(size, np.int64)
+        self._stop = np.zeros(size, np.int64)  # the first trial that is not the job's
+        self._missing_steps = np.zeros(size, np.int64)  # of `min_steps`, when the trial began
         self._options: dict[int, Any] = {}
-        self._counts_steps = False
+
+    def copy(self) -> Episodes:
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if name in ("prev_actions", "finals"):
+                setattr(twin, name, [array.copy() for array in value])
+            elif name != "trial_length":
+                setattr(twin, name, value.copy())
+        return twin
+
+    # What can be read off
 
     @property
     def have_options(self) -> bool:
         return bool(self._options)
 
-    def admit(self, slots: Array, lanes: Sequence[Lane]) -> None:
-        """Put each lane into its slot, with its first episode."""
-        plan, length = self.plan, self.plan.trial_length
-        facts = [(lane.task, lane.trials.start, lane.trials.step, lane.min_steps) for lane in lanes]
-        tasks, first_trials, strides, min_steps = np.array(facts, np.int64).T
-        noise_ids: Any = tasks
-        if lanes[0].stream is not None:
-            noise_ids = [lane.stream for lane in lanes]
-        elif plan.noise_ids is not None:
-            noise_ids = [plan.noise_ids[k] for k in tasks.tolist()]
-        call_key = np.full(len(slots), plan.key, np.uint64)
-        self.task[slots] = tasks
-        self._task_key[slots] = seeding.children(call_key, np.array(noise_ids, np.int64))
-        self._jump[slots] = (strides - 1) * length + 1
-        self._stop[slots] = [lane.trials.stop * length for lane in lanes]
-        self._missing_at_trial_start[slots] = min_steps
-        self._counts_steps = self._counts_steps or bool(min_steps.any())
-        for slot, lane in zip(slots.tolist(), lanes):
-            if lane.options is not None or slot in self._options:
-                self._options[slot] = lane.options
-        self._start_trial(slots, first_trials * length)
+    def trial_steps(self) -> Array:
+        """The steps that each env's trial has taken, or 0 for a free env."""
+        steps: Array = (self.earlier_steps + self.t) * self.has_job
+        return steps
 
-    def stepped(self, actions: list[Array], step: Step) -> None:
-        where = ... if len(step.rows) == len(self.t) else step.rows
-        self.t[where] += 1
-        self.prev_rewards[where] = step.rewards
-        for previous, values in zip(self.prev_actions, actions):
-            previous[where] = values
-        if where is ... or len(step.rows) == np.count_nonzero(self.running):
-            self.infos = [(step.rows, step.infos)]
-        else:
-            self.note_infos(step.rows, step.infos)
+    def next_trials(self) -> Array:
+        """For jobs of consecutive trials: the first one of each env that has not taken a step."""
+        is_unstarted = self.has_job & (self.trial_steps() == 0)
+        trials: Array = self.episode // self.trial_length + ~is_unstarted
+        return trials
 
-    def note_infos(self, slots: Array, infos: Infos | None) -> None:
-        self.infos.append((slots, infos))
-        if len(self.infos) > _MAX_PIECES:
-            everyone = np.arange(len(self.t))
-            self.infos = [(everyone, self.infos_of(everyone))]
+    def trial_seeds(self, env: int) -> list[int]:
+        """Of the episodes that the env's trial has begun."""
+        episode, key = int(self.episode[env]), int(self._job_key[env])
+        begun = range(episode - episode % self.trial_length, episode + 1)
+        return [seeding.env_seed(seeding.child(key, each)) for each in begun]
 
-    def infos_of(self, slots: Array) -> Table:
-        """Of their last resets or steps."""
-        return arrange([(some, as_table(infos, len(some))) for some, infos in self.infos], slots)
-
-    def repeat_trial(self, slots: Array) -> None:
-        """Go back to the first episode of these slots' trials."""
-        episodes = self.episode[slots]
-        self._start_trial(slots, episodes - episodes % self.plan.trial_length)
-
-    def _start_trial(self, slots: Array, episodes: Array) -> None:
-        self.episode[slots] = episodes
-        self.key[slots] = seeding.children(self._task_key[slots], episodes)
-        self.t[slots] = 0
-        self._missing_steps[slots] = self._missing_at_trial_start[slots]
-        self._look_ahead()
-
-    def goes_on(self, slots: Array) -> Array:
-        """For slots whose episode has just ended: whether their lane has another."""
-        more: Array = self.t[slots] < self.following[slots, BOUND]
-        return more
-
-    def advance(self, slots: Array) -> None:
-        """Move these slots on to their lanes' next episodes."""
-        self.episode[slots] = self._next_episode[slots]
-        self.key[slots] = self._next_key[slots]
-        if self._counts_steps:
-            self._missing_steps[slots] -= self.t[slots]
-            new_trial = slots[self.episode[slots] % self.plan.trial_length == 0]
-            self._missing_at_trial_start[new_trial] = self._missing_steps[new_trial]
-        self.t[slots] = 0
-        self._look_ahead()
-
-    def _look_ahead(self) -> None:
-        """For all slots, as that takes fewer calls of NumPy than picking out those that changed."""
-        length = self.plan.trial_length
-        if length == 1:
-            self._next_episode = self.episode + self._jump
-            certain = self._next_episode < self._stop
-        else:
-            within_trial = self.episode % length < length - 1
-            self._next_episode = self.episode + np.where(within_trial, 1, self._jump)
-            certain = within_trial | (self._next_episode < self._stop)
-        self._next_key = seeding.children(self._task_key, self._next_episode)
-        self.following[:, SEED] = seeding.env_seeds(self._next_key)
-        self.following[:, BOUND] = np.where(certain, _ALWAYS, self._missing_steps)
-
-    def options(self, slots: Array) -> list[bytes | None]:
-        """The pickled reset options of these slots' episodes."""
+    def options(self, envs: Array) -> list[bytes | None]:
+        """The pickled reset options of these envs' episodes."""
         if not self._options:
-            return [None] * len(slots)
-        given = map(self._options.get, slots.tolist())
-        episodes = self.episode[slots].tolist()
+            return [None] * len(envs)
+        given = map(self._options.get, envs.tolist())
+        episodes = self.episode[envs].tolist()
         return [each[j] if isinstance(each, dict) else each for each, j in zip(given, episodes)]
 
-    def in_trial(self) -> Array:
-        """A mask of the slots that are running, or between two episodes of a trial."""
-        between: Array = (self.t == 0) & (self.episode % self.plan.trial_length > 0)
-        return self.running | between
+    def infos(self, envs: Array) -> Table:
+        """Of their last resets or steps."""
+        return arrange([(some, as_table(infos, len(some))) for some, infos in self._infos], envs)
 
-    def fresh(self, slots: Array) -> Array:
-        """Where a trial is about to take its first step."""
-        result: Array = self.t[slots] == 0
-        if self.plan.trial_length > 1:
-            result &= self.episode[slots] % self.plan.trial_length == 0
-        return result
+    # Steps
+
+    def acted(self, where: Any, actions: list[Array]) -> None:
+        for previous, values in zip(self.prev_actions, actions):
+            previous[where] = values
+
+    def stepped(self, where: Any, step: Step) -> None:
+        self.t[where] += 1
+        self.prev_rewards[where] = step.rewards
+        self.note_infos(step.rows, step.infos)
+
+    def add_to_totals(self, where: Any, step: Step) -> None:
+        self.totals[where, RETURN] += step.rewards
+        if step.infos is not None and (flags := results.successes_in(step.infos)) is not None:
+            self.totals[where, SUCCESS] = np.fmax(self.totals[where, SUCCESS], flags)
+
+    def note_infos(self, envs: Array, infos: Infos | None) -> None:
+        pieces = self._infos
+        if len(envs) == len(self.t) or (pieces and pieces[-1][0] is envs and len(pieces) == 1):
+            self._infos = [(envs, infos)]
+        elif pieces and pieces[-1][0] is envs:
+            pieces[-1] = envs, infos
+        elif infos is not None or pieces:
+            pieces.append((envs, infos))
+            if len(pieces) > _MAX_PIECES:
+                everyone = np.arange(len(self.t))
+                merged = self.infos(everyone)
+                self._infos = [(everyone, merged)] if merged.columns else []
+
+    # From one episode to the next
+
+    def admit(self, envs: Array, jobs: Sequence[Job], key: int) -> None:
+        """Put each job into its env, with its first episode. `key` is the plan's."""
+        facts = [
+            (task.index, task.id, trials.start, trials.step, trials.stop, stream, min_steps)
+            for task, trials, stream, min_steps, _, _ in jobs
+        ]
+        indices, ids, firsts, strides, stops, streams, min_steps = np.array(facts, np.int64).T
+        for env, job in zip(envs.tolist(), jobs):
+            self.tasks[env] = job.task
+            if job.options is not None or env in self._options:
+                self._options[env] = job.options
+            if job.task.id >= EDITED:  # other envs may still run what stood in its place
+                self.task[(self.task == job.task.index) & (self.task_id != job.task.id)] = UNLISTED
+        self.has_job[envs] = True
+        self.task[envs], self.task_id[envs] = indices, ids
+        self._job_key[envs] = seeding.children(np.full(len(envs), key, np.uint64), streams)
+        self._jump[envs] = (strides - 1) * self.trial_length + 1
+        self._stop[envs] = stops
+        self._missing_steps[envs] = min_steps
+        self._start_trials(envs, firsts)
+
+    def _start_trials(self, envs: Array, trials: Array) -> None:
+        self.running[envs] = False
+        self.episode[envs] = episodes = trials * self.trial_length
+        self.key[envs] = seeding.children(self._job_key[envs], episodes)
+        self.t[envs] = self.earlier_steps[envs] = 0
+        self.totals[envs] = 0.0, 0.0, np.nan
+        self._look_ahead()
+
+    def repeat_trials(self, envs: Array) -> None:
+        self._start_trials(envs, self.episode[envs] // self.trial_length)
+
+    def skip_trials(self, envs: Array) -> None:
+        """For jobs of consecutive trials: go on to the next, if there is one."""
+        following = self.episode[envs] // self.trial_length + 1
+        goes_on = following < self._stop[envs]
+        self.has_job[envs], self.running[envs] = goes_on, False
+        self._start_trials(envs[goes_on], following[goes_on])
+
+    def stop_after_trials(self) -> None:
+        """Take from each job the trials that have not taken a step."""
+        self._stop = self.next_trials()
+        unstarted = self.has_job & (self.trial_steps() == 0)
+        self.has_job[unstarted] = self.running[unstarted] = False
+        self.episode[unstarted] -= 1
+        self._look_ahead()
+
+    def goes_on(self, envs: Array) -> Array:
+        """For envs whose episode has just ended: whether their job has another."""
+        more: Array = self.t[envs] < self.following[envs, BOUND]
+        return more
+
+    def advance(self, envs: Array, keeps_totals: bool) -> Array:
+        """Move these envs on to their jobs' next episodes. Return those that start a trial."""
+        where = trees.index_of(envs)
+        self.episode[where] = self._next_episode[where]
+        self.key[where] = self._next_key[where]
+        self.earlier_steps[where] += self.t[where]
+        self.t[where] = 0
+        starting = envs
+        if self.trial_length > 1:
+            starting = envs[self.episode[where] % self.trial_length == 0]
+        if len(starting):
+            self._missing_steps[starting] -= self.earlier_steps[starting]
+            self.earlier_steps[starting] = 0
+        if keeps_totals:
+            self.totals[where, TRIAL_RETURN] += self.totals[where, RETURN]
+            self.totals[where, RETURN], self.totals[where, SUCCESS] = 0.0, np.nan
+            self.totals[starting, TRIAL_RETURN] = 0.0
+        self._look_ahead()
+        return starting
+
+    def _look_ahead(self) -> None:
+        """For all envs, as that takes fewer calls of NumPy than picking out those that changed."""
+        length, missing = self.trial_length, self._missing_steps
+        if length == 1:
+            self._next_episode = self.episode + self._jump
+            is_certain = self._next_episode < self._stop
+        else:
+            following = self.episode + 1
+            is_last = following // length * length == following
+            self._next_episode = np.where(is_last, self.episode + self._jump, following)
+            is_certain = ~is_last | (self._next_episode // length < self._stop)
+            missing = missing - self.earlier_steps
+        self._next_key = seeding.children(self._job_key, self._next_episode)
+        self.following[:, SEED] = seeding.env_seeds(self._next_key)
+        self.following[:, BOUND] = np.where(is_certain, ENDLESS, missing)

@@ -1,229 +1,254 @@
-"""The one collection loop. It runs in the caller or in a worker, over an `Engine`."""
+"""The one loop: act, step, record. It runs in the caller or in a worker, over an `Engine`."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecexec._data.infos import Infos
-from vecexec._data.table import Table
 from vecexec._engine.engine import Engine
-from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description
+from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description, Replay
+from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
-from vecexec._sampling.plan import Lane, Plan
-from vecexec._sampling.policies import Policies
-from vecexec._sampling.policy_rng import PolicyStreams
-from vecexec._sampling.recording import Recording
-from vecexec._sampling.schedule import SCHEDULES
-from vecexec._sampling.sink import Decision, Pending, Sink
-from vecexec._sampling.starter import Starter
+from vecexec._sampling.path_buffer import PathBuffer
+from vecexec._sampling.plan import Chunk, Plan
+from vecexec._sampling.policy import PolicyCaller, PolicyGenerators
+from vecexec._sampling.policy_state import State
+from vecexec._sampling.rollout_buffer import RolloutBuffer
+from vecexec._sampling.scheduler import Scheduler
+from vecexec._sampling.trials import Checkpoint, Progress
+from vecexec._util import trees
 from vecexec._util.heartbeat import HEARTBEAT, in_worker
+from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
 from vecexec.errors import EnvError, StateError
 
 _END_DRAW = -2  # policies' draws count up from 1
 _NOBODY = np.empty(0, np.intp)
 
+Watcher = Callable[[Episodes, Any], None]  # called after each step, with the buffer
 
-@dataclasses.dataclass
-class Run:
-    """What is special about one run of a loop.
 
-    Attributes:
-        between: called after each step.
-        budget: the steps that each slot may still take, which the loop counts down.
-        resets_at_end: whether a slot without budget still begins its lane's next episode.
-        more_lanes: gives lanes for the free slots that have budget.
-        act: takes the policy's place. It gets slots, and returns the leaves of their actions.
-    """
-
-    sink: Sink
-    between: Callable[[], None] | None = None
-    budget: Array | None = None
-    resets_at_end: bool = False
-    more_lanes: Callable[[list[int]], list[Lane]] | None = None
-    act: Callable[[Array], list[Array]] | None = None
+class Result(NamedTuple):
+    buffer: Any
+    checkpoint: Checkpoint | None  # after a chunk with `steps`
 
 
 class Loop:
-    """Calls the policy, steps the engine, and hands the steps to a sink. Between runs it is paused.
+    """A call gives it a plan with `start`, and then chunks to `run`. In between it is paused.
 
-    A slot is *free*, or holds a lane. Then it is *due* until its env has been reset for the lane's
-    current episode, and *running* until that episode ends. A running slot is *ready* when it waits
-    for an action.
+    A running env is *ready* when it waits for an action. The `schedule` of the settings says which
+    of those the policy gets, and which steps the loop waits for.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._edition = 0
-        self._tasked: set[int] = set()
-        self._streams: PolicyStreams | None = None
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine = engine
+        self._scheduler = Scheduler(engine)
+        in_workers = settings.policy_in == "workers"
+        self._generators = PolicyGenerators() if in_workers else None
+        self._schedule = "lockstep" if in_workers else settings.schedule  # there, nobody waits
+        largest = math.ceil(engine.size / 2) if self._schedule == "alternate" else engine.size
+        self._fixed_size = largest if settings.fixed_batch else None
+        self._memory = Recycler()
+        self._buffer: Any = None  # during a run
+        self._observed: tuple[Array, list[Array]] = _NOBODY, []  # the last step's envs, and theirs
         engine.supervisor.on_close(self._release)
 
     def _release(self) -> None:
-        for name in ("episodes", "policies", "_starter", "_streams"):
+        for name in ("_episodes", "_policy", "_plan", "_generators", "_memory"):
             vars(self).pop(name, None)
 
     def describe(self) -> Description:
-        return self.engine.description
+        return self._engine.description
 
     def close(self) -> None:
-        self.engine.close()
+        self._engine.close()
 
-    def sample_tasks(self, *args: Any) -> Any:
-        return self.engine.sample_tasks(*args)
+    def sample_tasks(self, key: int, *args: Any) -> Any:
+        return self._engine.sample_tasks(key, *args)
 
-    def start(self, plan: Plan, lanes: Iterable[Lane] = ()) -> None:
-        """Forget all episodes, and take `plan` for the next ones."""
-        self.engine.expire()
-        self.engine.begin()
-        self.engine.sync.deliver()
-        if plan.edition != self._edition:
-            self._edition, self._tasked = plan.edition, set()
-        self.episodes = Episodes(self.engine, plan)
-        self._starter = Starter(self.episodes, lanes, self._tasked)
-        self._schedule = SCHEDULES[plan.schedule](self.engine)
-        self.policies = Policies(self.episodes, self._schedule.largest_batch)
-        self._follow_policy()
+    def start(self, plan: Plan, is_resuming: bool) -> None:
+        """Take `plan` for the next chunks. Unless it `is_resuming`, forget all episodes."""
+        engine = self._engine
+        if not is_resuming:
+            flat_spaces = engine.observations, engine.actions
+            self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
+        self._plan = plan
+        self._policy.take(plan)
+        if self._generators is not None:
+            self._generators.follow([plan.policies.open(), engine.description.action_space])
         if in_worker():
-            self.engine.seed_process()
+            engine.seed_process()
 
-    def change(self, plan: Plan) -> None:
-        """Go on with the episodes under way, under another plan."""
-        self.episodes.plan = plan
-        self.policies.load()
-        self._follow_policy()
+    def restore(self, checkpoint: Checkpoint, replay: Replay) -> None:
+        """Go back to a `checkpoint`, whose running envs `replay` is for."""
+        self._take(checkpoint.episodes.copy(), checkpoint.states)
+        self._scheduler.set_tasks(self._episodes, replay.rows.tolist())
+        self._diverged = self._engine.replay(replay)
 
-    def _follow_policy(self) -> None:
-        if self.episodes.plan.in_workers:
-            self._streams = self._streams or PolicyStreams()
-            self._streams.follow([self.policies.actors, self.engine.description.action_space])
+    def _take(self, episodes: Episodes, states: list[State]) -> None:
+        self._engine.expire()
+        self._engine.begin()
+        self._episodes, self._diverged = episodes, _NOBODY
+        self._policy = PolicyCaller(self._engine, episodes, self._fixed_size, states)
 
-    def run(
-        self,
-        lanes: Iterable[Lane],
-        recording: Recording | None = None,
-        between: Callable[[], None] | None = None,
-    ) -> Recording:
-        """Run until all lanes are through."""
-        recording = recording or Recording(self.engine.observations, self.engine.actions)
-        self.go(lanes, Run(recording, between))
-        return recording
+    def replay_of(self, share: range, progress: Progress) -> Replay:
+        """What brings the new envs of a lost shard to where ours are, which is past `progress`."""
+        running = self._episodes.running[share.start : share.stop].nonzero()[0] + share.start
+        now = Checkpoint(self._episodes, self._engine.last_seen().observations, [])
+        buffer, progress = self._buffer, progress._replace(checkpoint=now)
+        if buffer is None or not buffer.actions:
+            return progress.replay(running)
+        return progress.replay(running, [*buffer.actions, buffer.rewards], buffer.taken())
 
-    def resume(self, changes: dict[str, Any], lanes: list[Lane], steps: int) -> Recording:
-        """Change fields of the plan, and run each env for `steps`."""
-        self.change(self.episodes.plan.but(**changes))
-        recording = Recording(self.engine.observations, self.engine.actions)
-        self.go(lanes, Run(recording, budget=np.full(self.engine.size, steps)))
-        return recording
+    # One chunk
 
-    def go(self, lanes: Iterable[Lane], run: Run) -> None:
-        """Run until no slot has both an episode and budget."""
-        plan, queue = self.episodes.plan, self._starter.queue
-        queue.extend(lanes)
-        if self._streams is None or not plan.in_workers:
-            self._go(run)
-            return
-        # No two chunks begin with the same trial. A loop with budgets always has the same envs.
-        first = queue[0] if run.budget is None else Lane(self.engine.indices.start, range(0))
-        key = seeding.branch(plan.key, seeding.POLICIES, plan.slice, first.task, first.trials.start)
-        self._streams.run(key, lambda: self._go(run))
-
-    def _go(self, run: Run) -> None:
-        episodes = self.episodes
-        self._run = run
-        self._pending = Pending()
-        self._observed: tuple[Array, list[Array]] = _NOBODY, []  # the last step's rows, and theirs
-        self._changed = True  # episodes have ended or begun since the policies were told
-        self._starter.is_seeded = False
-        self._ready = _NOBODY
+    def run(self, chunk: Chunk, watcher: Watcher | None = None) -> Result:
+        """Run until no env has both an episode and steps left."""
+        engine, plan = self._engine, self._plan
+        if plan.is_rollout and chunk.steps:
+            self._buffer = RolloutBuffer(
+                chunk.steps, engine.size, engine.observations, self._memory
+            )
+        else:
+            self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
+        self._chunk, self._watcher = chunk, watcher
         try:
-            running = episodes.running.nonzero()[0]
-            run.sink.begin(episodes, running, None)
-            self._make_ready(running)
-            while True:
-                if HEARTBEAT.cancelled():
-                    raise StateError("The call was cancelled, as its sampler was closed.")
-                if self._changed:
-                    self._start_episodes()
-                if not len(self._ready) and not self._pending:
-                    break
-                slots = self._schedule.choose(self._ready)
-                if len(slots):
-                    self._send(slots)
-                if self._pending and (step := self._schedule.wait()) is not None:
-                    self._receive(step)
-            running = episodes.running.nonzero()[0]
-            if len(running):
-                run.sink.pause(running, self.engine.observe(running))
-        except EnvError as error:
-            self._locate(error)
+            if self._generators is None:
+                self._run()
+            else:
+                key = seeding.branch(plan.key, seeding.POLICIES, *chunk.stream)
+                self._generators.run(key, self._run)
+            return Result(self._buffer, self._pause() if chunk.steps else None)
+        except BaseException as error:
+            engine.expire()
+            if isinstance(error, EnvError):
+                self._locate(error)
             raise
         finally:
-            del self._run, self._pending, self._observed
+            self._buffer = self._watcher = None
+            self._observed, self._chunk = (_NOBODY, []), Chunk((), ())
+
+    def _run(self) -> None:
+        self._begin_run()
+        engine, schedule, turn = self._engine, self._schedule, 0
+        while not HEARTBEAT.cancelled():
+            if self._has_idle_envs and not self._start_episodes():
+                return
+            envs = self._ready
+            if not len(envs) and not self._stepping:
+                return
+            if schedule == "alternate":  # even and odd envs, so that each worker has some of both
+                envs, turn = envs[envs % 2 == turn], 1 - turn
+            if len(envs):
+                self._send(envs)
+            if schedule == "lockstep":
+                self._receive(engine.receive())
+            elif schedule == "first_ready":
+                self._receive(engine.receive(min_rows=1))
+            elif self._stepping and engine.stepping(oldest=True)[0] % 2 == turn:
+                self._receive(engine.receive(oldest=True))
+        raise StateError("The call was cancelled, as its sampler was closed.")
+
+    def _begin_run(self) -> None:
+        episodes, chunk, size = self._episodes, self._chunk, self._engine.size
+        self._scheduler.begin_run(chunk.jobs)
+        self._left = np.full(size, chunk.steps) if chunk.steps else None  # each env's steps
+        self._rounds = self._stepping = 0  # steps received, and envs whose step is under way
+        self._next_check = 1 if self._engine.factory.limit is None and not chunk.steps else -1
+        if len(self._diverged):
+            self._abandon(self._diverged)
+            episodes.skip_trials(self._diverged)
+            self._diverged = _NOBODY
+        if chunk.task_indices is not None:
+            episodes.task = chunk.task_indices.copy()
+            episodes.stop_after_trials()
+        running = episodes.running.nonzero()[0]
+        self._ready = self._engine.all_rows if len(running) == size else running
+        self._has_idle_envs = len(running) < size
+        self._resets_in_step = self._scheduler.can_reset_in_step(episodes, self._plan)
+        self._buffer.begin(episodes, running, None)
+
+    def _pause(self) -> Checkpoint:
+        observations = self._engine.observe(self._engine.all_rows)
+        self._buffer.pause(self._episodes, observations)
+        states = self._policy.states()
+        for state in states:
+            state.detach()
+        return Checkpoint(self._episodes.copy(), observations, states)
 
     def _locate(self, error: EnvError) -> None:
         """Add which episode it was."""
-        episodes, slot = self.episodes, error.env_index - self.engine.indices.start
-        if error.task is None and 0 <= slot < self.engine.size and slot not in self._starter.free:
-            if error.doing == "reset" and episodes.running[slot]:  # one that rode with a step
-                episodes.advance(np.array([slot]))
-            error.task = int(episodes.task[slot])
-            error.episode = int(episodes.episode[slot])
-            error.seed = seeding.env_seed(int(episodes.key[slot]))
-
-    def _make_ready(self, slots: Array) -> None:
-        budget = self._run.budget
-        if budget is not None and np.count_nonzero(budget) < len(budget):
-            slots = slots[budget[slots] > 0]
-        self._ready = np.sort(np.concatenate([self._ready, slots])) if len(self._ready) else slots
+        episodes, env = self._episodes, error.env_index - self._engine.indices.start
+        if error.task is None and 0 <= env < self._engine.size and episodes.has_job[env]:
+            if error.doing == "reset" and episodes.running[env]:  # one that came with a step
+                episodes.advance(np.array([env]), keeps_totals=False)
+            error.task = int(episodes.task_id[env] if self._plan.is_rollout else episodes.task[env])
+            error.episode = int(episodes.episode[env])
+            error.seed = seeding.env_seed(int(episodes.key[env]))
 
     # One step
 
-    def _send(self, slots: Array) -> None:
-        engine, run = self.engine, self._run
-        is_all = len(slots) == len(self._ready)
-        self._ready = _NOBODY if is_all else np.setdiff1d(self._ready, slots, assume_unique=True)
+    def _send(self, envs: Array) -> None:
+        engine, episodes, buffer = self._engine, self._episodes, self._buffer
+        is_all = len(envs) == len(self._ready)
+        self._ready = _NOBODY if is_all else np.setdiff1d(self._ready, envs, assume_unique=True)
         observed, observations = self._observed
-        if observed is not slots:
-            observations = engine.observe(slots)
-        if run.act is None:
-            actions, extras = self.policies.act(slots, observations)
-        else:
-            actions, extras = run.act(slots), Table(len(slots))
-        self._pending.add(Decision(slots, observations, actions, extras))
-
-        rows = None if len(slots) == engine.size else slots
-        if run.budget is not None:
-            run.budget[... if rows is None else rows] -= 1
-        if not self._resets_ride:
+        if observed is not envs:
+            observations = engine.observe(envs)
+        buffer.observed(episodes, envs, observations)
+        actions, extras = self._policy.act(envs, observations)
+        buffer.acted(envs, actions, extras)
+        where = trees.index_of(envs)
+        episodes.acted(where, actions)
+        self._stepping += len(envs)
+        rows = None if len(envs) == engine.size else envs
+        if not self._resets_in_step:
             engine.send(actions, DISABLED, rows)
             return
-        following = self.episodes.following.take(slots, 0)
-        if run.budget is not None and not run.resets_at_end:
-            following[run.budget[slots] == 0, BOUND] = 0
+        following = episodes.following[where]
+        if self._left is not None and not self._plan.is_rollout:  # a slice ends without a reset
+            following = following.copy()
+            following[self._left[envs] == 1, BOUND] = 0
         engine.send([*actions, following], PLANNED, rows)
 
     def _receive(self, step: Step) -> None:
-        episodes, run = self.episodes, self._run
-        decision = self._pending.take(step.rows)
-        run.sink.step(episodes, decision, step)
-        episodes.stepped(decision.actions, step)
-        self._observed = step.rows, step.observations
-        if episodes.plan.end_probability or episodes.plan.lengths is not None:
+        episodes, envs, left = self._episodes, step.rows, self._left
+        self._stepping -= len(envs)
+        self._rounds += 1
+        self._buffer.stepped(step)
+        if len(step.lost) and left is not None:
+            self._abandon(envs[step.lost])
+            left[envs[step.lost]] += 1
+        where = trees.index_of(envs)
+        episodes.stepped(where, step)
+        self._observed = envs, step.observations
+        if left is not None:
+            left[where] -= 1
+            episodes.add_to_totals(where, step)
+        if self._plan.end_probability or self._plan.lengths is not None:
             self._cut_short(step)
-        self._make_ready(self._end_episodes(step) if len(step.ended) else step.rows)
-        if run.between is not None:
-            run.between()
+        self._make_ready(self._end_episodes(step) if len(step.ended) else envs)
+        if self._rounds == self._next_check:
+            self._next_check += self._next_check // 8 + 1
+            self._buffer.check_memory(episodes, self._engine.factory.size / self._engine.size)
+        if self._watcher is not None:
+            self._watcher(episodes, self._buffer)
+
+    def _make_ready(self, envs: Array) -> None:
+        if self._left is not None and self._rounds >= (self._chunk.steps or 0):
+            envs = envs[self._left[envs] > 0]
+        self._ready = np.sort(np.concatenate([self._ready, envs])) if len(self._ready) else envs
 
     def _cut_short(self, step: Step) -> None:
         """Add the plan's own reasons to end an episode to the step."""
-        episodes, plan = self.episodes, self.episodes.plan
+        episodes, plan = self._episodes, self._plan
         t = episodes.t[step.rows]
         if plan.end_probability:
             draws = seeding.uniform(episodes.key[step.rows], t, _END_DRAW, ())
@@ -237,59 +262,65 @@ class Loop:
         step.ended = over.nonzero()[0]
         step.finals = [array.take(step.ended, 0) for array in step.observations]
 
+    # Between episodes
+
     def _end_episodes(self, step: Step) -> Array:
-        """Return the slots of the step that are still running, in their old episodes or new."""
-        episodes, starter, ended, finals = self.episodes, self._starter, step.ended, step.finals
-        self._changed = True
-        if len(step.lost):  # their trials run again, and the unfinished paths are dropped
-            episodes.repeat_trial(step.rows[step.lost])
-            starter.due += step.rows[step.lost].tolist()
+        """Return the envs of the step that are still running, in their old episodes or new."""
+        episodes, ended, finals = self._episodes, step.ended, step.finals
+        if len(step.lost):
+            # Steps of a trial without a limit on them have not been handed out, so it runs again.
+            recover = episodes.repeat_trials if self._left is None else episodes.skip_trials
+            recover(step.rows[step.lost])
             kept = ~np.isin(ended, step.lost)
             ended, finals = ended[kept], [array[kept] for array in finals]
-        slots = step.rows[ended]
-        self._run.sink.end(slots, finals, step.terminated[ended], step.truncated[ended])
+        envs = step.rows if len(ended) == len(step.rows) else step.rows[ended]
+        self._buffer.end(episodes, envs, finals, step.terminated[ended], step.truncated[ended])
         for previous, final in zip(episodes.finals, finals):
-            previous[slots] = final
-
-        if len(step.reset) == len(step.ended):  # all of them have begun their next episodes
-            episodes.advance(slots)
-            self._begun(slots, step.reset_infos)
-            return step.rows
-        episodes.running[step.rows[step.ended]] = False
-        goes_on = episodes.goes_on(slots)
-        starter.free.update(dict.fromkeys(slots[~goes_on].tolist()))
-        if len(slots := slots[goes_on]):
-            episodes.advance(slots)
+            previous[trees.index_of(envs)] = final
+        is_all_reset = len(step.reset) == len(step.ended)
+        if not is_all_reset:
+            self._has_idle_envs = True
+            episodes.running[envs] = False
+            episodes.has_job[envs] = goes_on = episodes.goes_on(envs)
+            envs = envs[goes_on]
+        if len(envs) and len(episodes.advance(envs, keeps_totals=self._left is not None)):
+            self._policy.outdate()
         if len(step.reset):
-            self._begun(step.rows[step.reset], step.reset_infos)
-        starter.due += slots[~episodes.running[slots]].tolist()
-        running: Array = step.rows[episodes.running[step.rows]]
-        return running
+            self._begun(envs if is_all_reset else step.rows[step.reset], step.reset_infos)
+        return step.rows if is_all_reset else step.rows[episodes.running[step.rows]]
 
-    # Starting episodes
+    def _abandon(self, envs: Array) -> None:
+        logging.getLogger("vecexec").warning(
+            "Envs %s could not be brought back by replaying their actions, so they begin new "
+            "trials. `vecexec check` can tell why.",
+            (envs + self._engine.indices.start).tolist(),
+        )
+        self._buffer.abandon(self._episodes, envs, self._engine.observe(envs))
 
-    def _start_episodes(self) -> None:
-        starter, run, budget = self._starter, self._run, self._run.budget
-        self._changed = False
-        self.policies.outdate()
-        if self.engine.factory.capabilities.resets_rows or not self.episodes.running.any():
-            if run.more_lanes is not None and budget is not None and starter.free:
-                starter.queue.extend(run.more_lanes([i for i in starter.free if budget[i]]))
-            if starter.queue and (budget is None or budget.any()):
-                starter.admit()
-            due, starter.due = sorted(starter.due), []
-            if budget is not None and not run.resets_at_end:
-                starter.due = [slot for slot in due if not budget[slot]]
-                due = [slot for slot in due if budget[slot]]
-            if due:
-                slots = np.array(due, np.intp)
+    def _start_episodes(self) -> bool:
+        """Give free envs jobs, and reset those that are due. Return False to end the run."""
+        episodes, scheduler, left = self._episodes, self._scheduler, self._left
+        self._has_idle_envs = False
+        if self._engine.factory.capabilities.resets_rows or not episodes.running.any():
+            free = _NOBODY if left is None else (~episodes.has_job & (left > 0)).nonzero()[0]
+            if self._chunk.next_jobs is not None and len(free):
+                jobs = self._chunk.next_jobs(free, episodes.next_trials()[free])
+                if jobs is None:
+                    return False
+                scheduler.queue.extend(jobs)
+            if scheduler.queue:
+                scheduler.admit(episodes, self._plan)
+            is_due = episodes.has_job & ~episodes.running
+            if len(due := (is_due if left is None else is_due & (left > 0)).nonzero()[0]):
                 self._observed = _NOBODY, []
-                self._begun(slots, starter.reset(slots))
-                self._make_ready(slots)
-        self._resets_ride = starter.can_resets_ride()
+                self._policy.outdate()
+                self._begun(due, scheduler.reset(episodes, due))
+                self._make_ready(due)
+        self._resets_in_step = scheduler.can_reset_in_step(episodes, self._plan)
+        return True
 
-    def _begun(self, slots: Array, infos: Infos | None) -> None:
-        """These slots' envs have been reset."""
-        self.episodes.running[slots] = True
-        self.episodes.note_infos(slots, infos)
-        self._run.sink.begin(self.episodes, slots, infos)
+    def _begun(self, envs: Array, infos: Infos | None) -> None:
+        """These envs have been reset."""
+        self._episodes.running[trees.index_of(envs)] = True
+        self._episodes.note_infos(envs, infos)
+        self._buffer.begin(self._episodes, envs, infos)

@@ -1,200 +1,348 @@
-"""`Runner`: a sampler's envs and workers, on which it runs plans."""
+"""Where loops run: in the caller, or one in each process. The caller alone is a group of one."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import pkgutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from vecexec._data import task_maps
+from vecexec._data.flat_space import FlatSpace
 from vecexec._engine.engine import Engine
-from vecexec._engine.envs import warn
+from vecexec._engine.envs import agree, warn
 from vecexec._engine.factory import Batched, EnvFactory, count_listed
+from vecexec._engine.messages import Description, Replay
 from vecexec._engine.settings import Settings
-from vecexec._sampling.base_sampler import BaseSampler, Seeds
-from vecexec._sampling.demand import Demand
-from vecexec._sampling.distributed import DistributedLoop
-from vecexec._sampling.loop import Loop
-from vecexec._sampling.plan import Plan
-from vecexec._sampling.recording import Recording
-from vecexec._sync.sync import GlobalsSync
-from vecexec._util import checks, pickling
-from vecexec._workers.supervisor import Supervisor
-from vecexec._workers.transport import Workers, count_processes
-from vecexec.errors import StateError
-from vecexec.paths import Paths
+from vecexec._random import global_rng, seeding
+from vecexec._sampling.episodes import Episodes
+from vecexec._sampling.loop import Loop, Result
+from vecexec._sampling.plan import Chunk, Plan
+from vecexec._sampling.trials import Checkpoint, Progress
+from vecexec._sync import registry
+from vecexec._sync.sync import CallerState, supervise
+from vecexec._util import checks
+from vecexec._util.memory import Recycler
+from vecexec._util.trees import Array
+from vecexec._workers.handles import Call, Handle, LocalHandle
+from vecexec._workers.transport import count_processes
+
+# By the start of an id's entry point: a function of its spec and the settings. It gives an `env`
+# that has the same episodes and is faster, or None.
+_FASTER = {
+    "vecexec.envs.": "vecexec.envs.catalog:faster",
+    "ale_py.env:AtariEnv": "vecexec.adapters.ale:faster",
+}
+_CHEAP = ("gymnasium.envs.classic_control.", "vecexec.envs.pendulum")  # 0.5 ms to build
 
 
-def default_num_envs(env: Any, workers: Workers) -> int:
-    """The same up to 8 workers, so that a policy in the caller sees the same batches."""
-    singles = max(32, 4 * count_processes(workers))
-    return count_listed(env) or singles * (16 if isinstance(env, Batched) else 1)
+def _entry_point(env: Any) -> str:
+    return str(registry.find(env).entry_point) if isinstance(env, str) else ""
 
 
-def make_factory(env: Any, size: int | None, settings: Settings) -> EnvFactory:
-    size = count_listed(env) if size is None else size
-    factory = EnvFactory(env, checks.integer("num_envs", size), settings, alike=True)
-    if (restarts := settings.restarts) and not factory.capabilities.seeds_rows:
-        raise ValueError(
-            f"restarts must be 0 with this batched env, got {restarts}: it takes no seed per "
-            "episode, so lost episodes cannot run again."
-        )
-    return factory
+def fastest_form(env: Any, settings: Settings) -> Any:
+    for start, function in _FASTER.items():
+        if _entry_point(env).startswith(start):
+            return pkgutil.resolve_name(function)(registry.find(env), settings) or env
+    return env
 
 
-@contextlib.contextmanager
-def _progress_bar(
-    show: bool, plan: Plan, demand: Demand, recording: Recording
-) -> Iterator[Callable[[], None]]:
-    if not show:
-        yield lambda: None
-        return
-    from tqdm.auto import tqdm
+def default_num_envs(env: Any, settings: Settings) -> int:
+    """The same up to 8 workers, so that a policy in the caller sees the same batches.
 
-    by_steps = bool(demand.min_steps)
-    total = demand.total(plan)[by_steps]
-    with tqdm(total=total, unit="step" if by_steps else "episode", desc="Sampling") as bar:
-
-        def update() -> None:
-            bar.update(min(recording.counts[by_steps], total) - bar.n)
-
-        yield update
+    Where envs are cheap to build, a usual meta-batch runs in one wave. A fixed batch would be
+    padded to that size, so it gets more than a few envs only if the user has chosen `Batched`.
+    """
+    few, fastest = max(32, 4 * count_processes(settings.workers)), fastest_form(env, settings)
+    if settings.fixed_batch:
+        return count_listed(env) or few * (16 if isinstance(env, Batched) else 1)
+    if isinstance(fastest, Batched):
+        return max(fastest.usual_size, 16 * few)
+    return count_listed(env) or max(few, 400 * _entry_point(env).startswith(_CHEAP))
 
 
-class Placement:
-    """Where a policy runs, and on which batches."""
+class Seeds:
+    """A root seed and counts, which together are all the state that a sampler has.
 
-    def __init__(self, settings: Settings) -> None:
-        self._in_workers = settings.policy_in == "workers"
-        self.distributed = count_processes(settings.workers) > 0 and self._in_workers
-        self.schedule = "lockstep" if self._in_workers else settings.schedule  # there, nobody waits
-        self._fixed_batch = settings.fixed_batch
-        self._warned = False
+    Attributes:
+        calls: that have succeeded.
+        task_draws: calls of `sample_tasks` since the last of those.
+    """
 
-    def complete(
-        self, plan: Plan, sync: GlobalsSync, supervisor: Supervisor, tasks: Sequence[Any]
-    ) -> Plan:
-        """Note what the call's objects use now, and put a copy of the policy into the plan."""
-        sync.look(tasks)
-        if self._in_workers:
-            sync.look_at_policy(plan.actors.open())
-        plan = plan.but(
-            in_workers=self._in_workers,
-            schedule=self.schedule,
-            fixed_batch=self._fixed_batch,
-        )
-        try:
-            return plan.but(actors=plan.actors.sealed()) if self._in_workers else plan
-        except TypeError as error:
-            if supervisor.remote:
+    def __init__(self, root: int) -> None:
+        self.root = root
+        self.calls = self.task_draws = 0
+        self.lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around one of the user's calls, which counts only if all of it succeeds."""
+        with self.lock:
+            counts = self.calls, self.task_draws
+            try:
+                yield
+            except BaseException:
+                self.calls, self.task_draws = counts
                 raise
-            if not self._warned:
-                self._warned = True
+
+    def count_call(self) -> None:
+        self.calls, self.task_draws = self.calls + 1, 0
+
+    def key(self, seed: int | None = None) -> int:
+        """Of the next call, or of one that brings its own `seed`."""
+        if seed is None:
+            return seeding.branch(self.root, seeding.CALLS, self.calls)
+        return seeding.branch(checks.integer("seed", seed, 0), seeding.FIXED_CALLS)
+
+    def task_key(self) -> int:
+        return seeding.branch(self.root, seeding.TASKS, self.calls, self.task_draws)
+
+
+def _make_loop(factory: EnvFactory, settings: Settings, part: range, generation: int) -> Loop:
+    return Loop(Engine(factory, settings, part=part, generation=generation), settings)
+
+
+class Runner:
+    """A call goes inside `serving()`: `start` with a plan, and then `run` or `submit` chunks.
+
+    With the policy in the caller there is one loop, whose `engine` may have workers. With the
+    policy in workers, each process has a loop, whose envs are all in that process.
+
+    Attributes:
+        shares: the envs of each loop. Loops go by their numbers in this list.
+        progress: where each loop stands, if its trials outlast a call and it is known. A lost
+            worker's successor is brought there. Whoever runs such trials keeps it up to date.
+        memory: for the large arrays of results.
+        has_tasks: some env may have been given one.
+    """
+
+    description: Description
+
+    def __init__(self, factory: EnvFactory, settings: Settings, engine: Engine | None = None):
+        self.factory, self.settings, self.seeds = factory, settings, Seeds(settings.root)
+        self.progress: list[Progress] | None = None
+        self.memory = Recycler()
+        self.has_tasks = self._has_warned = False
+        self.is_spread = settings.policy_in == "workers" and count_processes(settings.workers) > 0
+        self._plan: Plan | None = None  # once every loop has it
+        self._calls: list[Call] = []  # submitted, and not yet waited for
+        self._of_policy: CallerState | None = None  # the globals that go with the loops' policy
+        self._generation = 0
+        self._engine = None if self.is_spread else engine or Engine(factory, settings)
+        if self._engine is None:
+            self.supervisor, self.sync = supervise(
+                factory.watch, factory.size, settings.workers, settings.limits, self._set_up
+            )
+            self._loops = self.supervisor.handles
+            self.supervisor.start()
+        else:
+            self.supervisor, self.sync = self._engine.supervisor, self._engine.sync
+            self.description = self._engine.description
+            self._loops = [LocalHandle(range(factory.size), Loop(self._engine, settings))]
+            self._engine.on_loss(self._replay_of)
+        self.serving = self.supervisor.serving
+        self.shares = [loop.share for loop in self._loops]
+        observations = FlatSpace(self.description.observation_space, cast=not factory.native)
+        self.spaces = observations, FlatSpace(self.description.action_space)
+        self.changes = factory.change_detector(self.description.classes)
+        self.supervisor.on_close(self._release)
+
+    @staticmethod
+    def of(env: Any, num_envs: int | None, settings: Settings) -> Runner:
+        """From a user's arguments."""
+        size = checks.integer("num_envs", count_listed(env) if num_envs is None else num_envs)
+        factory = EnvFactory(fastest_form(env, settings), size, settings, alike=True)
+        if not factory.capabilities.seeds_rows and settings.restarts:
+            raise ValueError(
+                f"restarts must be 0 with this batched env, got {settings.restarts}: it takes no "
+                "seed per episode, so lost episodes cannot run again."
+            )
+        is_lockstep = settings.schedule == "lockstep" or settings.policy_in == "workers"
+        if not factory.capabilities.seeds_rows and not is_lockstep:
+            raise ValueError(
+                f'schedule must be "lockstep" for this batched env, got {settings.schedule!r}.'
+            )
+        runner = Runner(factory, settings)
+        warn(runner.description)
+        return runner
+
+    def _release(self) -> None:
+        self._plan = self.progress = self._of_policy = None
+        self._calls, self.memory = [], Recycler()
+
+    def is_local(self, number: int) -> bool:
+        return isinstance(self._loops[number], LocalHandle)
+
+    # One of the user's calls
+
+    def begin(self) -> None:
+        """Mend what the last call broke."""
+        if self._engine is None:
+            self.supervisor.begin(keep_calls=bool(self._calls))
+            global_rng.drop_cached_gaussian()
+        else:
+            self._engine.begin()
+
+    def sample_tasks(self, *args: Any) -> Any:
+        with self.serving():
+            self.begin()
+            self.sync.look(globals_only=True)
+            self.sync.deliver()
+            call = self._loops[0].call("sample_tasks", (self.seeds.task_key(), *args))
+            (tasks,) = self.supervisor.gather([call])
+            self.sync.after_call()
+        self.seeds.task_draws += len(args) == 1
+        return tasks
+
+    def prepare(self, plan: Plan, sent: Sequence[Any] = ()) -> Plan:
+        """Note what the plan and the values to be `sent` use, and copy a policy for workers."""
+        self.sync.look(sent)
+        if self.settings.policy_in == "caller":
+            return plan
+        self.sync.look_at_policy(plan.policies.open())
+        try:
+            return plan._replace(policies=plan.policies.sealed())
+        except TypeError as error:
+            if self.supervisor.remote:
+                raise
+            if not self._has_warned:
+                self._has_warned = True
                 checks.warn(
                     f"{error}. Without subprocesses, the policy itself runs in place of a copy. "
                     'Pass policy_in="caller" instead.'
                 )
             return plan
 
+    def _update_workers(self) -> None:
+        self._plan, self._calls = None, []
+        self.begin()
+        self.sync.deliver()
+        if self.is_spread:
+            self._of_policy = self.sync.of_policy
+            self.sync.restore(self._of_policy, self.supervisor.remote)
 
-class Runner:
-    """A sampler has its `Plan` and `Demand` collected here, and regroups the `Paths`."""
+    def start(self, plan: Plan) -> None:
+        """Give every loop the plan. They go on with their episodes if there is `progress`."""
+        self._update_workers()
+        self.supervisor.broadcast(self._loops, "start", plan, self.progress is not None)
+        self._plan = plan
 
-    def __init__(self, env: Any, num_envs: int | None, settings: Settings) -> None:
-        self.settings = settings
-        self.seeds = Seeds(settings.root)
-        self._placement = Placement(settings)
-        self.num_envs = default_num_envs(env, settings.workers) if num_envs is None else num_envs
-        self._build(env)
-        warn(self.description)
+    def run(
+        self,
+        next_chunk: Callable[[int], Chunk | None],
+        take: Callable[[int, Result], None],
+        watch: Callable[[Episodes, Any], None] | None = None,
+    ) -> None:
+        """Give each loop chunks until there is none for it, and `take` the results as they come.
 
-    @staticmethod
-    def of(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Runner:
-        """From a `Sampler`'s keyword arguments."""
-        return Runner(env, num_envs, Settings(**keywords))
+        `watch` is called after each step of a loop in this process.
+        """
+        supervisor = self.supervisor
+        busy: dict[Call, int] = {}
 
-    def _build(self, env: Any) -> None:
-        settings = dataclasses.replace(self.settings, seed=self.seeds.root)
-        factory = make_factory(env, self.num_envs, settings)
-        self._loop: Loop | DistributedLoop
-        schedule = self._placement.schedule
-        if schedule != "lockstep" and not factory.capabilities.seeds_rows:
-            raise ValueError(f'schedule must be "lockstep" for this batched env, got {schedule!r}.')
-        if self._placement.distributed:
-            self._loop = DistributedLoop(factory, settings)
-            self._owner: Engine | DistributedLoop = self._loop
-        else:
-            self._loop = Loop(Engine(factory, settings))
-            self._owner = self._loop.engine
-        self.supervisor, self.description = self._owner.supervisor, self._owner.description
-        self.sample_tasks = self._loop.sample_tasks
-        self._env = env
-        self._factory = factory
-        self._changes = factory.change_detector(self.description.classes)
-        self.has_tasks = False
+        def feed(number: int) -> None:
+            if chunk := next_chunk(number):
+                busy[self._loops[number].call("run", (chunk,))] = number
 
-    def rebuild(self, env: Any = None) -> None:
-        """Make new envs, by default like the old. Those are closed only once that has worked."""
-        old = self.supervisor
-        old.check_open()
-        self._build(self._env if env is None else env)
-        if old.closed:  # meanwhile
-            self.supervisor.close()
-        old.close()
+        def serve(block: bool) -> None:
+            done = supervisor.poll(list(busy), block)
+            while done:  # no name may keep a call, as that holds a second copy of its buffer
+                number = busy.pop(done[0])
+                take(number, supervisor.gather([done.pop(0)])[0])
+                feed(number)
 
-    def _check(self, plan: Plan) -> None:
-        if plan.tasks is None and self.has_tasks:
-            raise StateError(
-                "This sampler's envs hold tasks from an earlier call, so they are no longer as "
-                "built. Pass tasks=, or make a new sampler."
-            )
-        factory = self._factory
-        if plan.noise_ids is not None and not factory.capabilities.seeds_rows:
-            raise ValueError("Common noise needs a seed per episode, which this batched env lacks.")
-        if not factory.capabilities.resets_rows and (plan.trial_length > 1 or plan.ignore_done):
-            raise ValueError(
-                "This batched env resets its rows by itself, so it can neither run trials nor "
-                "step past the end of an episode."
-            )
+        def between_steps(episodes: Episodes, buffer: Any) -> None:
+            serve(block=False)
+            if watch is not None:
+                watch(episodes, buffer)
 
-    def collect(
-        self, plan: Plan, demand: Demand, seed: int | None = None, progress: bool = False
-    ) -> Paths:
-        """Run a plan, inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
-        with self.supervisor.serving():
-            paths = self._collect(plan, demand, seed, progress)
-        self.seeds.calls += seed is None
-        return paths
+        first = self._loops[0]
+        local = first.target if isinstance(first, LocalHandle) else None
+        try:
+            chunk = local and next_chunk(0)
+            for number in range(bool(local), len(self._loops)):
+                feed(number)
+            has_used_workers = bool(busy)
+            while local and chunk:
+                take(0, local.run(chunk, between_steps if busy else watch))
+                chunk = next_chunk(0)
+            while busy:
+                serve(block=True)
+        finally:
+            if self.is_spread:
+                supervisor.abandon()
+        if has_used_workers:
+            self.sync.check_set_up()
+        self.sync.after_call()
 
-    def _collect(self, plan: Plan, demand: Demand, seed: int | None, progress: bool) -> Paths:
-        self._check(plan)
-        observations, actions = self.description.flat_spaces()
-        demand.check_size(plan, observations.row_size + actions.row_size)
-        tasks = () if plan.tasks is None else plan.tasks.objects
-        if isinstance(demand.options, bytes) and self.supervisor.remote:
-            tasks = [*tasks, pickling.loads(demand.options)]
-        edition = 0 if plan.tasks is None else self._changes.edition(plan.tasks.objects)
-        plan = plan.but(key=self.seeds.key(seed), edition=edition)
-        plan = self._placement.complete(plan, self._owner.sync, self.supervisor, tasks)
-        recording = Recording(observations, actions)
-        self._loop.start(plan)
-        self.has_tasks |= plan.tasks is not None
-        with _progress_bar(progress, plan, demand, recording) as update:
-            for lanes in demand.rounds(plan, recording, self.num_envs, self._factory.limit):
-                self._loop.run(lanes, recording, update)
-        self._owner.sync.after_call()
-        self._changes.overlook()
-        index = demand.select(plan, recording.index())
-        paths = recording.paths(index, plan.trial_length)
-        paths.tasks = None if plan.tasks is None else task_maps.numbered(plan.tasks.objects)
-        return paths
+    def submit(self, plan: Plan, chunks: Sequence[Chunk]) -> None:
+        """`start` and a chunk for each loop, without waiting. All loops must be in workers."""
+        self._update_workers()
+        calls: list[Call] = []
+        for loop, chunk in zip(self._loops, chunks):
+            calls += loop.call("start", (plan, True), start_up=True), loop.call("run", (chunk,))
+        self._calls = calls
+        self.supervisor.flush()
 
+    def is_done(self) -> bool:
+        return len(self.supervisor.poll(self._calls, block=False)) == len(self._calls)
 
-class RunnerSampler(BaseSampler):
-    """Base of the samplers that have a `Runner`."""
+    def wait(self) -> list[Result]:
+        """For what has been submitted."""
+        calls, self._calls = self._calls, []
+        results = self.supervisor.gather(calls)[1::2]
+        self.sync.check_set_up()
+        return results
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner.seeds, runner)
-        self.num_envs = runner.num_envs
-        self.max_path_length = runner.settings.max_path_length
+    # Recovering
+
+    def no_progress(self, trial_length: int, trials: Array) -> list[Progress]:
+        """For envs that are all free, and whose next trials have these numbers."""
+        progress = []
+        for share in self.shares:
+            episodes = Episodes(len(share), trial_length, *self.spaces)
+            episodes.episode[:] = trials[share.start : share.stop] * trial_length - 1
+            progress.append(Progress(Checkpoint(episodes, self.spaces[0].zeros(len(share)), [])))
+        return progress
+
+    def restore(self, progress: list[Progress]) -> None:
+        """Bring every loop back to this."""
+        self.progress = None
+        self._update_workers()
+        self._restore(self._loops, progress)
+        self.progress = progress
+
+    def _restore(self, loops: list[Handle], progress: list[Progress]) -> None:
+        arguments: dict[Handle, tuple[Any, ...]] = {}
+        for loop in loops:
+            its = progress[self._loops.index(loop)]
+            arguments[loop] = its.checkpoint, its.replay(its.running)
+        self.supervisor.call_each("restore", arguments)
+
+    def _replay_of(self, share: range) -> Replay | None:
+        """The engine of our only loop asks for this when it has lost a worker."""
+        (loop,) = self._loops
+        assert isinstance(loop, LocalHandle)
+        replay: Replay | None = self.progress and loop.target.replay_of(share, self.progress[0])  # type: ignore[assignment]
+        return replay
+
+    def _set_up(self, loops: list[Handle]) -> None:
+        """The supervisor calls this, at first and when workers with loops have been lost."""
+        descriptions = self.sync.build(loops, lambda: self._create(loops))
+        self._generation += 1
+        if not hasattr(self, "description"):
+            self.description = agree(descriptions, (loop.share.start for loop in loops))
+        self.sync.restore(self.sync.latest, loops)
+        self.sync.restore(self._of_policy, loops)
+        if self.progress is not None:
+            self._restore(loops, self.progress)
+        if self._plan is not None:
+            self.supervisor.broadcast(loops, "start", self._plan, self.progress is not None)
+
+    def _create(self, loops: list[Handle]) -> list[Description]:
+        ours = self.settings
+        settings = Settings(seed=ours.root, policy_in="workers", fixed_batch=ours.fixed_batch)
+        common = self.factory, settings
+        calls = [each.create(_make_loop, (*common, each.share, self._generation)) for each in loops]
+        self.supervisor.gather(calls)
+        return self.supervisor.call_each("describe", dict.fromkeys(loops, ()), start_up=True)

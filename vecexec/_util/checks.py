@@ -6,13 +6,13 @@ import collections
 import inspect
 import itertools
 import math
-import numbers
 import os
 import random
 import reprlib
 import traceback
 import warnings
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ def root_seed(seed: object) -> int:
 
 
 def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {shown(value)}.")
     if not low <= float(value) <= high:
         raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}.")
@@ -76,6 +76,18 @@ def sequence(name: str, value: Any, length: int | None = None, per: str = "env")
         raise ValueError(f"{name} must have at least one entry, got none.")
     fits(f"{len(value):,} entries of {name}", 64 * len(value))
     return list(value)
+
+
+def numbers(name: str, value: Any, length: int, per: str) -> NDArray[np.float64]:
+    try:
+        array = trees.to_numpy(value)
+    except ValueError:  # ragged
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be a list or array of numbers, got {shown(value)}.")
+    if array.shape != (length,):
+        raise ValueError(f"{name} must have shape ({length},), one per {per}, got {array.shape}.")
+    return array.astype(np.float64)
 
 
 def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:

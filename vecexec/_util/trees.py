@@ -29,6 +29,25 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return None if tree is None else function(tree, *others)
 
 
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Mapping | tuple | list):
+        parts = tree.values() if isinstance(tree, Mapping) else tree
+        return [leaf for part in parts for leaf in leaves(part)]
+    return [] if tree is None else [tree]
+
+
+def index_of(rows: Array) -> Any:
+    """The ascending `rows` as a slice if they have no gap, as NumPy is several times quicker so."""
+    if len(rows) and (stop := rows.item(-1) + 1) - len(rows) == (start := rows.item(0)):
+        return slice(start, stop)
+    return rows
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is a number, or an array of those."""
+    return type(value) in SCALARS or (type(value) is np.ndarray and not value.dtype.hasobject)
+
+
 def take(tree: Any, index: Any) -> Any:
     return apply(lambda leaf: leaf[index], tree)
 

@@ -61,9 +61,9 @@ Call = LocalCall | RemoteCall
 class LocalHandle:
     """Serves the items `share` in the calling process. Nothing is pickled or copied for it."""
 
-    def __init__(self, share: range) -> None:
+    def __init__(self, share: range, target: Any = None) -> None:
         self.share = share
-        self.target: Any = None
+        self.target = target
 
     def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> LocalCall:
         """Replace the hosted object by `make(*args)`."""

@@ -1,4 +1,4 @@
-"""Atari envs whose seeded resets do not load the ROM again: `Sampler(partial(make, id), ...)`."""
+"""Atari envs whose seeded resets do not load the ROM again. Samplers use them for ALE's ids."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from ale_py import ALEState, AtariEnv
+from gymnasium.envs.registration import EnvSpec
 
 from vecexec._internal import registry
 
@@ -66,4 +67,9 @@ def make(env_id: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
     spec = registry.find(env_id)
     if spec.entry_point != _ENTRY_POINT:
         raise ValueError(f'env_id must be one of ALE\'s, such as "ALE/Pong-v5", got {env_id!r}.')
-    return gymnasium.make(dataclasses.replace(spec, entry_point=_Restoring), **kwargs)
+    return gymnasium.make(faster(spec), **kwargs)
+
+
+def faster(spec: EnvSpec, settings: Any = None) -> EnvSpec:
+    """What a sampler or collector makes of one of ALE's ids."""
+    return dataclasses.replace(spec, entry_point=_Restoring)

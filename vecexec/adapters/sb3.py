@@ -29,6 +29,7 @@ class _ListExecutor(Executor):
     def reset_each(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, list[Any]]:
         with self._engine.serving():
             observations, infos = self._reset_all(seeds, options)
+        self._follow_spaces()
         return self._engine.observations.batch(observations), as_table(infos, self.num_envs).rows()
 
     def send_each(self, actions: Any, is_batched: bool) -> None:
@@ -43,6 +44,9 @@ class _ListExecutor(Executor):
         infos = as_table(step.infos, self.num_envs).rows()
         for info, cut in zip(infos, (step.truncated & ~step.terminated).tolist()):
             info["TimeLimit.truncated"] = cut
+        for name, values in (step.trial_infos or {}).items():
+            for info, value in zip(infos, values.tolist()):
+                info[name] = value
         finals = self._final_observations(step)
         for row, info in zip(
             step.reset.tolist(), as_table(step.reset_infos, len(step.reset)).rows()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium
@@ -9,9 +10,11 @@ import numpy as np
 from gymnasium.envs import registration
 
 from vecexec._util import checks
+from vecexec.envs.point import BatchedPointNavigation, PointNavigation
 
 if TYPE_CHECKING:
     from vecexec._engine.factory import Batched
+    from vecexec._engine.settings import Settings
 
 
 class Entry(NamedTuple):
@@ -93,6 +96,23 @@ def batched(env_id: str, **kwargs: Any) -> Batched:
     limit = None if steps == -1 else checks.optional_integer("max_episode_steps", steps)
     threads = checks.optional_integer("threads", settings.pop("threads", None))
     return TwinMaker(cls, settings, limit, threads)
+
+
+def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
+    """The twin of one of our ids, unless something needs single envs."""
+    from vecexec._engine.factory import Batched
+
+    hooks = [hook for hook in (settings.get_state, settings.init_state) if callable(hook)]
+    if settings.set_task is not None or not all(getattr(h, "fits_twins", 0) for h in hooks):
+        return None
+    if _class_of(spec) is PointNavigation:
+        make: Any = functools.partial(BatchedPointNavigation, **spec.kwargs)
+        is_plain = not (hooks or spec.additional_wrappers or spec.max_episode_steps)
+        return Batched(make) if is_plain else None
+    try:
+        return batched(spec.id)
+    except (ValueError, ImportError):  # it has no twin, it renders, or MuJoCo is too old
+        return None
 
 
 def split(env_id: str) -> tuple[list[Any], list[Any]]:

@@ -32,6 +32,12 @@ class TaskFamily:
         return copy.deepcopy(self._task)
 
 
+def about_row(row: int, error: ValueError) -> ValueError:
+    """Mark a batched env's error, so that a sampler can say which episode it is about."""
+    vars(error)["vecexec_row"] = int(row)
+    return error
+
+
 def vector(task: Any, size: int) -> Any:
     array = np.array(task, np.float64)
     if array.shape != (size,):

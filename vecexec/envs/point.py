@@ -10,8 +10,9 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
+from vecexec._util import trees
 from vecexec._util.trees import Array
-from vecexec.envs.family import TaskFamily, vector
+from vecexec.envs.family import TaskFamily, about_row, vector
 
 _REACH = 0.1  # per step and axis
 
@@ -77,7 +78,13 @@ class BatchedPointNavigation(_Plane):
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         """`tasks` are the goals of `rows`, (len(rows), 2)."""
-        self._task[rows] = [vector(task, 2) for task in tasks]
+        goals = []
+        for row, task in zip(rows, tasks):
+            try:
+                goals.append(vector(task, 2))
+            except ValueError as error:
+                raise about_row(row, error) from None
+        self._task[rows] = goals
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Any) -> tuple[Array, Any]:
         """Start episodes in `rows`, from `seeds`. Return (len(rows), 2) observations and {}."""
@@ -90,7 +97,7 @@ class BatchedPointNavigation(_Plane):
 
     def step(self, rows: Array, actions: Array) -> tuple[Array, Array, Array, Array, Any]:
         """Move `rows` by `actions`, (len(rows), 2). Return a vector env's five results."""
-        which = slice(None) if len(rows) == len(self._positions) else rows
+        which = trees.index_of(rows)
         self._positions[which] += _clipped(actions)
         positions = self._positions[which]
         squares = np.square(positions - self._task[which])

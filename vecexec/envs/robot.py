@@ -14,7 +14,7 @@ from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
 from vecexec._engine.hooks import INIT_STATE
-from vecexec._util import checks
+from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 from vecexec.envs import catalog, physics
 from vecexec.envs.family import quiet_mujoco
@@ -201,7 +201,7 @@ class Robot(Twin, EzPickle):
 
     def _scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
         self._physics.scale(rows, factors)
-        self._whole = self._readings(slice(None))  # the model may have arrays per row now
+        self._viewed: slice | None = None  # the model may have arrays per row now
 
     # Rows
 
@@ -232,7 +232,7 @@ class Robot(Twin, EzPickle):
         return observations
 
     def _readings(self, which: Any) -> tuple[Reading, Reading, dict[str, Array]]:
-        """`sim`, `before` and `task`. Those of all rows are views, and serve step after step."""
+        """`sim`, `before` and `task`. Those of a slice are views, and serve step after step."""
         task = {name: read_only(column[which]) for name, column in self._columns.items()}
         before = Reading(self._physics, which, self._last.fields)
         return Reading(self._physics, which, self._fields), before, task
@@ -243,7 +243,7 @@ class Robot(Twin, EzPickle):
             saved[which] = self._physics.field(name)[which]
 
     def _step_rows(self, rows: Array, actions: Array) -> Results:
-        which = slice(None) if len(rows) == self._size else rows
+        which = trees.index_of(rows)
         actions = np.minimum(np.maximum(actions, self._low), self._high)
         diverged = self._last.diverged[which]
         if not _is_sound(actions):
@@ -252,7 +252,10 @@ class Robot(Twin, EzPickle):
         self._physics.field("ctrl")[which] = actions
         diverged = diverged | self._physics.step(rows, self.frame_skip)
 
-        sim, before, task = self._whole if len(rows) == self._size else self._readings(rows)
+        if type(which) is not slice or which != self._viewed:
+            self._views = self._readings(which)
+            self._viewed = which if type(which) is slice else None
+        sim, before, task = self._views
         observations = np.asarray(self.observe(sim), np.float64)
         rewards, infos = with_infos(self.reward(sim, before, actions, task))
         terminated = np.zeros(len(rows), bool) | self.ended(sim, task)

@@ -15,12 +15,13 @@ from gymnasium import spaces
 
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._random import seeding
-from vecexec._util import checks
+from vecexec._util import checks, trees
 from vecexec._util.trees import Array
+from vecexec.envs.family import about_row
 from vecexec.envs.twins import Results, Twin, plain
 
 _FIRST = np.array([0])
-_SEEDS = 0x5EED  # the key whose children are the streams of seeds
+_SEEDS = np.array([0x5EED], np.uint64)  # the key whose children are the streams of seeds
 
 
 class Noise:
@@ -32,18 +33,20 @@ class Noise:
 
     def seed(self, rows: Array, seeds: Sequence[int | None]) -> None:
         """A row whose seed is None goes on."""
-        if None in seeds:
+        given: Any = seeds
+        if not isinstance(seeds, np.ndarray):
             rows = rows[[seed is not None for seed in seeds]]
-        given = np.array([seed % 2**63 for seed in seeds if seed is not None], np.int64)
-        self._keys[rows] = seeding.children(np.full(len(rows), _SEEDS, np.uint64), given)
+            given = np.array([seed % 2**63 for seed in seeds if seed is not None], np.int64)
+        self._keys[trees.index_of(rows)] = seeding.children(_SEEDS, given)
 
     def uniform(self, rows: Any) -> Any:
         """In [0, 1)."""
         if type(rows) is int:
             key = self._keys[rows] = seeding.child(self._keys.item(rows), 0)
             return (key >> 11) * 2.0**-53
-        keys = self._keys[rows] = seeding.children(self._keys[rows], np.zeros(len(rows), np.int64))
-        return (keys >> np.uint64(11)) * 2.0**-53
+        where = trees.index_of(rows)
+        keys = self._keys[where] = seeding.children(self._keys[where], _FIRST)
+        return (keys >> np.uint64(11)).view(np.int64) * 2.0**-53
 
     def normal(self, rows: Any) -> Any:
         radius = np.sqrt(-2.0 * np.log(1.0 - self.uniform(rows)))
@@ -57,7 +60,7 @@ class Small(Twin):
     _STATE_DTYPE: Any = np.int64
 
     def _start(self, rows: Any) -> None:
-        self._states[rows] = 0
+        self._states[rows if type(rows) is int else trees.index_of(rows)] = 0
 
     def _move(self, rows: Any, actions: Any) -> tuple[Any, Any, dict[str, Any]]:
         """Return the rewards, terminated (or just False) and infos."""
@@ -137,7 +140,7 @@ class Small(Twin):
             actions = actions.astype(np.float64)
         elif actions.dtype.kind not in "iu" or actions.min() < 0 or actions.max() >= self._choices:
             wrong = (actions < 0) | (actions >= self._choices)
-            raise self._refuse(actions[wrong.argmax()])
+            raise about_row(rows[wrong.argmax()], self._refuse(actions[wrong.argmax()]))
         rewards, terminated, infos = self._move(rows, actions)
         never = np.zeros(len(rows), bool)
         return self._observe(rows), rewards, never | terminated, never, infos

@@ -49,7 +49,7 @@ class Bandit(Small):
         return means + self.std * self._noise.normal(rows), True, {}
 
     def _observe(self, rows: Any) -> Any:
-        return self._states[rows].astype(np.float32)  # which are 0
+        return self._states.take(rows, 0).astype(np.float32)  # which are 0
 
     def _is_state(self, states: Array) -> Any:
         return states == 0

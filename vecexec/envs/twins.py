@@ -7,7 +7,7 @@ A definition is written for *rows*. An instance starts out with one row, and is 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -16,9 +16,9 @@ import numpy as np
 from vecexec._engine.batched import PerRow
 from vecexec._engine.factory import Capabilities, ForeignBatched
 from vecexec._engine.hooks import INIT_STATE
-from vecexec._util import checks, machine
+from vecexec._util import checks, machine, trees
 from vecexec._util.trees import Array
-from vecexec.envs.family import TaskFamily
+from vecexec.envs.family import TaskFamily, about_row
 from vecexec.protocols import BatchedEnv
 
 # Observations, rewards, terminated, truncated and infos
@@ -91,10 +91,30 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
 
     def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         """All are checked before any is set."""
-        unique = {id(task): task for task in tasks}
-        checked = {key: self._arrays_of(task) for key, task in unique.items()}
+        columns = self._stacked(tasks)
+        arrays = map(_whole, map(self._arrays_of, tasks)) if columns is None else _rows(columns)
+        for row in rows.tolist():
+            try:
+                self.check_task(next(arrays))
+            except ValueError as error:
+                raise about_row(row, error) from None
         for name, column in self._columns.items():
-            column[rows] = [checked[id(task)][name] for task in tasks]
+            column[rows] = columns[name] if columns else [_parts(task)[name] for task in tasks]
+
+    def _stacked(self, tasks: Sequence[Any]) -> dict[str, Array] | None:
+        """The tasks' entries by name, if all is well with their form. This is for thousands."""
+        parts = list(map(_parts, tasks))
+        if not self._shapes or any(each.keys() != self._shapes.keys() for each in parts):
+            return None
+        try:
+            columns = {name: np.array([each[name] for each in parts]) for name in self._shapes}
+        except ValueError:  # ragged
+            return None
+        for name, column in columns.items():
+            is_numeric = column.dtype.kind in "biuf" and np.isfinite(column).all()
+            if not is_numeric or column.shape[1:] != self._shapes[name]:
+                return None
+        return columns
 
     def _arrays_of(self, task: Any) -> dict[str, Array]:
         parts = _parts(task)
@@ -108,7 +128,6 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         for array in arrays.values():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise ValueError(f"task must hold finite numbers, got {checks.shown(task)}.")
-        self.check_task(arrays.get(_WHOLE, arrays))
         return arrays
 
     def _start_from(self, rows: Array, states: Sequence[Any]) -> Any:
@@ -128,7 +147,18 @@ def plain(value: Any) -> Any:
 
 
 def _parts(task: Any) -> Mapping[str, Any]:
-    return task if isinstance(task, Mapping) else {_WHOLE: task}
+    is_dict = type(task) is not np.ndarray and isinstance(task, Mapping)
+    return task if is_dict else {_WHOLE: task}
+
+
+def _rows(columns: dict[str, Array]) -> Iterator[Any]:
+    if _WHOLE in columns:
+        return iter(columns[_WHOLE])
+    return (dict(zip(columns, values)) for values in zip(*columns.values()))
+
+
+def _whole(parts: dict[str, Any]) -> Any:
+    return parts.get(_WHOLE, parts)
 
 
 def _in_words(shapes: dict[str, tuple[int, ...]]) -> str:
@@ -142,6 +172,8 @@ def _in_words(shapes: dict[str, tuple[int, ...]]) -> str:
 
 class BatchedTwin:
     """`size` rows of `definition`, which is used up. Episodes are truncated at `limit` steps."""
+
+    takes_array_of_seeds = True
 
     def __init__(self, definition: Twin, size: int, limit: int | None, threads: int) -> None:
         self.definition = definition
@@ -185,7 +217,7 @@ class BatchedTwin:
             rows, actions
         )
         if self.max_episode_steps is not None:
-            which = slice(None) if len(rows) == len(self._steps) else rows
+            which = trees.index_of(rows)
             self._steps[which] += 1
             truncated = truncated | (self._steps[which] >= self.max_episode_steps)
         return observations, rewards, terminated, truncated, infos
@@ -199,6 +231,7 @@ class TwinMaker(ForeignBatched):
 
     capabilities = Capabilities()
     has_states = True
+    usual_size = 1024
 
     def __init__(
         self, cls: type[Twin], kwargs: dict[str, Any], limit: int | None, threads: int | None

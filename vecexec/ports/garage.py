@@ -11,16 +11,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vecexec._internal import (
-    Demand,
+    BaseSampler,
     Plan,
-    Runner,
-    RunnerSampler,
-    Tasks,
-    actors,
+    Quota,
+    TaskTable,
     generators_of,
+    policies,
+    sample_paths,
+    sampler_runner,
     seeding,
 )
 from vecexec._util import checks, pickling
+from vecexec._util.digest import digest
 from vecexec._util.pickling import public
 from vecexec.paths import Paths
 
@@ -70,17 +72,17 @@ def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any
     """The tasks that `seed` stands for."""
     if _seed_parameter(sample_tasks) is not None:
         return sample_tasks(count, seed=seed)
-    first, second = (Tasks(sample_tasks(count), "sample_tasks(n)") for _ in range(2))
-    if first.pickles != second.pickles:
+    first, second = (checks.sequence("sample_tasks(n)", sample_tasks(count)) for _ in range(2))
+    if digest(first) != digest(second):
         raise ValueError(
             "With a seed, sample_tasks must take an argument seed or always give the same tasks, "
-            f"got {checks.shown(first.objects)} and then {checks.shown(second.objects)}."
+            f"got {checks.shown(first)} and then {checks.shown(second)}."
         )
-    return first.objects
+    return first
 
 
 @public
-class MetaEvaluator(RunnerSampler):
+class MetaEvaluator(BaseSampler):
     """Measures how well an algorithm adapts to new tasks.
 
     Args:
@@ -123,8 +125,7 @@ class MetaEvaluator(RunnerSampler):
         self._names: Any = range(n_test_tasks) if task_names is None else task_names
         if not callable(self._names):
             self._names = checks.sequence("task_names", self._names, n_test_tasks, "test task")
-        self._runner = Runner.of(env, max_path_length=max_path_length, **settings)
-        super().__init__(self._runner)
+        super().__init__(sampler_runner(env, max_path_length=max_path_length, **settings))
 
     def evaluate(self, algo: Any, *, seed: int | None = None) -> dict[str, float]:
         """`algo` needs `get_exploration_policy()`, and to adapt, `adapt_policy(policy, paths)`.
@@ -150,14 +151,14 @@ class MetaEvaluator(RunnerSampler):
         if "Average" in names:
             raise ValueError("task_names must not include 'Average', which stands for all tasks.")
 
-        with self._runner.seeds.attempt():
+        with self._seeds.attempt():
             run = self._run_trials if is_recurrent else self._adapt_and_test
-            return self._figures(run(algo, tasks, seeds), names, discount)
+            return self._figures(run(algo, TaskTable(tasks), seeds), names, discount)
 
     def _next_tasks(self) -> Any:
         if not self._seeds_tasks:
             return self._sample_tasks(self._num_tasks)
-        key = seeding.branch(self._runner.seeds.root, seeding.TASKS, self.calls)
+        key = seeding.branch(self._seeds.root, seeding.TASKS, self.calls)
         return self._sample_tasks(self._num_tasks, seed=seeding.env_seed(key))
 
     def _figures(self, outcome: _Outcome, names: list[str], discount: float) -> dict[str, float]:
@@ -172,29 +173,30 @@ class MetaEvaluator(RunnerSampler):
             figures |= {f"{self._prefix}/{name}/{key}": value for key, value in summary.items()}
         return figures
 
-    def _run_trials(self, algo: Any, tasks: list[Any], seeds: Iterator[int | None]) -> _Outcome:
+    def _run_trials(self, algo: Any, tasks: TaskTable, seeds: Iterator[int | None]) -> _Outcome:
         length = self._explorations + self._tests
         policy = _own_copy(algo.get_exploration_policy())
-        plan = Plan(actors=actors((policy, None)), trial_length=length, eval=True)
-        paths = self._runner.collect(plan.with_tasks(tasks), Demand(1), next(seeds))
+        plan = Plan(policies((policy, None)), trial_length=length, eval=True)
+        paths = sample_paths(self._runner, plan, Quota(1), tasks, next(seeds))
         by_position = [paths[paths.positions == position] for position in range(length)]
         return _Outcome(paths[paths.positions >= self._explorations], by_position)
 
-    def _adapt_and_test(self, algo: Any, tasks: list[Any], seeds: Iterator[int | None]) -> _Outcome:
+    def _adapt_and_test(self, algo: Any, tasks: TaskTable, seeds: Iterator[int | None]) -> _Outcome:
         is_sequential = self._protocol == "sequential"
         explorer = _own_copy(algo.get_exploration_policy())
-        plan = Plan(actors=actors((explorer, None))).with_tasks(tasks)
+        plan = Plan(policies((explorer, None)))
         explored: list[Paths] = []
         for episodes in [1] * self._explorations if is_sequential else [self._explorations]:
-            latest = self._runner.collect(plan, Demand(episodes), next(seeds))
+            latest = sample_paths(self._runner, plan, Quota(episodes), tasks, next(seeds))
             numbers = latest.episode_ids + len(explored)
             explored.append(dataclasses.replace(latest, episode_ids=numbers, trial_ids=numbers))
             adapted = [
                 (_own_copy(algo.adapt_policy(_own_copy(explorer), paths)), None)
                 for paths in Paths.concatenate(explored).by_task().values()
             ]
-            plan = plan.but(actors=actors(*adapted), actor_ids=range(len(tasks)))
-        tested = self._runner.collect(plan.but(eval=True), Demand(self._tests), next(seeds))
+            plan = Plan(policies(*adapted), policy_ids=range(len(tasks)))
+        plan = plan._replace(eval=True)
+        tested = sample_paths(self._runner, plan, Quota(self._tests), tasks, next(seeds))
         if not is_sequential:
             return _Outcome(tested, [])
         tests = [tested[tested.episode_ids == episode] for episode in range(self._tests)]

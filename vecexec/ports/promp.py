@@ -16,16 +16,18 @@ from vecexec._internal import (
     BaseSampler,
     Context,
     InfoPacker,
-    Lane,
+    Job,
     Limits,
-    Loop,
+    PathBuffer,
     Plan,
-    Seeds,
+    Runner,
     Settings,
+    Task,
     Unusable,
     Workers,
-    actors,
     as_table,
+    policies,
+    run_jobs,
 )
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
@@ -63,8 +65,11 @@ class _MetaExecutor(BaseExecutor):
         self.truncated = np.zeros(self.num_envs, bool)
         self.restarted = np.zeros(self.num_envs, bool)
 
-    def _make_loop(self) -> Loop:
-        return Loop(self._engine)
+    def _make_runner(self) -> Runner:
+        return Runner(self._engine.factory, Settings(seed=self._engine.root), self._engine)
+
+    def _expire(self) -> None:
+        self._engine.expire()
 
     def reset(self) -> list[Any]:
         """A list with each env's first observation."""
@@ -238,7 +243,7 @@ class MetaSampler(BaseSampler):
         self.env, self.policy, self.parallel = env, policy, parallel
         self.batch_size = checks.integer("rollouts_per_meta_task", rollouts_per_meta_task)
         self.envs_per_task = self.batch_size if envs_per_task is None else envs_per_task
-        self.meta_batch_size, self.max_path_length = meta_batch_size, max_path_length
+        self.meta_batch_size = meta_batch_size
         self.total_timesteps_sampled = 0
         if not parallel and (found := sorted(settings.keys() & {"workers", *Limits._fields})):
             raise ValueError(f"{found[0]} needs subprocesses, got parallel=False.")
@@ -246,10 +251,7 @@ class MetaSampler(BaseSampler):
         self.vec_env = executor(
             env, meta_batch_size, self.envs_per_task, max_path_length, **settings
         )
-        self._loop = self.vec_env._make_loop()
-        engine = self._loop.engine
-        self._seeds = Seeds(engine.root)
-        super().__init__(self._seeds, engine)
+        super().__init__(self.vec_env._make_runner())
 
     def update_tasks(self) -> None:
         """Give the envs new tasks from `env.sample_tasks`."""
@@ -268,21 +270,22 @@ class MetaSampler(BaseSampler):
         """
         tasks, width, start = self.meta_batch_size, self.envs_per_task, time.perf_counter()
         policy = _EveryRow(self.policy, tasks, width)
-        lanes = [
-            Lane(task, range(row, self.batch_size, width), slot=task * width + row)
+        jobs = [
+            Job(Task(task, task), range(row, self.batch_size, width), task, env=task * width + row)
             for task in range(tasks)
             for row in range(min(width, self.batch_size))
         ]
-        engine = self._loop.engine
-        with self._seeds.attempt(), engine.serving():
-            plan = Plan(actors=actors((policy, None)), num_tasks=tasks, key=self._seeds.key())
-            engine.sync.look()
-            self._loop.start(plan)
+        runner = self._runner
+        with self._seeds.attempt(), runner.serving():
+            buffer = PathBuffer(*runner.spaces)
             try:
-                recording = self._loop.run(lanes)
+                runner.start(
+                    runner.prepare(Plan(policies((policy, None)), self._seeds.key(), tasks))
+                )
+                run_jobs(runner, jobs, buffer)
             finally:
-                engine.expire()
-            paths = recording.paths(recording.index(), 1)
+                self.vec_env._expire()
+            paths = buffer.paths(buffer.index(), 1)
             result: OrderedDict[int, list[Any]] = OrderedDict((task, []) for task in range(tasks))
             for path in paths:
                 result[path["task_id"]].append({key: path[key] for key in _PATH_KEYS})
@@ -291,6 +294,6 @@ class MetaSampler(BaseSampler):
                 _log.info(
                     "%sEnvExecTime %.6f", log_prefix, time.perf_counter() - start - policy.seconds
                 )
-            self._seeds.calls += 1
+            self._seeds.count_call()
             self.total_timesteps_sampled += len(paths.rewards)
             return result

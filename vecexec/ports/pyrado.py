@@ -11,13 +11,16 @@ import numpy as np
 
 from vecexec._internal import (
     INIT_STATE,
-    Demand,
+    BaseSampler,
     Plan,
     Policy,
+    Quota,
     Runner,
-    RunnerSampler,
+    TaskTable,
     Workers,
-    actors,
+    policies,
+    sample_paths,
+    sampler_runner,
     seeding,
 )
 from vecexec._util import checks
@@ -46,7 +49,7 @@ def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
 
 
 @public
-class ParallelRolloutSampler(RunnerSampler):
+class ParallelRolloutSampler(BaseSampler):
     """Runs every pair of domain and initial state, repeated until both totals are reached.
 
     Args:
@@ -78,18 +81,30 @@ class ParallelRolloutSampler(RunnerSampler):
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
         self.show_progress_bar = show_progress_bar
-        self._runner = Runner.of(env, workers=num_workers, seed=seed, **settings)
-        super().__init__(self._runner)
+        self._env = env
+        super().__init__(sampler_runner(env, workers=num_workers, seed=seed, **settings))
 
     def reinit(self, env: Any = None, policy: Policy | None = None) -> None:
         """Go on with another env or policy. The count of calls goes on too."""
-        with self._runner.seeds.lock:
+        with self._seeds.lock:
             self._runner.supervisor.check_open()
             if policy is not None:
                 checks.function("policy", policy, "policy(obs, ctx)")
             if env is not None:
-                self._runner.rebuild(env)
+                self._rebuild(env)
             self.policy = self.policy if policy is None else policy
+
+    def _rebuild(self, env: Any) -> None:
+        """The old envs are closed only once the new ones have been made."""
+        old = self._runner
+        old.supervisor.check_open()
+        new = Runner.of(
+            env, self.num_envs, dataclasses.replace(old.settings, seed=self._seeds.root)
+        )
+        new.seeds, self._runner, self._env = self._seeds, new, env
+        if old.supervisor.closed:  # meanwhile
+            self.close()
+        old.supervisor.close()
 
     def sample(
         self,
@@ -106,21 +121,22 @@ class ParallelRolloutSampler(RunnerSampler):
             domain_params: tasks. None: the env as it was built.
             eval, params: handed to the policy as `ctx.eval` and `ctx.params`.
         """
-        plan = Plan(actors=actors((self.policy, params)), eval=eval)
-        plan = plan.but(end_probability=self._end_probability)
-        plan = plan.with_tasks(domain_params, "domain_params")
-        demand = Demand(min_steps=self.min_steps or 0, pooled=1)
+        plan = Plan(
+            policies((self.policy, params)), eval=eval, end_probability=self._end_probability
+        )
+        table = None if domain_params is None else TaskTable.of_list(domain_params, "domain_params")
+        quota = Quota(min_steps=self.min_steps or 0, pooled=1)
         if init_states is not None:
             states = check_states(init_states, self._runner.settings.init_state)
-            demand.pooled = len(states)
-            demand.options = lambda _, episode: {INIT_STATE: states[episode % len(states)]}
-        demand.units = math.ceil((self.min_rollouts or 1) / (plan.num_tasks * demand.pooled))
-        with self._runner.seeds.attempt():
+            quota.pooled = len(states)
+            quota.options = lambda _, episode: {INIT_STATE: states[episode % len(states)]}
+        quota.units = math.ceil((self.min_rollouts or 1) / (len(table or [None]) * quota.pooled))
+        with self._seeds.attempt():
             if domain_params is None and self._runner.has_tasks:  # back to the nominal domain
-                self._runner.rebuild()
-            paths = self._runner.collect(plan, demand, progress=self.show_progress_bar)
+                self._rebuild(self._env)
+            paths = sample_paths(self._runner, plan, quota, table, progress=self.show_progress_bar)
             if init_states is not None:
-                paths.init_state_ids = paths.episode_ids % demand.pooled
+                paths.init_state_ids = paths.episode_ids % quota.pooled
             return paths
 
 
@@ -153,7 +169,7 @@ class ParameterSamples:
 
 
 @public
-class ParameterExplorationSampler(RunnerSampler):
+class ParameterExplorationSampler(BaseSampler):
     """Compares parameter vectors on the same domains, initial states and noise.
 
     Args:
@@ -185,8 +201,7 @@ class ParameterExplorationSampler(RunnerSampler):
             checks.function("randomizer", randomizer, "randomizer(rng)")
         self.policy = policy
         self._randomizer = randomizer
-        self._runner = Runner.of(env, workers=num_workers, seed=seed, **settings)
-        super().__init__(self._runner)
+        super().__init__(sampler_runner(env, workers=num_workers, seed=seed, **settings))
 
     @property
     def num_rollouts_per_param(self) -> int:
@@ -203,26 +218,26 @@ class ParameterExplorationSampler(RunnerSampler):
             init_states: `num_init_states_per_domain` of them, used in every domain.
         """
         vectors = checks.sequence("param_sets", param_sets)
-        demand = Demand(self.num_init_states_per_domain)
+        quota = Quota(self.num_init_states_per_domain)
         if init_states is not None:
             states = check_states(
                 init_states, self._runner.settings.init_state, self.num_init_states_per_domain
             )
-            demand.options = lambda _, episode: {INIT_STATE: states[episode]}
+            quota.options = lambda _, episode: {INIT_STATE: states[episode]}
         # One task per pair of vector and domain.
         pairs = range(len(vectors) * self.num_domains)
         plan = Plan(
-            actors=actors(*((self.policy, vector) for vector in vectors)),
+            policies(*((self.policy, vector) for vector in vectors)),
             num_tasks=len(pairs),
-            actor_ids=[pair // self.num_domains for pair in pairs],
+            policy_ids=[pair // self.num_domains for pair in pairs],
             noise_ids=[pair % self.num_domains for pair in pairs],
         )
-        with self._runner.seeds.attempt():
-            domains = None
+        with self._seeds.attempt():
+            domains = table = None
             if self._randomizer is not None:
-                domains = draw_domains(self._randomizer, self._runner.seeds.key(), self.num_domains)
-                plan = plan.with_tasks(domains * len(vectors), "the randomizer's domains")
-            paths = self._runner.collect(plan, demand)
+                domains = draw_domains(self._randomizer, self._seeds.key(), self.num_domains)
+                table = TaskTable(domains * len(vectors), "the randomizer's domains")
+            paths = sample_paths(self._runner, plan, quota, table)
             paths.task_ids %= self.num_domains
             if init_states is not None:
                 paths.init_state_ids = paths.episode_ids.copy()

@@ -12,13 +12,16 @@ import numpy as np
 from vecexec._internal import (
     INIT_STATE,
     Context,
-    Demand,
     Plan,
     Policy,
-    Runner,
+    Quota,
+    Settings,
+    TaskTable,
     Workers,
-    actors,
     default_num_envs,
+    policies,
+    sample_paths,
+    sampler_runner,
     task_maps,
 )
 from vecexec._util import checks, trees
@@ -29,18 +32,24 @@ from vecexec.protocols import InitState
 
 
 def _run(
-    pool: Workers, env: Any, plan: Plan, states: list[Any] | None, settings: dict[str, Any]
+    pool: Workers,
+    env: Any,
+    plan: Plan,
+    table: TaskTable | None,
+    states: list[Any] | None,
+    settings: dict[str, Any],
 ) -> Paths:
     """One episode per task, from that task's state."""
-    demand = Demand()
+    quota = Quota()
     if states is not None:
         check_states(states, settings.get("init_state"))
-        demand.options = lambda task, _: {INIT_STATE: states[task]}
-    if not isinstance(env, list | tuple):
-        settings.setdefault("num_envs", min(plan.num_tasks, default_num_envs(env, pool)))
-    runner = Runner.of(env, workers=pool, **settings)
+        quota.options = lambda task, _: {INIT_STATE: states[task]}
+    if not isinstance(env, list | tuple) and "num_envs" not in settings:
+        most = default_num_envs(env, Settings(workers=pool, **settings))
+        settings["num_envs"] = min(plan.num_tasks if table is None else len(table), most)
+    runner = sampler_runner(env, workers=pool, **settings)
     with contextlib.closing(runner.supervisor):
-        return runner.collect(plan.but(eval=True), demand)
+        return sample_paths(runner, plan._replace(eval=True), quota, table)
 
 
 @public
@@ -63,16 +72,14 @@ def eval_domain_params(
         pool: any value of `workers`.
         env, policy, settings: as for `Sampler`.
     """
-    plan = Plan(actors=actors((policy, None))).with_tasks(
-        checks.sequence("params", params), "params"
-    )
+    plan, table = Plan(policies((policy, None))), TaskTable.of_list(params, "params")
     if init_state is not None and (init_state_hook is None or callable(init_state)):
         raise ValueError(
             "eval_domain_params takes the state as init_state and the hook that applies it as "
             f"init_state_hook, got {checks.shown(init_state)} and {init_state_hook!r}."
         )
-    states = None if init_state is None else [init_state] * plan.num_tasks
-    return _run(pool, env, plan, states, {**settings, "init_state": init_state_hook})
+    states = None if init_state is None else [init_state] * len(table)
+    return _run(pool, env, plan, table, states, {**settings, "init_state": init_state_hook})
 
 
 @public
@@ -86,8 +93,8 @@ def eval_nominal_domain(
         env, policy, settings: as for `Sampler`, with `init_state=hook`.
     """
     states = checks.sequence("init_states", init_states)
-    plan = Plan(actors=actors((policy, None)), num_tasks=len(states))
-    paths = _run(pool, env, plan, states, settings)
+    plan = Plan(policies((policy, None)), num_tasks=len(states))
+    paths = _run(pool, env, plan, None, states, settings)
     paths.init_state_ids, paths.task_ids = paths.task_ids, np.zeros_like(paths.task_ids)
     return paths
 
@@ -110,8 +117,8 @@ def eval_randomized_domain(
     checks.function("randomizer", randomizer, "randomizer(rng)")
     states = check_states(init_states, settings.get("init_state"))
     domains = draw_domains(randomizer, checks.root_seed(settings.get("seed")), len(states))
-    plan = Plan(actors=actors((policy, None))).with_tasks(domains, "the randomizer's domains")
-    paths = _run(pool, env, plan, states, settings)
+    table = TaskTable(domains, "the randomizer's domains")
+    paths = _run(pool, env, Plan(policies((policy, None))), table, states, settings)
     paths.init_state_ids = paths.task_ids.copy()
     return paths
 
@@ -180,12 +187,12 @@ def eval_domain_params_with_segmentwise_reset(
         actor = _replay, (recorded, (np.cumsum(lengths) - lengths)[source])
     tasks = [d for domains, each in zip(candidates, segments) for d in domains * len(each)]
     plan = Plan(
-        actors=actors(actor),
+        policies(actor),
         ignore_done=not stop_on_done,
         lengths=np.take(lengths, source),
         noise_ids=source.tolist(),  # domains are compared, so they face the same noise
-    ).with_tasks(tasks, name)
-    paths = _run(pool, env_sim, plan, [firsts[i] for i in source], settings)
+    )
+    paths = _run(pool, env_sim, plan, TaskTable(tasks, name), [firsts[i] for i in source], settings)
     paths.task_ids = np.concatenate([np.arange(width, dtype=np.int64) for width in widths])
     ends = itertools.pairwise([0, *itertools.accumulate(widths)])
     results = [[paths[slice(*next(ends))] for _ in each] for each in segments]

@@ -6,24 +6,28 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from vecexec._internal import (
-    Background,
+    ENDLESS,
     BaseSampler,
+    Chunk,
+    Job,
+    PathBuffer,
     Plan,
     Policy,
-    Seeds,
+    Runner,
     Settings,
-    Tasks,
+    Task,
+    TaskTable,
     Workers,
-    actors,
     count_processes,
     freeze_options,
-    make_factory,
+    policies,
     task_maps,
-    warn,
 )
 from vecexec._util import checks, trees
-from vecexec._util.pickling import public
+from vecexec._util.pickling import LazyPickle, public
 from vecexec.errors import StateError
 from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
@@ -84,49 +88,43 @@ class Batcher(BaseSampler):
             start_timeout=start_timeout,
             close_timeout=close_timeout,
             get_state=get_state,
+            policy_in="workers",
         )
-        self._seeds = Seeds(settings.root)
-        factory = make_factory(env, num_envs, settings)
-        if autoreset and not factory.capabilities.resets_rows:
-            raise ValueError("autoreset must be False, as this batched env resets only as a whole.")
         self.policy = policy
-        actors((policy, params)).sealed()  # which fails before any worker is started
+        policies((policy, params)).sealed()  # which fails before any worker is started
         self._autoreset = autoreset
         self._due = "reset"  # the method to call next
-        self._tasks: Tasks | None = None
-        self._loops = Background(factory, settings)
-        self._serving = self._loops.supervisor.serving
-        self._loops.supervisor.on_close(self._release)
-        self._changes = factory.change_detector(self._loops.description.classes)
-        super().__init__(self._seeds, self._loops)
-        steps = (
-            self.n_timesteps if autoreset else min(self.n_timesteps, factory.limit or sys.maxsize)
-        )
-        step_size = sum(space.row_size for space in self._loops.description.flat_spaces()) + 12
+        super().__init__(runner := Runner.of(env, num_envs, settings))
+        self._release()
+        runner.supervisor.on_close(self._release)
+        steps = min(self.n_timesteps, (not autoreset and self.max_path_length) or sys.maxsize)
+        size = steps * self.num_envs * (sum(space.row_size for space in runner.spaces) + 12)
         try:
-            checks.fits(
-                f"n_timesteps={steps:,} of {factory.size:,} envs", steps * factory.size * step_size
-            )
+            if autoreset and not runner.factory.capabilities.resets_rows:
+                raise ValueError(
+                    "autoreset must be False, as this batched env resets only as a whole."
+                )
+            checks.fits(f"n_timesteps={steps:,} of {self.num_envs:,} envs", size)
             self.update(params)
         except ValueError:
             self.close()
             raise
-        warn(self._loops.description)
 
     def _release(self) -> None:
-        self._tasks = None
-        self._actors = actors()
+        self._tasks: list[Task] = []
+        self._jobs: list[Job] = []  # those of the last `reset`, until a slice has started them
+        self._plan = Plan(policies())
 
     def n_elems(self) -> int:
         """The number of envs."""
-        return self._loops.factory.size
+        return self.num_envs
 
     def update(self, params: Any) -> None:
         """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
-        sealed = actors((self.policy, params)).sealed()
-        with self._serving():
-            self._loops.sync.look_at_policy((self.policy, params), for_later=True)
-            self._actors = sealed
+        sealed = policies((self.policy, params)).sealed()
+        with self._runner.serving():
+            self._runner.sync.look_at_policy((self.policy, params), for_later=True)
+            self._plan = self._plan._replace(policies=sealed)
 
     def _batch(self, name: str, entries: Any) -> Any:
         """One row per env, from a list of entries or a dict of such lists."""
@@ -153,51 +151,81 @@ class Batcher(BaseSampler):
             env_info = [trees.take(columns, i) for i in range(size)]
         entries = [None] * size if env_info is None else checks.sequence("env_info", env_info, size)
         options = [freeze_options(entry, "each entry of env_info") for entry in entries]
-        given = None if tasks is None else Tasks(checks.sequence("tasks", tasks, size))
-        with self._seeds.attempt(), self._serving():
+        table = None if tasks is None else TaskTable(checks.sequence("tasks", tasks, size))
+        given = [] if table is None else table.each()
+        runner, trials = self._runner, range(ENDLESS if self._autoreset else 1)
+        with self._seeds.attempt(), runner.serving():
             self._due = "reset"
             self._tasks = given or self._tasks
-            self._loops.sync.look([self._tasks and self._tasks.objects, entries])
-            plan = Plan(
-                actors=self._actors,
+            objects = [task.value for task in self._tasks]
+            runner.sync.look([objects, entries])
+            runner.restore(runner.no_progress(1, np.zeros(size, np.int64)))
+            self._plan = Plan(
+                self._plan.policies,
+                self._seeds.key(),
                 num_tasks=size,
-                key=self._seeds.key(),
-                tasks=self._tasks,
+                tasks=LazyPickle(objects, "tasks") if objects else None,
                 agent_info=batch,
-                in_workers=True,
-                edition=self._changes.edition(self._tasks and self._tasks.objects),
+                globals_edition=runner.changes.edition(objects),
             )
-            self._loops.open(plan, options, self.n_timesteps, sys.maxsize if self._autoreset else 1)
-            self._agent_info = batch
-            self._seeds.calls += 1
+            each = self._tasks or [Task(i, i) for i in range(size)]
+            self._jobs = [Job(each[i], trials, i, options=options[i]) for i in range(size)]
+            self._running, self._slices = size, 0
+            self._seeds.count_call()
             self._due = "execute"
 
     def execute(self, agent_info: Any = None) -> None:
         """Start the next slice and return. A new `agent_info` holds from here on."""
         batch = None if agent_info is None else self._batch("agent_info", agent_info)
-        with self._serving():
+        runner = self._runner
+        with runner.serving():
             self._expect("execute")
-            if not self._loops.running:
+            if not self._running:
                 raise StateError("All episodes have ended. Call reset() before execute().")
             self._due = "reset"
-            self._agent_info = self._agent_info if batch is None else batch
-            fields = {"actors": self._actors, "agent_info": self._agent_info}
-            self._loops.execute(fields)
-            self._due = "get"
+            self._plan = self._plan if batch is None else self._plan._replace(agent_info=batch)
+            self._slices += 1
+            chunks = []
+            for share in runner.shares:
+                jobs = self._jobs[share.start : share.stop]
+                jobs = [job._replace(env=env) for env, job in enumerate(jobs)]
+                chunks.append(Chunk(jobs, (self._slices, share.start, 0), self.n_timesteps))
+            runner.sync.look()
+            runner.submit(self._plan, chunks)
+            self._jobs, self._due = [], "get"
 
     def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:
         """The slice and the number of envs still running. If not `blocking`, maybe two `None`."""
-        with self._serving():
+        runner = self._runner
+        with runner.serving():
             self._expect("get")
             self._due = "reset"
-            if not blocking and not self._loops.ready():
+            if not blocking and not runner.is_done():
                 self._due = "get"
                 return None, None
-            recording = self._loops.collect()
-            paths = recording.paths(recording.index(), 1)
-            self._loops.delivered(paths)
-            if self._tasks is not None:  # whose objects the user may have changed since `reset`
-                tasks = task_maps.thaw(dict(enumerate(self._tasks.pickles)))
-                paths.tasks = task_maps.narrowed(tasks, paths.task_ids)
+            buffer, checkpoints = PathBuffer(*runner.spaces, is_slice=True), []
+            for result in runner.wait():
+                buffer.extend(result.buffer)
+                checkpoints.append(result.checkpoint)
+            paths = buffer.paths(buffer.index(), 1)
+            self._note_progress(paths, checkpoints)
+            if not runner.factory.capabilities.seeds_rows:
+                paths.seeds.fill(-1)
+            tasks = task_maps.thaw({task.id: task.data or b"" for task in self._tasks})
+            paths.tasks = task_maps.narrowed(tasks, paths.task_ids)
             self._due = "execute"
-            return paths, self._loops.running
+            return paths, self._running
+
+    def _note_progress(self, paths: Paths, checkpoints: list[Any]) -> None:
+        """An env whose episode goes on has taken all of the slice's steps."""
+        runner = self._runner
+        steps = [*runner.spaces[1].split_actions(paths.actions, len(paths.rewards)), paths.rewards]
+        counts = np.bincount(paths.task_ids, paths.lengths, self.num_envs).astype(np.intp)
+        rows = np.maximum(counts.cumsum() + np.arange(-counts.max(), 0)[:, None], 0)
+        runner.progress = [
+            progress.after(checkpoint, trees.take(steps, rows[:, share.start : share.stop]))
+            for progress, checkpoint, share in zip(
+                runner.progress or (), checkpoints, runner.shares
+            )
+        ]
+        self._running = sum(int(each.episodes.has_job.sum()) for each in checkpoints)

@@ -1,0 +1,90 @@
+"""Trials in an executor, whose user steps the envs: a new task before each trial's first reset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._engine.engine import Engine
+from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Autoreset
+from vecexec._engine.step import Step
+from vecexec._random import seeding
+from vecexec._sampling.tasks import NO_TASK, UNLISTED, Task, TaskTable
+from vecexec._util.trees import Array
+
+_DRAWN = 1 << 61  # the ids of a function's tasks are hashes above this, as a seed restarts trials
+
+
+class ExecutorTrials:
+    """The executor calls it around resets and steps. For SAME_STEP, it does the resets itself.
+
+    Attributes:
+        tasks: each env's current one.
+    """
+
+    def __init__(self, engine: Engine, table: TaskTable, length: int, autoreset: Autoreset) -> None:
+        self._engine = engine
+        self._table = table
+        self._length = length
+        self._autoreset = autoreset
+        size = engine.size
+        self.tasks = [Task(UNLISTED, NO_TASK)] * size
+        self._ids = np.full(size, NO_TASK, np.int64)
+        self._keys = np.full(size, seeding.branch(engine.root, seeding.TRIALS), np.uint64)
+        self._next_trials = np.zeros(size, np.int64)
+        self._episodes = np.zeros(size, np.int64)  # that have ended in the trial
+        self._has_ended = np.zeros(size, bool)  # and the env has not been reset since
+
+    def before_reset(self, envs: Array, seeds: Sequence[int | None]) -> None:
+        """A reset goes on with a trial only if it has no seed, and follows an episode's end."""
+        self._table.forget_code()
+        for env, seed in zip(envs.tolist(), seeds):
+            if seed is not None:
+                self._keys[env] = seeding.branch(seed, seeding.TRIALS)
+                self._next_trials[env], self._has_ended[env] = 0, False
+        self._begin_episodes(envs)
+
+    def before_step(self, envs: Array) -> None:
+        if self._autoreset is NEXT_STEP and len(due := envs[self._has_ended[envs]]):
+            self._begin_episodes(due)
+            self._engine.expect_autoreset(due)
+
+    def after_step(self, step: Step) -> None:
+        """Add the two infos, and the resets."""
+        ended, trial_ends = step.rows[step.ended], np.zeros(len(step.rows), bool)
+        step.trial_infos = {"task_id": self._ids[step.rows], "trial_end": trial_ends}
+        if not len(ended):
+            return
+        self._episodes[ended] += 1
+        self._has_ended[ended] = True
+        trial_ends[step.ended] = self._episodes[ended] == self._length
+        if self._autoreset is SAME_STEP:
+            self._begin_episodes(ended)
+            nothing: list[Any] = [None] * len(ended)
+            step.reset, step.reset_infos = step.ended, self._engine.reset(ended, nothing, nothing)
+            for array, first in zip(step.observations, self._engine.observe(ended)):
+                array[step.ended] = first
+
+    def _begin_episodes(self, envs: Array) -> None:
+        starting = envs[~self._has_ended[envs] | (self._episodes[envs] >= self._length)]
+        if len(starting):
+            self._begin_trials(starting)
+        self._has_ended[envs] = False
+
+    def _begin_trials(self, envs: Array) -> None:
+        engine, keys, trials = self._engine, self._keys[envs], self._next_trials[envs]
+        table = self._table = self._table.current(envs[:0])
+        tasks = table.draw(keys, envs, trials, engine.size)
+        if engine.supervisor.remote and (values := table.with_new_code(tasks)):
+            engine.update_workers(values, globals_only=True)
+        pickles = [task.data or b"" for task in tasks]
+        engine.edit(envs.tolist(), None, pickles, [task.seed for task in tasks])
+        table.remember(tasks)
+        hashes = seeding.children(seeding.children(keys, envs), trials).tolist()
+        for env, task, its_hash in zip(envs.tolist(), tasks, hashes):
+            self.tasks[env] = task
+            self._ids[env] = _DRAWN + (its_hash >> 3) if task.index == UNLISTED else task.id
+        self._next_trials[envs] += 1
+        self._episodes[envs] = 0

@@ -1,0 +1,193 @@
+"""The buffer for whole episodes: steps as they happen, and their sorting into `Paths`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecexec import _os
+from vecexec._data.flat_space import FlatSpace
+from vecexec._data.infos import Infos
+from vecexec._data.logs import ArrayLog, InfoLog
+from vecexec._engine.hooks import STATE
+from vecexec._engine.step import Step
+from vecexec._random import seeding
+from vecexec._sampling.episodes import RETURN, SUCCESS, Episodes
+from vecexec._util import trees
+from vecexec._util.trees import Array
+from vecexec.paths import Paths
+
+
+class Index(NamedTuple):
+    """The finished paths, by task and then by episode."""
+
+    ids: Array
+    endings: Array  # rows of the logs of endings
+    tasks: Array
+    episodes: Array
+    lengths: Array
+
+
+class PathBuffer:
+    """It grows with the data, and is sorted in place, so it never holds much more than that.
+
+    It has logs with a row for each path that has begun, for each action, for each step, and for
+    each ending. A step of some envs may come back in parts, so actions and steps can differ in
+    their order. With `is_slice`, paths may go on with episodes that began earlier.
+    """
+
+    def __init__(self, observations: FlatSpace, actions: FlatSpace, is_slice: bool = False) -> None:
+        self._spaces = observations, actions
+        self._is_slice = is_slice
+        self._open = np.empty(0, np.int32)  # the id of each env's path
+        self._paths = 0
+        # Bytes of int32: the id of the path of each row.
+        self._ids = {name: bytearray() for name in ("actions", "steps", "endings")}
+        seen = len(observations.leaves)
+        self._begun = ArrayLog(4 if is_slice else 3)  # task, episode, seed, and what came earlier
+        self._observations, self._actions = ArrayLog(seen), ArrayLog(len(actions.leaves))
+        self._rewards, self._endings = ArrayLog(1), ArrayLog(seen + 2)
+        self._reset_infos, self._extras, self._infos = InfoLog(), InfoLog(), InfoLog()
+
+    def _logs(self) -> list[Any]:
+        arrays = self._begun, self._observations, self._actions, self._rewards, self._endings
+        return [*arrays, self._reset_infos, self._extras, self._infos]
+
+    @property
+    def episodes(self) -> int:
+        """How many have ended."""
+        return len(self._ids["endings"]) // 4
+
+    @property
+    def steps(self) -> int:
+        return len(self._ids["steps"]) // 4
+
+    # What the loop tells it. `episodes` is always as it was before the event.
+
+    def begin(self, episodes: Episodes, envs: Array, infos: Infos | None) -> None:
+        """These envs have been reset, or go on with an episode from an earlier run."""
+        if len(self._open) != len(episodes.t):
+            self._open = np.zeros(len(episodes.t), np.int32)
+        where = trees.index_of(envs)
+        facts = [episodes.task[where], episodes.episode[where]]
+        facts.append(seeding.env_seeds(episodes.key[where]))
+        if self._is_slice:
+            totals = episodes.totals[envs]
+            facts.append(np.stack([episodes.t[envs], totals[:, RETURN], totals[:, SUCCESS]], 1))
+        self._begun.append(facts)
+        self._reset_infos.append(infos, len(envs))
+        self._open[where] = np.arange(self._paths, self._paths + len(envs))
+        self._paths += len(envs)
+
+    def observed(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:
+        self._observations.append(observations)
+
+    def acted(self, envs: Array, actions: list[Array], extras: Infos | None) -> None:
+        self._ids["actions"] += self._open[envs].data
+        self._actions.append(actions)
+        self._extras.append(extras, len(envs))
+
+    def stepped(self, step: Step) -> None:
+        self._ids["steps"] += self._open[step.rows].data
+        self._rewards.append([step.rewards])
+        self._infos.append(step.infos, len(step.rows))
+
+    def end(
+        self,
+        episodes: Episodes,
+        envs: Array,
+        finals: Sequence[Array],
+        terminated: Array,
+        truncated: Array,
+    ) -> None:
+        self._ids["endings"] += self._open[envs].data
+        self._endings.append([terminated, truncated, *finals])
+
+    def abandon(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:
+        """These trials are lost. Their paths never end, and so are left out."""
+
+    def pause(self, episodes: Episodes, observations: list[Array]) -> None:
+        """The run is over. `observations` are those of all envs."""
+        envs = episodes.running.nonzero()[0]
+        unfinished = np.zeros(len(envs), bool)
+        self.end(episodes, envs, [array[envs] for array in observations], unfinished, unfinished)
+
+    def check_memory(self, episodes: Episodes, loops: float) -> None:
+        """Refuse to go on when the unfinished episodes of all `loops` take a quarter of it."""
+        lengths = episodes.t[episodes.running]
+        step_size = sum(log.size() for log in self._logs()) / self.steps
+        if min(int(lengths.sum()), self.steps) * step_size * loops > _os.memory() / 4:
+            raise ValueError(
+                "max_path_length must be set for this env, got None: its episodes have not "
+                f"ended after {lengths.max():,} steps, and would fill the memory."
+            )
+
+    # Afterwards
+
+    def extend(self, other: PathBuffer) -> None:
+        """This uses the `other` up."""
+        for name, ids in self._ids.items():
+            ids += (np.frombuffer(other._ids.pop(name), np.int32) + np.int32(self._paths)).data
+        for log, more in zip(self._logs(), other._logs()):
+            log.extend(more)
+        self._paths += other._paths
+
+    def index(self) -> Index:
+        """Of an episode that ran twice, because a later one of its trial was lost, the last."""
+        ended = np.frombuffer(self._ids["endings"], np.int32)
+        tasks, episodes = (self._begun.column(i)[ended] for i in range(2))
+        counts = np.bincount(tasks)  # a task's episodes have no gap, so each has its place
+        starts = counts.cumsum() - counts
+        if self._is_slice:
+            firsts = np.zeros(len(counts), np.int64)
+            firsts[tasks[::-1]] = episodes[::-1]
+            starts -= firsts
+        endings = np.full(len(ended), -1)
+        endings[starts[tasks] + episodes] = np.arange(len(ended))
+        endings = endings[endings >= 0]
+        ids = ended[endings]
+        lengths = np.bincount(np.frombuffer(self._ids["steps"], np.int32), minlength=self._paths)
+        return Index(ids, endings, tasks[endings], episodes[endings], lengths[ids].astype(np.int64))
+
+    def _order(self, name: str, index: Index) -> Array:
+        """The rows of a log that belong to the paths in `index`, one path after the other."""
+        ranks = np.full(self._paths, len(index.ids), np.int32)
+        ranks[index.ids] = np.arange(len(index.ids))
+        ranks = ranks[np.frombuffer(self._ids.pop(name), np.int32)]
+        return ranks.argsort(kind="stable")[: index.lengths.sum()]
+
+    def paths(self, index: Index, trial_length: int) -> Paths:
+        """The paths in `index`. This uses the buffer up."""
+        observation_space, action_space = self._spaces
+        is_in_step = self._ids["actions"] == self._ids["steps"]
+        steps = self._order("steps", index)
+        acts = steps if is_in_step else self._order("actions", index)
+        self._ids.clear()
+        _, _, seeds, *earlier = self._begun.take(index.ids)
+        terminated, truncated, *finals = self._endings.take(index.endings)
+        observations, finals = observation_space.stack_together(
+            self._observations.take(acts), finals
+        )
+        env_infos = self._infos.take(steps)
+        trial_ids = index.episodes // trial_length
+        return Paths(
+            observations=observations,
+            actions=action_space.batch(self._actions.take(acts), tuples=False),
+            rewards=self._rewards.take(steps)[0],
+            states=env_infos.pop(STATE, None),
+            env_infos=env_infos,
+            agent_infos=self._extras.take(acts),
+            lengths=index.lengths,
+            task_ids=index.tasks,
+            episode_ids=index.episodes,
+            trial_ids=trial_ids,
+            positions=index.episodes - trial_ids * trial_length,
+            seeds=seeds,
+            terminated=terminated,
+            truncated=truncated,
+            final_observations=finals,
+            reset_infos=self._reset_infos.take(index.ids),
+            _earlier=earlier[0] if earlier else None,
+        )

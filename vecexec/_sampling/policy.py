@@ -1,0 +1,222 @@
+"""Calling policies on the running episodes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vecexec._data import infos
+from vecexec._data.flat_space import Unusable
+from vecexec._data.infos import Infos
+from vecexec._engine.engine import Engine
+from vecexec._engine.spaces import outline
+from vecexec._random import generators, seeding
+from vecexec._sampling.context import Act, Batch, Context
+from vecexec._sampling.episodes import Episodes
+from vecexec._sampling.plan import Plan
+from vecexec._sampling.policy_state import Regrouping, State, checked_leaves
+from vecexec._sync.usage import generators_of
+from vecexec._util import checks, trees
+from vecexec._util.heartbeat import HEARTBEAT
+from vecexec._util.trees import Array
+from vecexec.errors import USER_ERRORS, PolicyError
+
+T = TypeVar("T")
+
+
+def blame(doing: str, error: BaseException) -> PolicyError:
+    if isinstance(error, Unusable):
+        return PolicyError(f"The policy returned something unusable: {error}.")
+    return PolicyError(f"The policy failed in {doing}").caused_by(error)
+
+
+def initial_state(policy: Any, rows: int) -> Any:
+    """What the policy's `initial_state` gives, or None if it has none."""
+    try:
+        state = policy.initial_state(rows) if getattr(policy, "initial_state", None) else None
+        checked_leaves(state, rows)
+    except USER_ERRORS as error:
+        raise blame("initial_state", error) from error
+    return state
+
+
+class PolicyCaller:
+    """Splits the acting envs into the `Batch`es of the policies' calls, and keeps their states.
+
+    With `fixed_size`, each call has that many rows. `states` are those to start with.
+    """
+
+    def __init__(
+        self, engine: Engine, episodes: Episodes, fixed_size: int | None, states: list[State]
+    ) -> None:
+        self._engine = engine
+        self._episodes = episodes
+        self._fixed_size = fixed_size
+        self._acting: Array | None = None  # the envs for which `_batches` hold
+        self._batches: list[Batch] = []
+        self._waiting = states  # of the other envs
+        self._to_env_order: Array | None = None  # of the batches' rows, unless they are in it
+        self._last: State | None = None  # that of the last call
+
+    def take(self, plan: Plan) -> None:
+        """Call the policies of this plan from now on."""
+        try:
+            self._policies = plan.policies.open()
+        except USER_ERRORS as error:
+            raise blame("being unpickled", error) from error
+        self._plan = plan
+        for batch in self._batches:
+            batch.follow(plan)
+
+    def outdate(self) -> None:
+        """Call when trials have started."""
+        self._acting = None
+
+    def states(self) -> list[State]:
+        """Those of all envs that have one. They are no copies."""
+        states = [*(batch.state for batch in self._batches), *self._waiting]
+        return [state for state in states if state.tree is not None]
+
+    def act(self, envs: Array, observations: list[Array]) -> tuple[list[Array], Infos | None]:
+        """The actions and extras of the ascending `envs`. The policy may change `observations`."""
+        if envs is not self._acting:
+            self._regroup(envs)
+        if len(self._batches) == 1:
+            actions, extras = self._call(self._batches[0], observations)
+        else:
+            actions, extras = self._call_each(observations)
+        order = self._to_env_order
+        if order is None:
+            return actions, extras
+        return [a.take(order, 0) for a in actions], extras and extras.table().take(order)
+
+    def _call_each(self, observations: list[Array]) -> tuple[list[Array], Infos | None]:
+        each_actions, each_extras = [], []
+        for batch in self._batches:
+            actions, extras = self._call(batch, observations)
+            each_actions.append([array.copy() for array in actions])  # the next may reuse them
+            each_extras.append(extras or infos.as_table(None, batch.count))
+        return list(map(np.concatenate, zip(*each_actions))), infos.concatenate(each_extras)
+
+    def _call(self, batch: Batch, observations: list[Array]) -> tuple[list[Array], Infos | None]:
+        engine, size, count = self._engine, len(batch.envs), batch.count
+        if batch.state is not self._last:
+            if self._last is not None:
+                self._last.make_ours()  # it may be a buffer that this call writes into
+            self._last = batch.state
+        if batch.positions is not None:
+            observations = [array.take(batch.positions, 0) for array in observations]
+        if not engine.observations.numeric:
+            observations = trees.unshared(observations)
+        policy, params = self._policies[batch.policy]
+        extras = None
+        try:
+            result = policy(
+                engine.observations.batch(observations), Context(batch, observations, params)
+            )
+            if isinstance(result, Act):
+                if result.state is not None:
+                    batch.state.replace(result.state, size)
+                if result.extras is not None:
+                    extras = _tabulate(result.extras, size)
+                result = result.actions
+            actions = engine.actions.split_actions(result, size)
+        except USER_ERRORS as error:
+            raise blame("its call", error) from error
+        HEARTBEAT.beat()
+        if size == count:
+            return actions, extras
+        return [a[:count] for a in actions], extras and extras.table().take(np.arange(count))
+
+    def _regroup(self, acting: Array) -> None:
+        groups, old = self._groups(acting), self.states()
+        states = [(policy, State(envs, None)) for policy, envs in groups]
+        if old or any(hasattr(self._policies[policy][0], "initial_state") for policy, _ in groups):
+            states = self._carry_states(old, acting, groups)
+        self._batches = [
+            Batch(self._engine, self._episodes, self._plan, acting, each, policy, self._fixed_size)
+            for policy, each in states
+        ]
+        # A policy that needs a call for each form of state may need only one at the next step.
+        self._acting = acting if len(states) == len(groups) else None
+        self._last = self._last if self._last in self.states() else None
+        order = np.concatenate([state.envs for _, state in states])
+        self._to_env_order = None if order.tobytes() == acting.tobytes() else order.argsort()
+
+    def _groups(self, acting: Array) -> list[tuple[int, Array]]:
+        """Each policy's number and its envs, in the order of its rows."""
+        plan, envs = self._plan, acting
+        if not plan.is_rollout and plan.num_tasks > 1:
+            envs = acting[self._episodes.task[acting].argsort(kind="stable")]
+        if plan.policy_ids is None and not self._engine.spaces:
+            return [(0, envs)]
+        ids = plan.policy_ids or [0] * plan.num_tasks
+        groups: dict[tuple[int, str], list[int]] = {}
+        for env, task in zip(envs.tolist(), self._episodes.task[envs].tolist()):
+            space = repr(outline(self._engine.spaces_of(env).action)) if self._engine.spaces else ""
+            groups.setdefault((ids[task] if plan.policy_ids else 0, space), []).append(env)
+        return [(policy, np.array(some, np.intp)) for (policy, _), some in groups.items()]
+
+    def _carry_states(
+        self, old: list[State], acting: Array, groups: list[tuple[int, Array]]
+    ) -> list[tuple[int, State]]:
+        is_in_trial = self._episodes.trial_steps() > 0
+        is_in_trial[self._engine.stepping()] = True
+        is_acting = np.zeros(len(is_in_trial), bool)
+        is_acting[acting] = True
+        regrouping = Regrouping(old, ~is_in_trial)
+        self._waiting = list(regrouping.waiting(is_acting, is_in_trial))
+        states: list[tuple[int, State]] = []
+        for policy, envs in groups:
+            initial = functools.partial(initial_state, self._policies[policy][0])
+            states += zip(
+                itertools.repeat(policy), regrouping.for_call(envs, initial, self._fixed_size)
+            )
+        return states
+
+
+def _tabulate(extras: Any, size: int) -> Infos | None:
+    if not isinstance(extras, Mapping):
+        raise Unusable(f"extras must be a dict of arrays, got {checks.shown(extras)}")
+    try:
+        return infos.of_batch(extras, size) if extras else None
+    except ValueError as error:
+        raise Unusable(f"in extras, {error}") from error
+
+
+class PolicyGenerators:
+    """Those that a policy in workers draws from, other than its context.
+
+    Each worker has a copy of those that the policy holds, which would give the same noise in every
+    worker and every call. So they and the process-wide ones are seeded for each chunk. Their states
+    are put back afterwards, since with "auto" this also happens in the caller.
+    """
+
+    def __init__(self) -> None:
+        self._reachable: Any = None
+        self._own: list[Any] = []  # those that it holds, or names in globals
+        self._has_run = False
+        self._seeded = generators.Seeded()
+
+    def follow(self, reachable: Any) -> None:
+        """`reachable` is all that the next chunks' calls of the policy can reach."""
+        self._reachable, self._own = reachable, generators_of(reachable)
+
+    def run(self, key: int, function: Callable[[], T]) -> T:
+        """Call `function` with generators that follow from `key`."""
+        keys = [(each, seeding.child(key, i)) for i, each in enumerate(generators.shared())]
+        for index, each in enumerate(self._own, start=-len(self._own) - 1):
+            keys.append((each, generators.branch(each, seeding.child(key, index))))
+        result = self._seeded.run(function, seeding.child(key, -1), keys)
+        if not self._has_run and len(generators_of(self._reachable)) > len(self._own):
+            logging.getLogger("vecexec").warning(
+                "The policy has made a random generator while it ran. If that has a fixed seed, "
+                "its noise repeats in each worker and call. Make it beforehand, or use ctx.normal."
+            )
+        self._has_run = True
+        return result

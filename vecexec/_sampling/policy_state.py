@@ -1,0 +1,253 @@
+"""A recurrent policy's state, which stays in its own arrays and on its own device.
+
+It is held in the rows in which the policy has returned it, and moves only when a call needs other
+rows than that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecexec._data.flat_space import Unusable
+from vecexec._util import checks, trees
+from vecexec._util.memory import LARGE, Recycler
+from vecexec._util.trees import Array
+from vecexec.errors import PolicyError
+
+
+class State:
+    """The state of `envs`, in the first rows of each array of `tree`. Any other rows are padding.
+
+    We write only into arrays that we have made. One that the policy has made might also be its
+    own buffer, or stand in two places of the tree. So a cache that the policy edits in place is
+    never copied, and a state that it makes anew at each step is copied when a trial starts.
+    """
+
+    def __init__(self, envs: Array, tree: Any, is_ours: bool = False) -> None:
+        self.envs = envs
+        self.tree = tree
+        self._ours = set(map(id, trees.leaves(tree))) if is_ours else set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State, (self.envs, self.tree)
+
+    def replace(self, tree: Any, size: int) -> None:
+        """By what the policy has returned from a call with `size` rows."""
+        leaves = checked_leaves(tree, size)
+        self._ours &= set(map(id, leaves))
+        self.tree = tree if leaves else None
+
+    def make_ours(self) -> None:
+        ours = self._ours
+        self.tree = trees.apply(lambda x: _claim(x, ours), self.tree)
+        self._ours = set(map(id, trees.leaves(self.tree)))
+
+    def detach(self) -> None:
+        """Let go of torch's graph of the steps so far."""
+        if any(getattr(leaf, "requires_grad", False) for leaf in trees.leaves(self.tree)):
+            self.tree, self._ours = trees.apply(_detached, self.tree), set()
+
+    def put(self, positions: Array, source: Any, rows: Array) -> None:
+        """Write the `rows` of the tree `source` to `positions`."""
+        ours = self._ours
+        self.tree = trees.apply(
+            lambda leaf, values: _put(leaf, positions, values, rows, ours), self.tree, source
+        )
+        self._ours = set(map(id, trees.leaves(self.tree)))
+
+    def restart(self, positions: Array, initial_state: Callable[[int], Any]) -> bool:
+        """Give these rows what `initial_state(n)` does. Return False if that has another form.
+
+        It is asked for a quarter of a large state at a time, so as not to double the memory.
+        """
+        leaves = trees.leaves(self.tree)
+        size, is_jax = len(leaves[0]), any(map(_is_jax, leaves))
+        is_large = sum(leaf.nbytes for leaf in leaves) >= LARGE and not is_jax
+        count = math.ceil(size / 4) if is_large else size
+        for start in range(0, len(positions), count):
+            some = positions[start : start + count]
+            fresh = initial_state(size if is_jax else len(some))
+            if _form(fresh) != _form(self.tree):
+                return False
+            self.put(some, fresh, np.arange(len(some)))
+            del fresh  # before the next is made
+        return True
+
+    def zeros(self, size: int) -> State:
+        """One of this form, for so many envs."""
+
+        def zeros(leaf: Any) -> Any:
+            shape = size, *leaf.shape[1:]
+            if hasattr(leaf, "detach"):
+                return leaf.new_zeros(shape)
+            return _library(leaf).zeros(shape, leaf.dtype)
+
+        return State(np.arange(size), trees.apply(zeros, self.tree), is_ours=True)
+
+    def part(self, rows: Array, first_env: int = 0) -> State:
+        """A copy of some rows, whose envs count from `first_env`."""
+        return State(self.envs[rows] - first_env, trees.take(self.tree, rows), is_ours=True)
+
+
+def checked_leaves(tree: Any, size: int) -> list[Any]:
+    leaves = trees.leaves(tree)
+    for leaf in leaves:
+        if not hasattr(leaf, "shape") or not leaf.shape or leaf.shape[0] != size:
+            found = f"shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else checks.shown(leaf)
+            raise Unusable(f"state must hold arrays or tensors of {size} rows, got {found}")
+    return leaves
+
+
+def _is_jax(leaf: Any) -> bool:
+    return hasattr(leaf, "at")
+
+
+def _library(leaf: Any) -> Any:
+    if _is_jax(leaf):
+        return sys.modules["jax"].numpy
+    return sys.modules["torch"] if hasattr(leaf, "detach") else np
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if hasattr(leaf, "detach") else leaf
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if hasattr(leaf, "detach") else leaf.copy()
+
+
+def _copy_into(memory: Recycler, leaf: Any) -> Any:
+    """Where the leaf is large and in this machine's main memory."""
+    if leaf.nbytes >= LARGE and type(leaf) is np.ndarray:
+        array = memory.empty(leaf.shape, leaf.dtype)
+        array[...] = leaf
+        return array
+    if leaf.nbytes >= LARGE and getattr(leaf, "is_cpu", False):
+        block = _library(leaf).from_numpy(memory.empty((leaf.nbytes,), np.dtype(np.uint8)))
+        return block.view(leaf.dtype).view(leaf.shape).copy_(leaf)
+    return _copy(leaf)
+
+
+def _claim(leaf: Any, ours: set[int]) -> Any:
+    """The array if it is ours, which it can be only once, and else a copy."""
+    if id(leaf) in ours or _is_jax(leaf):
+        ours.discard(id(leaf))
+        return leaf
+    return _copy(leaf)
+
+
+def _put(leaf: Any, positions: Array, source: Any, rows: Array, ours: set[int]) -> Any:
+    if tuple(leaf.shape[1:]) != tuple(source.shape[1:]):
+        raise PolicyError(
+            "In a collector, the policy's state must have the same shapes in all trials, got rows "
+            f"of {tuple(leaf.shape[1:])} and of {tuple(source.shape[1:])}. Pad it to one size."
+        )
+    if _is_jax(leaf):  # with shapes that do not vary, as JAX compiles again for each
+        index, mask = np.zeros(len(leaf), np.intp), np.zeros(len(leaf), bool)
+        index[positions], mask[positions] = rows, True
+        mask = mask.reshape(-1, *[1] * (leaf.ndim - 1))
+        return _library(leaf).where(mask, source[index], leaf)
+    is_all = len(rows) == len(source) and np.array_equal(rows, np.arange(len(rows)))
+    values = source if is_all else source[rows]
+    if not hasattr(leaf, "detach"):
+        leaf = _claim(leaf, ours)
+        leaf[positions] = trees.to_numpy(values)
+        return leaf
+    torch = _library(leaf)
+    leaf = leaf.clone() if leaf.requires_grad else _claim(leaf, ours)  # a graph may need it still
+    with torch.inference_mode() if leaf.is_inference() else contextlib.nullcontext():
+        leaf[positions] = torch.as_tensor(values, dtype=leaf.dtype, device=leaf.device)
+    return leaf
+
+
+class _Piece(NamedTuple):
+    """The `rows` of `tree` are wanted at `positions`."""
+
+    positions: Array
+    tree: Any
+    rows: Array
+
+
+def _form(tree: Any) -> str:
+    return repr(trees.apply(lambda leaf: f"{leaf.dtype}{tuple(leaf.shape[1:])}", tree))
+
+
+def _join(envs: Array, pieces: Sequence[_Piece], size: int) -> State:
+    """A copy, in `size` rows."""
+    first, *others = pieces
+    index = np.full(size, first.rows[-1])
+    index[first.positions] = first.rows
+    state = State(envs, trees.take(first.tree, index), is_ours=True)
+    for piece in others:
+        state.put(piece.positions, piece.tree, piece.rows)
+    return state
+
+
+class Regrouping:
+    """Takes the states of the `old` calls apart, for those of the next step."""
+
+    def __init__(self, old: list[State], is_starting: Array) -> None:
+        self._old = old
+        self._by_envs = {state.envs.tobytes(): state for state in old}
+        self._is_starting = is_starting
+        self._holders = np.full(len(is_starting), -1)
+        self._rows = np.zeros(len(is_starting), np.intp)
+        for number, state in enumerate(old):
+            self._holders[state.envs], self._rows[state.envs] = number, np.arange(len(state.envs))
+        self._holders[is_starting] = -1
+
+    def waiting(self, is_acting: Array, is_in_trial: Array) -> Iterator[State]:
+        """The states that later steps need. To be taken first, as `for_call` writes into some."""
+        for state in self._old:
+            acts = is_acting[state.envs]
+            rows = (is_in_trial[state.envs] & ~acts).nonzero()[0]
+            if len(rows):
+                yield state.part(rows) if acts.any() else state
+
+    def for_call(
+        self, envs: Array, initial_state: Callable[[int], Any], size: int | None
+    ) -> Iterator[State]:
+        """The state of `envs`. States of another form, such as None, need a call of their own."""
+        holders, is_starting = self._holders[envs], self._is_starting[envs]
+        same = self._by_envs.get(envs.tobytes())
+        fits = same is not None and len(trees.leaves(same.tree)[0]) == (size or len(envs))
+        if same is not None and fits and same.restart(is_starting.nonzero()[0], initial_state):
+            yield same
+            return
+        pieces = []
+        for number in sorted(set(holders.tolist()) - {-1}):
+            positions, holder = (holders == number).nonzero()[0], self._old[number]
+            pieces.append(_Piece(positions, holder.tree, self._rows[envs[positions]]))
+        if len(positions := ((holders < 0) & ~is_starting).nonzero()[0]):
+            pieces.append(_Piece(positions, None, positions))
+        if len(positions := is_starting.nonzero()[0]):
+            keeps_shapes = not pieces or any(map(_is_jax, trees.leaves(pieces[0].tree)))
+            count = (size or len(envs)) if keeps_shapes else len(positions)
+            pieces.append(_Piece(positions, initial_state(count), np.arange(len(positions))))
+        forms: dict[str, list[_Piece]] = {}
+        for piece in pieces:
+            forms.setdefault(_form(piece.tree) if len(pieces) > 1 else "", []).append(piece)
+        for alike in forms.values():
+            some = envs
+            if len(forms) > 1:
+                chosen = np.sort(np.concatenate([piece.positions for piece in alike]))
+                some = envs[chosen]
+                alike = [p._replace(positions=chosen.searchsorted(p.positions)) for p in alike]
+            has_arrays = trees.leaves(alike[0].tree)
+            yield _join(some, alike, size or len(some)) if has_arrays else State(some, None)
+
+
+def gather(states: Sequence[State], size: int, memory: Recycler) -> State:
+    """A copy in which row `i` is env `i`'s, for all `size` envs. Rows without one mean nothing."""
+    everyone = np.arange(size)
+    if states[0].envs.tobytes() == everyone.tobytes():
+        copies = trees.apply(lambda leaf: _copy_into(memory, leaf), states[0].tree)
+        return State(everyone, copies, is_ours=True)
+    pieces = [_Piece(each.envs, each.tree, np.arange(len(each.envs))) for each in states]
+    return _join(everyone, pieces, size)

@@ -1,0 +1,273 @@
+"""Collecting whole episodes: how many a call needs, their jobs, and the chunks of those."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._data import task_maps
+from vecexec._sampling.episodes import Episodes
+from vecexec._sampling.loop import Result
+from vecexec._sampling.path_buffer import Index, PathBuffer
+from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options
+from vecexec._sampling.runner import Runner
+from vecexec._sampling.tasks import Task, TaskTable
+from vecexec._util import checks, pickling, trees
+from vecexec._util.pickling import LazyPickle
+from vecexec._util.trees import Array
+from vecexec.errors import StateError
+from vecexec.paths import Paths
+
+# A round runs at most this many times the episodes seen so far, which bounds a wrong estimate.
+_GROWTH = 4
+
+
+@dataclasses.dataclass
+class Quota:
+    """At least `units` units, and the shortest run of units that has `min_steps`.
+
+    A unit is one trial of one task. With `pooled`, it is that many episodes of every task.
+    """
+
+    units: int | list[int] = 1  # for all tasks, or for each
+    min_steps: int = 0
+    pooled: int = 0
+    options: Callable[[int, int], Any] | bytes | None = None  # pickled, or by task and episode
+
+    def _units(self, group: int) -> int:
+        return self.units[group] if isinstance(self.units, list) else self.units
+
+    def _episodes_per_unit(self, plan: Plan) -> int:
+        return self.pooled * plan.num_tasks or plan.trial_length
+
+    def total(self, plan: Plan) -> tuple[int, int]:
+        """The least episodes and steps that the call will return."""
+        groups = 1 if self.pooled else plan.num_tasks
+        units = sum(self.units) if isinstance(self.units, list) else self.units * groups
+        episodes = units * self._episodes_per_unit(plan)
+        return episodes, max(episodes, self.min_steps * groups)
+
+    def _unit_steps(self, plan: Plan, index: Index) -> list[tuple[Any, Array, Array]]:
+        """For each task, or for the pool: its paths, their units, and the steps in each unit."""
+        cuts = [0, len(index.tasks)]
+        if not self.pooled:
+            cuts = np.searchsorted(index.tasks, np.arange(plan.num_tasks + 1)).tolist()
+        units = index.episodes // (self.pooled or plan.trial_length)
+        spans = map(slice, cuts, cuts[1:])
+        return [(s, units[s], np.bincount(units[s], index.lengths[s])) for s in spans]
+
+    def rounds(
+        self, plan: Plan, tasks: list[Task], buffer: PathBuffer, envs: int, limit: int | None
+    ) -> Iterator[list[Job]]:
+        """The jobs to run next, until `buffer` has enough."""
+        longest = math.inf if limit is None else limit * self._episodes_per_unit(plan)
+        least = math.ceil(self.min_steps / longest)
+        needs = {
+            group: (range(max(self._units(group), least)), self.min_steps)
+            for group in range(1 if self.pooled else plan.num_tasks)
+        }
+        while needs:
+            yield self._jobs(plan, tasks, needs, envs)
+            needs = {}
+            found = self._unit_steps(plan, buffer.index()) if self.min_steps else []
+            for group, (_, _, steps) in enumerate(found):
+                if (missing := self.min_steps - int(steps.sum())) > 0:
+                    estimate = min(math.ceil(missing / steps.mean()), _GROWTH * len(steps))
+                    needs[group] = range(len(steps), len(steps) + estimate), missing
+
+    def _jobs(
+        self, plan: Plan, tasks: list[Task], needs: dict[int, tuple[range, int]], envs: int
+    ) -> list[Job]:
+        if self.pooled:
+            units = needs[0][0]
+            episodes = range(units.start * self.pooled, units.stop * self.pooled)
+            needs = dict.fromkeys(range(plan.num_tasks), (episodes, 0))
+        width = max(1, envs // len(needs))
+        streams = plan.noise_ids or range(plan.num_tasks)
+        # A task's only job can tell by itself when it has enough.
+        is_open = width == 1 and not callable(self.options)
+        return [
+            Job(tasks[k], some, streams[k], missing * is_open, self._options(plan, k, some))
+            for k, (trials, missing) in needs.items()
+            for some in [trials[i::width] for i in range(min(width, len(trials)))]
+        ]
+
+    def _options(self, plan: Plan, task: int, trials: range) -> Any:
+        if not callable(self.options):
+            return self.options
+        length = plan.trial_length
+        episodes = [trial * length + position for trial in trials for position in range(length)]
+        return {j: freeze_options(self.options(task, j), "reset_options(...)") for j in episodes}
+
+    def select(self, plan: Plan, index: Index) -> Index:
+        """Drop what ran beyond the need, so that short episodes are never favoured."""
+        if not self.min_steps:
+            return index
+        keep = np.zeros(len(index.ids), bool)
+        for group, (span, units, steps) in enumerate(self._unit_steps(plan, index)):
+            enough = int(np.searchsorted(steps.cumsum(), self.min_steps)) + 1
+            keep[span] = units < max(enough, self._units(group))
+        selected: Index = trees.take(index, keep)
+        return selected
+
+
+def sample_paths(
+    runner: Runner,
+    plan: Plan,
+    quota: Quota,
+    table: TaskTable | None = None,
+    seed: int | None = None,
+    progress: bool = False,
+) -> Paths:
+    """Inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
+    with runner.serving():
+        plan = plan._replace(
+            key=runner.seeds.key(seed), num_tasks=len(table or ()) or plan.num_tasks
+        )
+        _check(runner, plan, quota, table)
+        tasks = (
+            [Task(k, k) for k in range(plan.num_tasks)]
+            if table is None
+            else table.each(runner.factory.batched)
+        )
+        sent = [] if table is None else table.with_code()
+        if table is not None:
+            listed = LazyPickle[Sequence[Any]](table.listed, "tasks")
+            plan = plan._replace(tasks=listed, globals_edition=runner.changes.edition(sent))
+        if isinstance(quota.options, bytes) and runner.supervisor.remote:
+            sent = [*sent, pickling.loads(quota.options)]
+        runner.start(runner.prepare(plan, sent))
+        runner.has_tasks |= table is not None
+        buffer, factory = PathBuffer(*runner.spaces), runner.factory
+        with _progress_bar(progress, plan, quota, buffer, factory.limit) as watch:
+            for jobs in quota.rounds(plan, tasks, buffer, factory.size, factory.limit):
+                run_jobs(runner, jobs, buffer, watch)
+        runner.changes.overlook()
+        paths = buffer.paths(quota.select(plan, buffer.index()), plan.trial_length)
+        paths.tasks = None if table is None else task_maps.numbered(table.listed)
+        if not factory.capabilities.seeds_rows:
+            paths.seeds.fill(-1)
+    if seed is None:
+        runner.seeds.count_call()
+    return paths
+
+
+def _check(runner: Runner, plan: Plan, quota: Quota, table: TaskTable | None) -> None:
+    if table is None and runner.has_tasks:
+        raise StateError(
+            "This sampler's envs hold tasks from an earlier call, so they are no longer as "
+            "built. Pass tasks=, or make a new sampler."
+        )
+    seeds_rows, resets_rows = runner.factory.capabilities
+    if plan.noise_ids is not None and not seeds_rows:
+        raise ValueError("Common noise needs a seed per episode, which this batched env lacks.")
+    if not resets_rows and (plan.trial_length > 1 or plan.ignore_done):
+        raise ValueError(
+            "This batched env resets its rows by itself, so it can neither run trials nor "
+            "step past the end of an episode."
+        )
+    episodes, steps = quota.total(plan)
+    step_size = sum(space.row_size for space in runner.spaces)
+    size = episodes * (step_size + 64) + steps * (step_size + 8)
+    checks.fits(f"{episodes:,} episodes with at least {steps:,} steps", size)
+
+
+Watch = Callable[[Episodes | None, PathBuffer | None], None]
+
+
+@contextlib.contextmanager
+def _progress_bar(
+    show: bool, plan: Plan, quota: Quota, finished: PathBuffer, limit: int | None
+) -> Iterator[Watch | None]:
+    """A running episode counts by its share of `limit`."""
+    if not show:
+        yield None
+        return
+    from tqdm.auto import tqdm
+
+    total = quota.total(plan)[bool(quota.min_steps)]
+    unit = "steps" if quota.min_steps else "episodes"
+    form = "Sampling: {percentage:3.0f}%|{bar}| {n:.0f}/{total} {unit} [{elapsed}{postfix}]"
+    with tqdm(total=total, unit=unit, bar_format=form, miniters=0) as bar:
+
+        def watch(episodes: Episodes | None, running: PathBuffer | None) -> None:
+            buffers = [finished] if running is None else [finished, running]
+            steps, done = sum(b.steps for b in buffers), float(sum(b.episodes for b in buffers))
+            if episodes is not None and limit is not None:
+                done += episodes.t[episodes.running].sum() / limit
+            bar.set_postfix_str("" if quota.min_steps else f"{steps:,} steps", refresh=False)
+            bar.update(max(min(steps if quota.min_steps else done, total) - bar.n, 0))
+
+        yield watch
+
+
+def run_jobs(
+    runner: Runner, jobs: list[Job], buffer: PathBuffer, watch: Watch | None = None
+) -> None:
+    """Deal them to the loops, and add their paths to `buffer`."""
+    loops, factory = len(runner.shares), runner.factory
+    groups = [[jobs]]
+    if runner.is_spread:
+        groups = _cut(jobs, loops, len(runner.shares[0]), factory.batched)
+    dealers = [_Dealer(groups)] * loops
+    if not factory.capabilities.seeds_rows:  # its episodes depend on where they run, so fix that
+        dealers = [_Dealer(groups[number::loops]) for number in range(loops)]
+
+    def take(number: int, result: Result) -> None:
+        buffer.extend(result.buffer)
+        if watch is not None:
+            watch(None, None)
+
+    runner.run(lambda number: dealers[number].next(number), take, watch)
+
+
+def _cut(jobs: list[Job], loops: int, envs: int, batched: bool) -> list[list[list[Job]]]:
+    """Cut jobs into groups that fit one loop's envs, and each group into chunks of its trials.
+
+    The cut never depends on timing, so a policy sees the same batches in every run.
+    """
+    trials = sum(len(job.trials) for job in jobs)
+    tasks = len({job.task.index for job in jobs})
+    striped = tasks < 8 * loops <= 8 * len(jobs) // tasks
+    # Small groups balance the load, and large ones spread the cost of a policy call.
+    wanted = envs if batched else max(math.ceil(trials / (4 * loops)), 8 if striped else 1)
+    width = min(envs, wanted, math.ceil(len(jobs) / loops))
+    # With few tasks, one slow task would keep one loop busy alone. So deal its jobs around.
+    span = width * (loops if striped else 1)
+    blocks = [jobs[start : start + span] for start in range(0, len(jobs), span)]
+    groups = [block[i :: span // width] for block in blocks for i in range(span // width)]
+    depth = math.ceil(trials / (8 * loops * width))
+    return [_waves(group, depth) for group in groups if group]
+
+
+def _waves(group: list[Job], depth: int) -> list[list[Job]]:
+    if any(job.min_steps for job in group):
+        return [group]
+    longest = max(len(job.trials) for job in group)
+    return [
+        [job._replace(trials=some) for job in group if (some := job.trials[i : i + depth])]
+        for i in range(0, longest, depth)
+    ]
+
+
+class _Dealer:
+    """A loop stays with its group, whose tasks its envs hold, and then helps with the largest."""
+
+    def __init__(self, groups: list[list[list[Job]]]) -> None:
+        self._untouched = collections.deque(groups)
+        self._current: dict[int, list[list[Job]]] = {}
+
+    def next(self, loop: int) -> Chunk | None:
+        if not self._current.get(loop):
+            others = max(self._current.values(), key=len, default=[])
+            self._current[loop] = self._untouched.popleft() if self._untouched else others
+        if not self._current[loop]:
+            return None
+        jobs = self._current[loop].pop(0)
+        return Chunk(jobs, (0, jobs[0].task.index, jobs[0].trials.start))  # no two begin alike

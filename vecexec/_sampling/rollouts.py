@@ -1,0 +1,179 @@
+"""Collecting a fixed number of steps: a job for each trial, the loops' runs, and the `Rollout`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from vecexec._sampling.episodes import ENDLESS
+from vecexec._sampling.loop import Result
+from vecexec._sampling.plan import Chunk, Job
+from vecexec._sampling.policy import initial_state
+from vecexec._sampling.policy_state import State, gather
+from vecexec._sampling.rollout_buffer import RolloutBuffer
+from vecexec._sampling.runner import Runner
+from vecexec._sampling.tasks import NO_TASK, Task, TaskTable, Weights
+from vecexec._sampling.trials import Progress
+from vecexec._util.memory import Recycler
+from vecexec._util.trees import Array
+from vecexec.rollout import Rollout
+
+
+class TrialDraws:
+    """The jobs of one call. Each follows from `key`, its env and its trial's number."""
+
+    def __init__(self, runner: Runner, key: int, table: TaskTable | None, weights: Any) -> None:
+        self.table = table
+        self._runner = runner
+        self._key = key
+        self._weights: Weights | None = None
+        if table is not None and weights is not None:
+            self._weights = table.weights(weights)
+        if table is not None:
+            table.forget_code()
+
+    def jobs(self, first_env: int, envs: Array, trials: Array) -> list[Job]:
+        """For a loop's `envs`. Without tasks, one job serves for good, and resets go with steps."""
+        runner, indices = self._runner, envs + first_env
+        tasks = [Task(0, NO_TASK)] * len(envs)
+        if self.table is not None:
+            keys = np.full(len(envs), self._key, np.uint64)
+            tasks = self.table.draw(keys, indices, trials, runner.factory.size, self._weights)
+            if runner.supervisor.remote and (values := self.table.with_new_code(tasks)):
+                runner.sync.look(values, globals_only=True)
+                runner.sync.deliver()
+            runner.has_tasks = True
+        return [
+            Job(task, range(trial, ENDLESS if self.table is None else trial + 1), index, env=env)
+            for task, env, index, trial in zip(
+                tasks, envs.tolist(), indices.tolist(), trials.tolist()
+            )
+        ]
+
+
+class _DrawnAhead(dict[tuple[int, int], Job]):
+    """Jobs by env and trial, for a loop in a worker. If it lacks one, it comes back for more."""
+
+    def __call__(self, envs: Array, trials: Array) -> list[Job] | None:
+        keys = list(zip(envs.tolist(), trials.tolist()))
+        return [self[key] for key in keys] if all(key in self for key in keys) else None
+
+
+def _draw_ahead(
+    draws: TrialDraws, first_env: int, progress: Progress, steps: int, count: int
+) -> _DrawnAhead:
+    """`count` trials for each env, or as many as can begin in so many `steps`."""
+    episodes = progress.checkpoint.episodes
+    most = -((episodes.has_job - steps) // episodes.trial_length)
+    counts = np.maximum(np.minimum(most, count), count > 2)
+    envs = np.repeat(np.arange(len(counts)), counts)
+    trials = episodes.next_trials()[envs] + np.arange(len(envs)) - (counts.cumsum() - counts)[envs]
+    return _DrawnAhead(
+        zip(zip(envs.tolist(), trials.tolist()), draws.jobs(first_env, envs, trials))
+    )
+
+
+def collect_steps(
+    runner: Runner, draws: TrialDraws, steps: int, longest_run: int, is_relisted: bool
+) -> RolloutBuffer:
+    """Have each env take `steps`, and keep `runner.progress` up to date."""
+    progress, shares, table = runner.progress or [], runner.shares, draws.table
+    shape = steps, runner.factory.size
+    taken, runs = [0] * len(shares), [0] * len(shares)
+    ahead = [2] * len(shares)  # trials to draw for each env. It doubles when they were too few.
+    whole: list[RolloutBuffer] = []
+
+    def next_chunk(number: int) -> Chunk | None:
+        count, first_env = min(longest_run, steps - taken[number]), shares[number].start
+        if not count:
+            return None
+        next_jobs: Any = functools.partial(draws.jobs, first_env)
+        if not runner.is_local(number):
+            next_jobs = _draw_ahead(draws, first_env, progress[number], count, ahead[number])
+        indices = None
+        if is_relisted and table is not None and not runs[number]:
+            episodes = progress[number].checkpoint.episodes
+            indices = table.indices(episodes.task, episodes.task_id)
+        return Chunk((), (runner.seeds.calls, first_env, runs[number]), count, next_jobs, indices)
+
+    def take(number: int, result: Result) -> None:
+        buffer, checkpoint = result
+        assert checkpoint is not None
+        progress[number] = progress[number].after(checkpoint, [*buffer.actions, buffer.rewards])
+        if buffer.shape == shape and not whole:
+            whole.append(buffer)
+        else:
+            whole[:] = whole or [RolloutBuffer(*shape, runner.spaces[0], runner.memory)]
+            whole[0].put(buffer, taken[number], shares[number])
+        if buffer.shape[0] < min(longest_run, steps - taken[number]):
+            ahead[number] *= 2
+        taken[number] += buffer.shape[0]
+        runs[number] += 1
+
+    runner.run(next_chunk, take)
+    return whole[0]
+
+
+class SavedState:
+    """The one copy that a call makes of the policy's state, with a row for each env.
+
+    If the call fails, the loops get it back. Otherwise it becomes the rollout's `initial_state`.
+    """
+
+    def __init__(self, progress: list[Progress], shares: list[range], memory: Recycler) -> None:
+        states = [
+            State(state.envs + share.start, state.tree)
+            for each, share in zip(progress, shares)
+            for state in each.checkpoint.states
+            if each.checkpoint.episodes.trial_steps()[state.envs].any()
+        ]
+        self._envs = np.sort(np.concatenate([each.envs for each in states])) if states else None
+        self._state = gather(states, shares[-1].stop, memory) if states else None
+
+    def put_back(self, progress: list[Progress], shares: list[range]) -> list[Progress]:
+        restored = []
+        for each, share in zip(progress, shares):
+            states = []
+            if self._state is not None and self._envs is not None:
+                envs = self._envs[(self._envs >= share.start) & (self._envs < share.stop)]
+                states = [self._state.part(envs, share.start)] if len(envs) else []
+            restored.append(each._replace(checkpoint=each.checkpoint._replace(states=states)))
+        return restored
+
+    def initial_state(self, policy: Any, is_starting: Array, later: list[Progress]) -> Any:
+        """New trials have what the policy's method of that name gives, or else zeros."""
+        states = (state for each in later for state in each.checkpoint.states)
+        state, starting = self._state, is_starting.nonzero()[0]
+        if state is None and (like := next(states, None)):
+            state = like.zeros(len(is_starting))
+        if state is None:
+            return initial_state(policy, len(is_starting))
+        if not state.restart(starting, functools.partial(initial_state, policy)):
+            fresh = initial_state(policy, len(starting))
+            fresh = state.zeros(len(starting)).tree if fresh is None else fresh
+            if len(starting) == len(is_starting):
+                state = State(starting, fresh)
+            else:
+                state.put(starting, fresh, np.arange(len(starting)))
+        state.detach()
+        return state.tree
+
+
+def make_rollout(
+    runner: Runner, buffer: RolloutBuffer, before: list[Progress], saved: SavedState, policy: Any
+) -> Rollout:
+    """`before` is where the loops stood before the first step."""
+    observations, actions = runner.spaces
+    each = [progress.checkpoint.episodes for progress in before]
+    facts = [(e.trial_steps(), e.t, e.prev_rewards, *e.prev_actions) for e in each]
+    joined = facts[0] if len(facts) == 1 else list(map(np.concatenate, zip(*facts)))
+    trial_steps, episode_steps, prev_rewards, *prev_actions = joined
+    fields = buffer.fields(observations, actions, is_starting=trial_steps == 0)
+    previous = actions.tree(prev_actions) if actions.declared else None
+    return Rollout(
+        **fields,
+        initial_state=saved.initial_state(policy, fields["trial_starts"][0], runner.progress or []),
+        _before=(previous, prev_rewards, episode_steps == 0),
+    )

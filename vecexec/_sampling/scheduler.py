@@ -1,0 +1,99 @@
+"""Giving jobs to free envs, and getting those ready for an episode."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from vecexec._data.infos import Infos
+from vecexec._engine.engine import Engine
+from vecexec._random import seeding
+from vecexec._sampling.episodes import Episodes
+from vecexec._sampling.plan import Job, Plan
+from vecexec._sampling.tasks import Task
+from vecexec._util.trees import Array
+
+
+class Scheduler:
+    """`queue` has the jobs that wait for an env."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        # Taking turns between shards spreads a few episodes over all workers.
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*engine.shares))
+        self._turns = np.array([env for env in turns if env is not None], np.intp)
+        self._editions: dict[int, int | None] = {}  # of the globals, when each env got its task
+        self.begin_run(())
+
+    def begin_run(self, jobs: Sequence[Job]) -> None:
+        self.queue = collections.deque(jobs)
+        self._is_seeded = False  # a batched env that takes seeds only all at once
+
+    def admit(self, episodes: Episodes, plan: Plan) -> None:
+        """Give waiting jobs the free envs, and set the tasks that those lack."""
+        free = self._turns[~episodes.has_job[self._turns]].tolist()
+        jobs = [self.queue.popleft() for _ in range(min(len(self.queue), len(free)))]
+        if not jobs:
+            return
+        envs = self._choose_envs(jobs, free)
+        episodes.admit(np.array(envs, np.intp), jobs, plan.key)
+        edition = plan.globals_edition
+        lacking = [env for env, job in zip(envs, jobs) if not self._holds(env, job.task, edition)]
+        self.set_tasks(episodes, sorted(lacking))
+        self._editions.update(dict.fromkeys(envs, edition))
+
+    def _holds(self, env: int, task: Task, edition: int | None) -> bool:
+        if edition is None or type(task.data) is not bytes or self._editions.get(env) != edition:
+            return False
+        return self._engine.journal.task(env) == task.data
+
+    def set_tasks(self, episodes: Episodes, envs: list[int]) -> None:
+        """Give the ascending `envs` the tasks of their jobs."""
+        tasks = zip(envs, map(episodes.tasks.__getitem__, envs))
+        edits = [(env, task.data, task.seed) for env, task in tasks if task.data is not None]
+        if edits:
+            rows, values, seeds = map(list, zip(*edits))
+            self._engine.edit(rows, None, values, seeds)
+
+    def _choose_envs(self, jobs: list[Job], free: list[int]) -> list[int]:
+        """Where possible, single envs that hold the jobs' tasks already."""
+        envs = [job.env for job in jobs]
+        if None in envs and not self._engine.factory.batched and jobs[0].task.data:
+            holders: dict[bytes | None, list[int]] = {}
+            for env in reversed(free):
+                holders.setdefault(self._engine.journal.task(env), []).append(env)
+            for i, job in enumerate(jobs):
+                if envs[i] is None and (found := holders.get(job.task.data)):
+                    envs[i] = found.pop()
+        taken = set(envs)
+        others = (env for env in free if env not in taken)
+        return [next(others) if env is None else env for env in envs]
+
+    def reset(self, episodes: Episodes, envs: Array) -> Infos | None:
+        engine, options = self._engine, episodes.options(envs)
+        seeds_rows, resets_rows = engine.factory.capabilities
+        if seeds_rows:
+            return engine.reset(envs, seeding.env_seeds(episodes.key[envs]).tolist(), options)
+        if episodes.running.any() or (self._is_seeded and resets_rows):
+            return engine.reset(envs, [None] * len(envs), options)
+        self._is_seeded = True
+        key, given = int(episodes.key[envs[0]]), dict(zip(envs.tolist(), options))
+        seeds = [seeding.env_seed(seeding.child(key, row)) for row in range(engine.size)]
+        options = [given.get(row, options[0]) for row in range(engine.size)]
+        infos = engine.reset(np.arange(engine.size), seeds, options)
+        return infos and infos.table().take(envs)
+
+    def can_reset_in_step(self, episodes: Episodes, plan: Plan) -> bool:
+        """Whether a job's next reset can be done in the step that ends its episode.
+
+        That needs the shard to know of the end, and the reset to take nothing but a seed. A batched
+        env must also get the resets of a step in one call, as what it draws from `np.random`
+        depends on that. So its resets wait while they may coincide with those of new jobs.
+        """
+        factory = self._engine.factory
+        if plan.end_probability or plan.lengths is not None or episodes.have_options:
+            return False
+        return factory.capabilities.seeds_rows and not (factory.batched and self.queue)

@@ -1,0 +1,308 @@
+"""The one table of tasks. It lives in the caller, and an env gets a pickle of one entry."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecexec._engine.messages import thaw
+from vecexec._random import generators, seeding
+from vecexec._sync.usage import code_in, generators_of
+from vecexec._util import checks, pickling, trees
+from vecexec._util.digest import digest, pickles_alike, task_checksum
+from vecexec._util.trees import Array
+from vecexec.errors import USER_ERRORS, EnvError
+
+NO_TASK = -1  # the id where there are no tasks
+UNLISTED = -1  # the index of a task that a function drew, or that has left the list
+
+# No id is ever used for two tasks. Those of lists count up from 0. The other two kinds follow from
+# what one draw knows, so that they do not depend on the order in which envs draw.
+_PER_FUNCTION = 1 << 44  # times the function's number, plus the trial's number among all envs'
+EDITED = 1 << 62  # plus the checksum and the index of a task that was edited in place
+_INDEX_BITS = 30
+
+_DRAW, _HOOK = -3, -4  # children of a key. Those from 0 on are the streams of envs.
+
+
+class Task:
+    """A task as it was when it was drawn. `data` is `Frozen`, or None to leave the env as it is.
+
+    `seed` is for what `set_task` draws.
+    """
+
+    def __init__(self, index: int, id: int, data: Any = None, checksum: int = 0) -> None:
+        self.index = index
+        self.id = id
+        self.data = data
+        self.checksum = self.seed = checksum
+
+    @functools.cached_property
+    def value(self) -> Any:
+        return None if self.data is None else thaw(self.data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "value"}
+
+
+class PerEnv:
+    """What `vecexec.tasks.per_env` returns."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.entries = entries
+
+
+class TaskTable(Sequence[Any]):
+    """The user's `tasks`: a sequence, a function or a `PerEnv`. Its items are the listed ones.
+
+    A task is read and pickled only when it is drawn. So a long list costs nothing, and a draw sees
+    whatever the user has edited in place. `before` is the table that this one replaces.
+    """
+
+    def __init__(self, tasks: Any, name: str = "tasks", before: TaskTable | None = None) -> None:
+        self.given = tasks
+        self._name = name
+        self._sources = tasks.entries if isinstance(tasks, PerEnv) else [tasks]
+        lists = [[] if callable(each) else checks.sequence(name, each) for each in self._sources]
+        self._starts = [0, *itertools.accumulate(map(len, lists))]
+        self.listed = list(itertools.chain.from_iterable(lists))  # as they were at first
+        self._functions = [each for each in self._sources if callable(each)]
+        self._held: dict[int, list[Any]] = {}  # by source: the generators that its function holds
+        self._followed: set[str] = set()  # the names of the code in the tasks that were drawn
+        self._checked: set[int] = set()  # the sources whose function has proved to be repeatable
+        self._seeded = generators.Seeded() if self._functions else None
+        self._ids = np.arange(len(self), dtype=np.int64)
+        self._checksums: dict[int, int] = {}  # by index, of the tasks that have run
+        self._next_id = len(self)
+        self._function_count = int(bool(self._functions))
+        self.edition = 0  # it changes whenever an id does
+        if before is not None:
+            self._inherit(before)
+
+    @staticmethod
+    def of_list(tasks: Any, name: str = "tasks") -> TaskTable:
+        """Where the argument `name` must be a sequence."""
+        return TaskTable(checks.sequence(name, tasks), name)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        source = bisect.bisect_right(self._starts, index) - 1
+        given, place = self._sources[source], index - self._starts[source]
+        return given.iloc[place] if hasattr(given, "iloc") else given[place]
+
+    # Ids
+
+    def _inherit(self, before: TaskTable) -> None:
+        """A task keeps its id for as long as it keeps its place in the list."""
+        is_new_function = bool(self._functions) and self._functions != before._functions
+        self._function_count = before._function_count + is_new_function
+        self.edition = before.edition + 1
+        shared = min(len(self), len(before))
+        is_kept = np.zeros(len(self), bool)
+        is_kept[:shared] = list(map(self._is_kept, range(shared), itertools.repeat(before)))
+        self._ids = before._next_id + np.cumsum(~is_kept, dtype=np.int64) - 1
+        self._ids[is_kept] = before._ids[is_kept.nonzero()]
+        self._next_id = before._next_id + int(np.count_nonzero(~is_kept))
+        known = before._checksums.items()
+        self._checksums = {i: checksum for i, checksum in known if i < shared and is_kept[i]}
+
+    def _is_kept(self, index: int, before: TaskTable) -> bool:
+        old, new = before.listed[index], self.listed[index]
+        if index in before._checksums and old is not new:
+            return self._frozen(index).checksum == before._checksums[index]
+        return old is new or (self.given is before.given and not isinstance(self.given, list))
+
+    def current(self, running: Array) -> TaskTable:
+        """This table, or its successor if a list has another length or another `running` task."""
+        for source, start, stop in zip(self._sources, self._starts, self._starts[1:]):
+            if not callable(source) and len(source) != stop - start:
+                return TaskTable(self.given, self._name, self)
+            if type(source) is list:
+                for index in running.tolist():
+                    if start <= index < stop and source[index - start] is not self.listed[index]:
+                        return TaskTable(self.given, self._name, self)
+        return self
+
+    def indices(self, old_indices: Array, ids: Array) -> Array:
+        """Where tasks that were drawn earlier stand now."""
+        is_there = (old_indices >= 0) & (old_indices < len(self))
+        is_there[is_there] = self._ids[old_indices[is_there]] == ids[is_there]
+        return np.where(is_there, old_indices, UNLISTED)
+
+    def remember(self, ran: Iterable[Task]) -> None:
+        """From now on, the ids of these tasks stand for nothing else."""
+        for task in ran:
+            if task.index != UNLISTED:
+                self.edition += int(self._ids[task.index] != task.id)
+                self._ids[task.index], self._checksums[task.index] = task.id, task.checksum
+
+    # Taking tasks out
+
+    def _frozen(self, index: int) -> Task:
+        value = self[index]
+        data = pickling.freeze(value, f"{self._name}[{index}]")
+        checksum = task_checksum(value, data)
+        is_edited = self._checksums.get(index, checksum) != checksum
+        edited_id = EDITED + (checksum << _INDEX_BITS) + index
+        return Task(index, edited_id if is_edited else int(self._ids[index]), data, checksum)
+
+    def each(self, for_batched: bool = False) -> list[Task]:
+        """All of a sampler's, whose ids are their indices.
+
+        A batched env takes no seeds for its tasks, so arrays need no pickles. With thousands of
+        them, as in bandits, those would take a fifth of the call.
+        """
+        if for_batched and all(type(v) is np.ndarray and trees.is_numeric(v) for v in self.listed):
+            return [Task(i, i, value.copy()) for i, value in enumerate(self.listed)]
+        pickles = pickling.freeze_each(self.listed, f"each of {self._name}")
+        unique = dict(zip(pickles, self.listed))
+        checksums = {data: task_checksum(value, data) for data, value in unique.items()}
+        return [Task(i, i, data, checksums[data]) for i, data in enumerate(pickles)]
+
+    def with_code(self) -> list[Any]:
+        """The listed tasks, but for those that plainly use no globals."""
+        return [each for each in self.listed if not trees.is_numeric(each)]
+
+    def with_new_code(self, tasks: list[Task]) -> list[Any]:
+        """The values of these tasks if they hold classes or functions that no earlier one had."""
+        values = [task.value for task in tasks]
+        names = {name or str(code) for name, code in code_in(values)} - self._followed
+        self._followed |= names
+        return values if names else []
+
+    def forget_code(self) -> None:
+        """The user may have changed any since the last draw."""
+        self._held.clear()
+        self._followed.clear()
+
+    def draw(
+        self, keys: Array, envs: Array, trials: Array, num_envs: int, weights: Weights | None = None
+    ) -> list[Task]:
+        """The task of each of these `trials` of these `envs`, under each one's key."""
+        draws, seeds = (_trial_keys(keys, branch, envs, trials) for branch in (_DRAW, _HOOK))
+        tasks = []
+        for env, trial, key in zip(envs.tolist(), trials.tolist(), draws.tolist()):
+            source = env % len(self._sources)
+            start, stop = self._starts[source : source + 2]
+            if start == stop:
+                task_id = self._function_count * _PER_FUNCTION + trial * num_envs + env
+                tasks.append(Task(UNLISTED, task_id, self._call(source, key, env, trial)))
+            elif weights is None:
+                tasks.append(self._frozen(start + key % (stop - start)))
+            else:
+                tasks.append(self._frozen(weights.pick(start, stop, key)))
+        for task, seed in zip(tasks, seeding.env_seeds(seeds).tolist()):
+            task.seed = seed
+        return tasks
+
+    def _call(self, source: int, key: int, env: int, trial: int) -> bytes:
+        """A failed call is made again, and one for a worker ahead, so it must have no memory."""
+        try:
+            task = self._call_seeded(source, key)
+            if source not in self._checked:
+                self._held.clear()  # an env makes its generator on first use
+                first, task = (self._call_seeded(source, key) for _ in range(2))
+                if digest(first) != digest(task):
+                    raise ValueError(
+                        f"It must give the same task for the same rng, got {checks.shown(first)} "
+                        f"and then {checks.shown(task)}. For a curriculum, assign new tasks "
+                        "between calls."
+                    )
+                self._checked.add(source)
+            return pickling.freeze(task, "what tasks(rng) returns")
+        except USER_ERRORS as error:
+            failure = EnvError(f"got no task for its trial {trial}, as tasks(rng) failed", env)
+            raise failure.caused_by(error) from error
+
+    def _call_seeded(self, source: int, key: int) -> Any:
+        """It may also draw from the process's generators, and from those that it holds."""
+        assert self._seeded is not None
+        function = self._sources[source]
+        if source not in self._held:
+            self._held[source] = generators_of(function)
+        held = [*self._held[source], *generators.shared()]
+        keys = [(each, seeding.child(key, index)) for index, each in enumerate(held)]
+        return self._seeded.run(lambda: function(np.random.default_rng(key)), key, keys)
+
+    def weights(self, given: Any) -> Weights:
+        if self._functions:
+            raise ValueError("task_weights needs tasks that are a sequence, got a function.")
+        return Weights(given, self._starts)
+
+    # Checkpoints
+
+    def state(self) -> dict[str, Any]:
+        checksums = [list(pair) for pair in sorted(self._checksums.items())]
+        counts = {"next_id": self._next_id, "functions": self._function_count}
+        return {"ids": self._ids.tolist(), "checksums": checksums, **counts}
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Take a `checked_state`. Our tasks stand for those that the checkpoint's table had."""
+        ids, self._next_id = state["ids"][: len(self)], state["next_id"]
+        added = range(self._next_id, self._next_id + len(self) - len(ids))
+        self._ids, self._next_id = np.array([*ids, *added], np.int64), added.stop
+        self._function_count = max(state["functions"], self._function_count)
+        self._checksums = {i: checksum for i, checksum in state["checksums"] if i < len(self)}
+        if state.get("has_old_checksums"):  # they differ for the tasks whose pickles vary
+            for index in list(self._checksums):
+                if not pickles_alike(self[index], self._frozen(index).data or b""):
+                    del self._checksums[index]
+
+
+def checked_state(state: Any, version: int) -> dict[str, Any] | None:
+    """The entry "tasks" of a collector's checkpoint, in the latest form. None for no tasks."""
+    try:
+        if state is None or (version == 1 and not state["next_id"] and not state["functions"]):
+            return None
+        if version == 1:
+            checksums, ids = zip(*state["listed"]) if state["listed"] else ((), ())
+            state = {**state, "ids": ids, "checksums": enumerate(checksums)}
+        return {
+            "ids": [int(each) for each in state["ids"]],
+            "checksums": [[int(index), int(checksum)] for index, checksum in state["checksums"]],
+            "next_id": int(state["next_id"]),
+            "functions": int(state["functions"]),
+            "has_old_checksums": version == 1 or bool(state.get("has_old_checksums")),
+        }
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(
+            f"state['tasks'] must come from state_dict(), got {checks.shown(state)}."
+        ) from None
+
+
+def _trial_keys(keys: Array, branch: int, envs: Array, trials: Array) -> Array:
+    of_branch = seeding.children(keys, np.full(len(keys), branch, np.int64))
+    return seeding.children(seeding.children(of_branch, envs), trials)
+
+
+class Weights:
+    """`task_weights`, checked. `starts` are the indices at which each list's tasks start."""
+
+    def __init__(self, given: Any, starts: list[int]) -> None:
+        weights = checks.numbers("task_weights", given, starts[-1], "task")
+        wrong = ~(np.isfinite(weights) & (weights >= 0))
+        if wrong.any():
+            raise ValueError(
+                f"task_weights must be finite and at least 0, got {weights[wrong][0]} for task "
+                f"{wrong.argmax()}."
+            )
+        self._sums = np.empty(len(weights))
+        for start, stop in itertools.pairwise(starts):
+            if not weights[start:stop].any():
+                raise ValueError(
+                    f"task_weights must be above 0 for one of the tasks {start} to {stop - 1}, "
+                    "got only zeros."
+                )
+            self._sums[start:stop] = np.cumsum(weights[start:stop] / weights[start:stop].max())
+
+    def pick(self, start: int, stop: int, key: int) -> int:
+        sums = self._sums[start:stop]
+        share = ((key >> 11) + 1) * 2.0**-53  # above 0 and at most 1
+        return start + int(sums.searchsorted(share * sums[-1]))
