@@ -246,11 +246,13 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         supervisor = engine.supervisor
         try:  # as `serving` does, without the cost of a generator
             with supervisor.lock:
-                step = None if self._trials else engine.step_again(actions)
+                step = self._trials is None and engine.step_again(
+                    [actions], self._autoreset, engine.all_rows
+                )
         except BaseException as error:
             supervisor.end_call(error)
             raise
-        if step is None or supervisor.closed:
+        if not step or supervisor.closed:
             with engine.serving():
                 self._send(actions)
                 step = self._receive()

@@ -90,7 +90,7 @@ def _pick(key: Key, count: int, data: Any, index: Array, consume: bool) -> Any:
     width = math.ceil(rows.shape[1] / 8)  # a stripe at a time, so as not to double the memory
     for start in range(0, rows.shape[1], width):
         stripe = rows[:, start : start + width]
-        stripe[: len(index)] = stripe[index]
+        stripe[: len(index)] = stripe.take(index, 0) if rows.shape[1] == 1 else stripe[index]
     size = len(index) * rows.strides[0]
     del rows, stripe
     del data[size:]

@@ -59,7 +59,7 @@ class BatchedRows(Envs):
         return Description._make((*spaces, metadata, None, outlines, warnings, spaces_from, []))
 
     def edit(self, edits: Sequence[Edit]) -> Edited:
-        rows, _, values, _ = zip(*edits)
+        rows, values = [edit[0] for edit in edits], [edit[2] for edit in edits]
         env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
             tasks = {key: thaw(value) for key, value in dict(zip(map(id, values), values)).items()}
@@ -86,10 +86,20 @@ class BatchedRows(Envs):
             self.streams.reseed(0, int(seeds[0]))
         if isinstance(seeds, np.ndarray) and not hasattr(self.envs[0], "takes_array_of_seeds"):
             seeds = seeds.tolist()
-        with self.calling(int(index[0]), "reset"):
+        try:  # as `calling` does, without the cost of a generator
+            self._use_stream("reset")
             observations, infos = self.envs[0].reset(index.copy(), seeds, options)
+            HEARTBEAT.beat()
             self._store(trees.index_of(index), len(rows), observations)
             return _infos(infos, len(rows)) if infos else None
+        except USER_ERRORS as error:
+            raise self.blame(int(index[0]), "reset", error) from error
+
+    def _use_stream(self, loop: str) -> None:
+        """Most batched envs never draw from it, and then it need not be seeded either."""
+        self.streams.expect(loop)
+        if self.streams.eager:
+            self.streams.install(0)
 
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
@@ -99,8 +109,8 @@ class BatchedRows(Envs):
             return None, []
         results = self.results
         where = ... if rows is None else trees.index_of(rows)
-        try:  # as `calling` does, without the cost of a generator
-            self.streams.install(0)
+        try:
+            self._use_stream("step")
             if self._records_states:
                 states = self.envs[0].get_states(self._all if rows is None else rows)
             observations, rewards, terminated, truncated, infos = self.envs[0].step(
@@ -144,4 +154,5 @@ class BatchedRows(Envs):
 
     def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         super().attach(results, observations, actions)
+        self.streams.be_lazy()
         self._row_shape = observations.leaves[0].row_shape

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -283,24 +283,25 @@ class Engine:
             calls = [call for pending in self._pending for call in pending.remote]
             return self.supervisor.wait(calls, seconds)
 
-    def step_again(self, actions: Any) -> Step | None:
-        """`begin`, `check_ready`, `send` and `receive`, for a step of all envs just like the last.
+    def step_again(self, inputs: list[Any], autoreset: Autoreset, rows: Array) -> Step | None:
+        """`begin`, `check_ready`, `send` and `receive`, for a step that is just like the last.
 
-        That is so if nothing has happened since that one, and the actions are an array of the same
-        shape and dtype. There is then nothing to check or to work out, which gains 2 to 13%.
-        Otherwise this does nothing.
+        That is so if nothing has happened since that one, `rows` is the same object, and the inputs
+        are arrays of the same shapes and dtypes. There is then nothing to check or to work out,
+        which gains 2 to 13%. Otherwise this does nothing.
         """
         pending = self._steady
-        if pending is None or type(actions) is not np.ndarray or self.supervisor.closed:
+        if pending is None or pending.rows is not rows or pending.autoreset is not autoreset:
             return None
-        array = pending.inputs[0]
-        if actions.shape != array.shape or actions.dtype != array.dtype:
-            return None
-        if pending.remote and self.sync.look_at_step():
+        for values, (shape, dtype) in zip(inputs, pending.forms):
+            if type(values) is not np.ndarray or values.shape != shape or values.dtype != dtype:
+                return None
+        if self.supervisor.closed or (pending.remote and self.sync.look_at_step()):
             return None
         self._steady = None
         self._is_interrupted = True  # as `_moving_envs` does, without the cost of a generator
-        array[...] = actions
+        for array, values in zip(pending.inputs, inputs):
+            array[pending.where] = values
         if pending.remote:
             self.supervisor.send(pending.remote)
         step = pending.wait(self.supervisor)
@@ -317,7 +318,7 @@ class Engine:
         has_new_schema = done.reported and self._partition.learn_schemas(step, not self._pending)
         self._spare = done if done.reusable and not has_new_schema else None
         waits_for_reset = done.autoreset is DISABLED and step.done is not None
-        if done.repeatable and self._before_step is None and not waits_for_reset:
+        if done.forms and not self._pending and self._before_step is None and not waits_for_reset:
             self._steady = self._spare
 
     # Resetting
@@ -398,9 +399,9 @@ class Engine:
                 drawn_from |= {share[row]: start for row, start in edited.starts.items()}
                 if edited.swapped:
                     self._mark([share[row] for row in edited.swapped], needs_reset=True)
-            for row, value, start in zip(rows, values, starts):
-                entry = _Entry(value, drawn_from.get(row, start), self.sync.latest)
-                self.journal.record(row, name, entry)
+            starts = list(map(drawn_from.get, rows, starts))
+            entries = map(_Entry, values, starts, itertools.repeat(self.sync.latest))
+            self.journal.record(rows, name, entries)
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
         """One of the user's calls: `function(env, *args)` for the ascending `rows`.
@@ -565,12 +566,13 @@ class Journal:
         self._entries: dict[int, dict[str | None, _Entry]] = {}  # the task is under None
         self.doubtful: set[int] = set()
 
-    def record(self, row: int, name: str | None, entry: _Entry) -> None:
-        entries = self._entries.setdefault(row, {})
-        entries.pop(name, None)  # they are replayed in the order in which they were set
-        entries[name] = entry
+    def record(self, rows: list[int], name: str | None, entries: Iterable[_Entry]) -> None:
+        for row, entry in zip(rows, entries):
+            of_row = self._entries.setdefault(row, {})
+            of_row.pop(name, None)  # they are replayed in the order in which they were set
+            of_row[name] = entry
         if name is None:
-            self.doubtful.discard(row)
+            self.doubtful.difference_update(rows)
 
     def recorded_task(self, row: int) -> _Entry | None:
         return self._entries.get(row, {}).get(None)

@@ -182,7 +182,7 @@ class PendingStep:
         self.local: Callable[[], Answer] | None = None
         self.remote: dict[RemoteCall, None] = {}
         self.reusable = False
-        self.repeatable = False  # it is of all envs, whose actions are one array
+        self.forms: list[tuple[Any, Any]] = []  # shapes and dtypes of inputs, for `step_again`
         self.reported = False  # some shard had more to say of its last step than a few bits
         self._buffers = buffers
         self._results = results = buffers.results
@@ -202,7 +202,8 @@ class PendingStep:
         schemas = buffers.infos.shared.number, buffers.reset_infos.shared.number
         self.inputs = buffers.inputs.arrays(dtypes) if regular else []
         self.reusable = regular
-        self.repeatable = self.whole and actions.simple and not raw_infos
+        if actions.simple and not raw_infos:
+            self.forms = [(array.shape, array.dtype) for array in inputs]
         for part in self.parts:
             handle, command = (
                 part.handle,

@@ -44,7 +44,7 @@ def env_seed(key: int) -> int:
 
 def children(keys: NDArray[np.uint64], indices: NDArray[np.int64]) -> NDArray[np.uint64]:
     """`child` for arrays, which may broadcast."""
-    x: NDArray[np.uint64] = indices.astype(_U) * _GAMMA_U
+    x: NDArray[np.uint64] = indices.astype(np.int64, copy=False).view(_U) * _GAMMA_U
     x += _GAMMA_U
     return _mix(x + keys)
 
@@ -65,17 +65,20 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x
 
 
-@functools.lru_cache(64)
-def _columns(draw: int, size: int) -> NDArray[np.uint64]:
+@functools.lru_cache(16)
+def _columns(draw: int, size: int, rows: int) -> NDArray[np.uint64]:
+    """Written out for so many rows, as NumPy is slow to broadcast short ones."""
     first = child(draw, 0) >> 1
-    return np.arange(first, first + size, dtype=_U) * _GAMMA_U
+    return np.tile(np.arange(first, first + size, dtype=_U) * _GAMMA_U, rows)
 
 
 def _bits(keys: NDArray[Any], steps: NDArray[Any], draw: int, size: int) -> NDArray[np.uint64]:
-    """`(rows, size)` hashes of (key, step, draw, column): no row depends on another."""
+    """`rows * size` hashes of (key, step, draw, column): no row depends on another."""
     rows = steps.astype(_U) * _PER_STEP
     rows += keys
-    return _mix(rows[:, None] + _columns(draw, size))
+    bits = rows.repeat(size)
+    bits += _columns(draw, size, 1 << (len(rows) - 1).bit_length())[: len(bits)]
+    return _mix(bits)
 
 
 def uniform(

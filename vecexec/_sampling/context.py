@@ -47,6 +47,7 @@ class Batch:
     Attributes:
         envs: of each row. With a `fixed_size`, the last is repeated after `count` real rows.
         positions: of `envs` among all that are `acting`, or None if those are just the same.
+        where: `envs` as an index, which may give views.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Batch:
             self.envs = self.envs[np.minimum(np.arange(fixed_size), self.count - 1)]
         is_all = self.envs.tobytes() == acting.tobytes()
         self.positions = None if is_all else acting.searchsorted(self.envs)
+        self.where = trees.index_of(acting) if is_all else self.envs
 
     def follow(self, plan: Plan) -> None:
         """Go on under a later call's plan, whose tasks may be others."""
@@ -272,9 +274,11 @@ class Context:
         return {key: value for key, value in info.items() if key not in (STATE, f"_{STATE}")}
 
     def _previous(self, values: Array) -> Array:
-        envs = self._envs
-        found = values.take(envs, 0)
-        found[self._episodes.trial_steps()[envs] == 0] = None if values.dtype.hasobject else 0
+        episodes, where = self._episodes, self._batch.where
+        found = values.take(self._envs, 0)
+        steps = episodes.t[where] + episodes.earlier_steps[where]
+        if np.count_nonzero(steps) < len(steps):
+            found[steps == 0] = None if values.dtype.hasobject else 0
         return found
 
     @property
@@ -312,7 +316,8 @@ class Context:
 
     def _noise(self, draw: Any, shape: tuple[Any, ...]) -> Array:
         self._draws += 1
-        values: Array = draw(self._episodes.key[self._envs], self.t, self._draws, _shape(shape))
+        keys, steps = self._episodes.key[self._batch.where], self._episodes.t[self._batch.where]
+        values: Array = draw(keys, steps, self._draws, _shape(shape))
         return values
 
     def normal(self, *shape: int) -> Array:

@@ -63,6 +63,7 @@ class Episodes:
         self.finals = observations.zeros(size) if trial_length > 1 else []
         self.totals = np.zeros((size, 3))
         self._infos: list[tuple[Array, Infos | None]] = []  # of some envs each. Later ones count.
+        self._trial_stop = np.zeros(size, np.int64)  # the first episode past the trial
         self._next_episode = np.zeros(size, np.int64)
         self._next_key = np.zeros(size, np.uint64)
         # Of each env's job:
@@ -171,6 +172,7 @@ class Episodes:
     def _start_trials(self, envs: Array, trials: Array) -> None:
         self.running[envs] = False
         self.episode[envs] = episodes = trials * self.trial_length
+        self._trial_stop[envs] = episodes + self.trial_length
         self.key[envs] = seeding.children(self._job_key[envs], episodes)
         self.t[envs] = self.earlier_steps[envs] = 0
         self.totals[envs] = 0.0, 0.0, np.nan
@@ -208,10 +210,11 @@ class Episodes:
         self.t[where] = 0
         starting = envs
         if self.trial_length > 1:
-            starting = envs[self.episode[where] % self.trial_length == 0]
+            starting = envs[self.episode[where] >= self._trial_stop[where]]
         if len(starting):
             self._missing_steps[starting] -= self.earlier_steps[starting]
             self.earlier_steps[starting] = 0
+            self._trial_stop[starting] = self.episode[starting] + self.trial_length
         if keeps_totals:
             self.totals[where, TRIAL_RETURN] += self.totals[where, RETURN]
             self.totals[where, RETURN], self.totals[where, SUCCESS] = 0.0, np.nan
@@ -224,13 +227,14 @@ class Episodes:
         length, missing = self.trial_length, self._missing_steps
         if length == 1:
             self._next_episode = self.episode + self._jump
-            is_certain = self._next_episode < self._stop
+            self.following[:, BOUND] = np.where(self._next_episode < self._stop, ENDLESS, missing)
         else:
-            following = self.episode + 1
-            is_last = following // length * length == following
-            self._next_episode = np.where(is_last, self.episode + self._jump, following)
-            is_certain = ~is_last | (self._next_episode // length < self._stop)
-            missing = missing - self.earlier_steps
+            self._next_episode = self.episode + 1
+            self.following[:, BOUND] = ENDLESS
+            if len(last := (self._next_episode == self._trial_stop).nonzero()[0]):
+                following = self._next_episode[last] = self.episode[last] + self._jump[last]
+                missing = missing[last] - self.earlier_steps[last]
+                is_certain = following // length < self._stop[last]
+                self.following[last, BOUND] = np.where(is_certain, ENDLESS, missing)
         self._next_key = seeding.children(self._job_key, self._next_episode)
         self.following[:, SEED] = seeding.env_seeds(self._next_key)
-        self.following[:, BOUND] = np.where(is_certain, ENDLESS, missing)

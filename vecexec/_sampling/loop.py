@@ -146,10 +146,9 @@ class Loop:
                 return
             if schedule == "alternate":  # even and odd envs, so that each worker has some of both
                 envs, turn = envs[envs % 2 == turn], 1 - turn
-            if len(envs):
-                self._send(envs)
+            step = self._send(envs) if len(envs) else None
             if schedule == "lockstep":
-                self._receive(engine.receive())
+                self._receive(step or engine.receive())
             elif schedule == "first_ready":
                 self._receive(engine.receive(min_rows=1))
             elif self._stepping and engine.stepping(oldest=True)[0] % 2 == turn:
@@ -161,7 +160,7 @@ class Loop:
         self._scheduler.begin_run(chunk.jobs)
         self._left = np.full(size, chunk.steps) if chunk.steps else None  # each env's steps
         self._rounds = self._stepping = 0  # steps received, and envs whose step is under way
-        self._next_check = 1 if self._engine.factory.limit is None and not chunk.steps else -1
+        self._next_check = 16 if self._engine.factory.limit is None and not chunk.steps else -1
         if len(self._diverged):
             self._abandon(self._diverged)
             episodes.skip_trials(self._diverged)
@@ -195,7 +194,8 @@ class Loop:
 
     # One step
 
-    def _send(self, envs: Array) -> None:
+    def _send(self, envs: Array) -> Step | None:
+        """Return the step if it is over already."""
         engine, episodes, buffer = self._engine, self._episodes, self._buffer
         is_all = len(envs) == len(self._ready)
         self._ready = _NOBODY if is_all else np.setdiff1d(self._ready, envs, assume_unique=True)
@@ -208,15 +208,17 @@ class Loop:
         where = trees.index_of(envs)
         episodes.acted(where, actions)
         self._stepping += len(envs)
-        rows = None if len(envs) == engine.size else envs
-        if not self._resets_in_step:
-            engine.send(actions, DISABLED, rows)
-            return
-        following = episodes.following[where]
-        if self._left is not None and not self._plan.is_rollout:  # a slice ends without a reset
-            following = following.copy()
-            following[self._left[envs] == 1, BOUND] = 0
-        engine.send([*actions, following], PLANNED, rows)
+        inputs, autoreset = actions, DISABLED
+        if self._resets_in_step:
+            following = episodes.following[where]
+            if self._left is not None and not self._plan.is_rollout:  # a slice ends without a reset
+                following = following.copy()
+                following[self._left[envs] == 1, BOUND] = 0
+            inputs, autoreset = [*actions, following], PLANNED
+        if self._schedule == "lockstep" and (step := engine.step_again(inputs, autoreset, envs)):
+            return step
+        engine.send(inputs, autoreset, None if len(envs) == engine.size else envs)
+        return None
 
     def _receive(self, step: Step) -> None:
         episodes, envs, left = self._episodes, step.rows, self._left

@@ -29,6 +29,9 @@ class Index(NamedTuple):
     episodes: Array
     lengths: Array
 
+    def where(self, mask: Array) -> Index:
+        return Index(*(array[mask] for array in self))
+
 
 class PathBuffer:
     """It grows with the data, and is sorted in place, so it never holds much more than that.
@@ -71,8 +74,11 @@ class PathBuffer:
         if len(self._open) != len(episodes.t):
             self._open = np.zeros(len(episodes.t), np.int32)
         where = trees.index_of(envs)
-        facts = [episodes.task[where], episodes.episode[where]]
-        facts.append(seeding.env_seeds(episodes.key[where]))
+        facts = [
+            episodes.task[where].astype(np.int32),
+            episodes.episode[where].astype(np.int64 if self._is_slice else np.int32),
+            seeding.env_seeds(episodes.key[where]).astype(np.uint32),
+        ]
         if self._is_slice:
             totals = episodes.totals[envs]
             facts.append(np.stack([episodes.t[envs], totals[:, RETURN], totals[:, SUCCESS]], 1))
@@ -85,12 +91,12 @@ class PathBuffer:
         self._observations.append(observations)
 
     def acted(self, envs: Array, actions: list[Array], extras: Infos | None) -> None:
-        self._ids["actions"] += self._open[envs].data
+        self._ids["actions"] += self._open[trees.index_of(envs)].data
         self._actions.append(actions)
         self._extras.append(extras, len(envs))
 
     def stepped(self, step: Step) -> None:
-        self._ids["steps"] += self._open[step.rows].data
+        self._ids["steps"] += self._open[trees.index_of(step.rows)].data
         self._rewards.append([step.rewards])
         self._infos.append(step.infos, len(step.rows))
 
@@ -102,7 +108,7 @@ class PathBuffer:
         terminated: Array,
         truncated: Array,
     ) -> None:
-        self._ids["endings"] += self._open[envs].data
+        self._ids["endings"] += self._open[trees.index_of(envs)].data
         self._endings.append([terminated, truncated, *finals])
 
     def abandon(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:
@@ -117,6 +123,8 @@ class PathBuffer:
     def check_memory(self, episodes: Episodes, loops: float) -> None:
         """Refuse to go on when the unfinished episodes of all `loops` take a quarter of it."""
         lengths = episodes.t[episodes.running]
+        if lengths.max(initial=0) < 16:
+            return
         step_size = sum(log.size() for log in self._logs()) / self.steps
         if min(int(lengths.sum()), self.steps) * step_size * loops > _os.memory() / 4:
             raise ValueError(
@@ -137,25 +145,39 @@ class PathBuffer:
     def index(self) -> Index:
         """Of an episode that ran twice, because a later one of its trial was lost, the last."""
         ended = np.frombuffer(self._ids["endings"], np.int32)
-        tasks, episodes = (self._begun.column(i)[ended] for i in range(2))
+        tasks, episodes = self._begun.column(0), self._begun.column(1)
         counts = np.bincount(tasks)  # a task's episodes have no gap, so each has its place
         starts = counts.cumsum() - counts
         if self._is_slice:
             firsts = np.zeros(len(counts), np.int64)
             firsts[tasks[::-1]] = episodes[::-1]
             starts -= firsts
-        endings = np.full(len(ended), -1)
-        endings[starts[tasks] + episodes] = np.arange(len(ended))
-        endings = endings[endings >= 0]
-        ids = ended[endings]
+        places = starts.take(tasks)
+        places += episodes
+        ids = endings = np.full(self._paths, -1)
+        in_order = np.arange(len(ended), dtype=np.int32)
+        if np.array_equal(ended, in_order):  # as when all episodes are equally long
+            ids[places[: len(ended)]] = in_order
+        else:
+            endings[places.take(ended)] = in_order
+            ids = ended.take(endings).astype(np.intp)
+        del places, in_order
         lengths = np.bincount(np.frombuffer(self._ids["steps"], np.int32), minlength=self._paths)
-        return Index(ids, endings, tasks[endings], episodes[endings], lengths[ids].astype(np.int64))
+        numbers = np.arange(self._paths, dtype=np.int64)
+        numbers -= starts.repeat(counts)
+        tasks = np.arange(len(counts), dtype=np.int64).repeat(counts)
+        index = Index(ids, endings, tasks, numbers, lengths.take(ids).astype(np.int64, copy=False))
+        return (
+            index
+            if len(ended) == self._paths and endings.min(initial=0) >= 0
+            else index.where(endings >= 0)
+        )
 
     def _order(self, name: str, index: Index) -> Array:
         """The rows of a log that belong to the paths in `index`, one path after the other."""
         ranks = np.full(self._paths, len(index.ids), np.int32)
-        ranks[index.ids] = np.arange(len(index.ids))
-        ranks = ranks[np.frombuffer(self._ids.pop(name), np.int32)]
+        ranks[index.ids] = np.arange(len(index.ids), dtype=np.int32)
+        ranks = ranks.take(np.frombuffer(self._ids.pop(name), np.int32))
         return ranks.argsort(kind="stable")[: index.lengths.sum()]
 
     def paths(self, index: Index, trial_length: int) -> Paths:
@@ -165,13 +187,16 @@ class PathBuffer:
         steps = self._order("steps", index)
         acts = steps if is_in_step else self._order("actions", index)
         self._ids.clear()
-        _, _, seeds, *earlier = self._begun.take(index.ids)
+        # In one block, which NumPy can put into huge pages if there are very many paths.
+        seeds, trial_ids, positions = np.empty((3, len(index.ids)), np.int64)
+        seeds[:] = self._begun.column(2).take(index.ids)
+        np.floor_divide(index.episodes, trial_length, trial_ids)
+        np.subtract(index.episodes, trial_ids * trial_length, positions)
         terminated, truncated, *finals = self._endings.take(index.endings)
         observations, finals = observation_space.stack_together(
             self._observations.take(acts), finals
         )
         env_infos = self._infos.take(steps)
-        trial_ids = index.episodes // trial_length
         return Paths(
             observations=observations,
             actions=action_space.batch(self._actions.take(acts), tuples=False),
@@ -183,11 +208,11 @@ class PathBuffer:
             task_ids=index.tasks,
             episode_ids=index.episodes,
             trial_ids=trial_ids,
-            positions=index.episodes - trial_ids * trial_length,
+            positions=positions,
             seeds=seeds,
             terminated=terminated,
             truncated=truncated,
             final_observations=finals,
             reset_infos=self._reset_infos.take(index.ids),
-            _earlier=earlier[0] if earlier else None,
+            _earlier=self._begun.column(3)[index.ids] if self._is_slice else None,
         )

@@ -18,7 +18,7 @@ from vecexec._sampling.path_buffer import Index, PathBuffer
 from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import Task, TaskTable
-from vecexec._util import checks, pickling, trees
+from vecexec._util import checks, pickling
 from vecexec._util.pickling import LazyPickle
 from vecexec._util.trees import Array
 from vecexec.errors import StateError
@@ -92,18 +92,15 @@ class Quota:
         streams = plan.noise_ids or range(plan.num_tasks)
         # A task's only job can tell by itself when it has enough.
         is_open = width == 1 and not callable(self.options)
-        return [
-            Job(tasks[k], some, streams[k], missing * is_open, self._options(plan, k, some))
-            for k, (trials, missing) in needs.items()
-            for some in [trials[i::width] for i in range(min(width, len(trials)))]
-        ]
-
-    def _options(self, plan: Plan, task: int, trials: range) -> Any:
-        if not callable(self.options):
-            return self.options
-        length = plan.trial_length
-        episodes = [trial * length + position for trial in trials for position in range(length)]
-        return {j: freeze_options(self.options(task, j), "reset_options(...)") for j in episodes}
+        jobs = []
+        for k, (trials, missing) in needs.items():
+            for first in range(min(width, len(trials))):
+                some = trials[first::width]
+                options: Any = self.options
+                if callable(options):
+                    options = _frozen_options(options, k, some, plan.trial_length)
+                jobs.append(Job(tasks[k], some, streams[k], missing * is_open, options))
+        return jobs
 
     def select(self, plan: Plan, index: Index) -> Index:
         """Drop what ran beyond the need, so that short episodes are never favoured."""
@@ -113,8 +110,14 @@ class Quota:
         for group, (span, units, steps) in enumerate(self._unit_steps(plan, index)):
             enough = int(np.searchsorted(steps.cumsum(), self.min_steps)) + 1
             keep[span] = units < max(enough, self._units(group))
-        selected: Index = trees.take(index, keep)
-        return selected
+        return index.where(keep)
+
+
+def _frozen_options(
+    options: Callable[[int, int], Any], task: int, trials: range, length: int
+) -> dict[int, bytes | None]:
+    episodes = [trial * length + position for trial in trials for position in range(length)]
+    return {j: freeze_options(options(task, j), "reset_options(...)") for j in episodes}
 
 
 def sample_paths(

@@ -52,11 +52,10 @@ class Scheduler:
 
     def set_tasks(self, episodes: Episodes, envs: list[int]) -> None:
         """Give the ascending `envs` the tasks of their jobs."""
-        tasks = zip(envs, map(episodes.tasks.__getitem__, envs))
-        edits = [(env, task.data, task.seed) for env, task in tasks if task.data is not None]
-        if edits:
-            rows, values, seeds = map(list, zip(*edits))
-            self._engine.edit(rows, None, values, seeds)
+        envs = [env for env in envs if episodes.tasks[env].data is not None]
+        if envs:
+            tasks = [episodes.tasks[env] for env in envs]
+            self._engine.edit(envs, None, [t.data for t in tasks], [t.seed for t in tasks])
 
     def _choose_envs(self, jobs: list[Job], free: list[int]) -> list[int]:
         """Where possible, single envs that hold the jobs' tasks already."""

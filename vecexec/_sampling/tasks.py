@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -36,18 +35,23 @@ class Task:
     `seed` is for what `set_task` draws.
     """
 
-    def __init__(self, index: int, id: int, data: Any = None, checksum: int = 0) -> None:
+    __slots__ = ("_value", "checksum", "data", "id", "index", "seed")
+
+    def __init__(self, index: int, id: int, data: Any = None, checksum: int = 0, seed: int = 0):
         self.index = index
         self.id = id
         self.data = data
-        self.checksum = self.seed = checksum
+        self.checksum = checksum
+        self.seed = seed
 
-    @functools.cached_property
+    @property
     def value(self) -> Any:
-        return None if self.data is None else thaw(self.data)
+        if not hasattr(self, "_value"):
+            self._value = None if self.data is None else thaw(self.data)
+        return self._value
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name != "value"}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task, (self.index, self.id, self.data, self.checksum, self.seed)
 
 
 class PerEnv:
@@ -164,11 +168,11 @@ class TaskTable(Sequence[Any]):
         pickles = pickling.freeze_each(self.listed, f"each of {self._name}")
         unique = dict(zip(pickles, self.listed))
         checksums = {data: task_checksum(value, data) for data, value in unique.items()}
-        return [Task(i, i, data, checksums[data]) for i, data in enumerate(pickles)]
+        return [Task(i, i, data, seed=checksums[data]) for i, data in enumerate(pickles)]
 
     def with_code(self) -> list[Any]:
         """The listed tasks, but for those that plainly use no globals."""
-        return [each for each in self.listed if not trees.is_numeric(each)]
+        return list(itertools.filterfalse(trees.is_numeric, self.listed))
 
     def with_new_code(self, tasks: list[Task]) -> list[Any]:
         """The values of these tasks if they hold classes or functions that no earlier one had."""

@@ -25,7 +25,10 @@ class TaskFamily:
     def sample_tasks(self, n: int, seed: int | np.random.Generator | None = None) -> list[Any]:
         """`n` tasks, from `seed` or else from `np.random`. The env's own stream is not touched."""
         rng = np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
-        return [self.draw_task(rng) for _ in range(checks.integer("n", n))]
+        return self._draw_tasks(rng, checks.integer("n", n))
+
+    def _draw_tasks(self, rng: np.random.Generator, n: int) -> list[Any]:
+        return [self.draw_task(rng) for _ in range(n)]
 
     def get_task(self) -> Any:
         """The task that the env holds."""

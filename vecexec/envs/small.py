@@ -24,6 +24,11 @@ _FIRST = np.array([0])
 _SEEDS = np.array([0x5EED], np.uint64)  # the key whose children are the streams of seeds
 
 
+def _largest(integers: Array) -> Any:
+    """A negative one counts as huge."""
+    return np.maximum.reduce(integers.astype(np.int64, copy=False).view(np.uint64))
+
+
 class Noise:
     """A stream for each row. Its state is one key, and each draw hashes that."""
 
@@ -138,9 +143,11 @@ class Small(Twin):
     def _step_rows(self, rows: Array, actions: Array) -> Results:
         if self._choices is None:
             actions = actions.astype(np.float64)
-        elif actions.dtype.kind not in "iu" or actions.min() < 0 or actions.max() >= self._choices:
+        elif actions.dtype.kind not in "iu" or _largest(actions) >= self._choices:
             wrong = (actions < 0) | (actions >= self._choices)
             raise about_row(rows[wrong.argmax()], self._refuse(actions[wrong.argmax()]))
+        else:
+            actions = actions.astype(np.int64, copy=False)
         rewards, terminated, infos = self._move(rows, actions)
         never = np.zeros(len(rows), bool)
         return self._observe(rows), rewards, never | terminated, never, infos

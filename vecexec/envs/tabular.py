@@ -35,21 +35,27 @@ class Bandit(Small):
         super().__init__(render_mode)
 
     def draw_task(self, rng: np.random.Generator) -> Array:
-        return rng.uniform(size=self.arms)
+        return rng.random(self.arms)
+
+    def _draw_tasks(self, rng: np.random.Generator, n: int) -> list[Any]:
+        is_ours = type(self).draw_task is Bandit.draw_task
+        return list(rng.random((n, self.arms))) if is_ours else super()._draw_tasks(rng, n)
 
     def check_task(self, task: Any) -> None:
-        means = task.tolist()
-        if self.std is None and not 0 <= min(means) <= max(means) <= 1:
-            raise ValueError(f"task must hold chances between 0 and 1, got {means}.")
+        if not self._are_all_right(task):
+            raise ValueError(f"task must hold chances between 0 and 1, got {task.tolist()}.")
+
+    def _are_all_right(self, tasks: Any) -> bool:
+        return self.std is not None or bool(0 <= tasks.min() <= tasks.max() <= 1)
 
     def _move(self, rows: Any, actions: Any) -> tuple[Any, Any, dict[str, Any]]:
-        means = self._tasks[rows, actions]
+        means = self._tasks.take(rows * self.arms + actions)
         if self.std is None:
             return self._noise.uniform(rows) < means, True, {}
         return means + self.std * self._noise.normal(rows), True, {}
 
     def _observe(self, rows: Any) -> Any:
-        return self._states.take(rows, 0).astype(np.float32)  # which are 0
+        return np.zeros(1 if type(rows) is int else (len(rows), 1), np.float32)
 
     def _is_state(self, states: Array) -> Any:
         return states == 0

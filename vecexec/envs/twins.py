@@ -54,6 +54,10 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     def check_task(self, task: Any) -> None:
         """Raise a `ValueError` for a task whose form is right, but whose values are not."""
 
+    def _are_all_right(self, tasks: Any) -> bool:
+        """True if one look at a batch of tasks shows that `check_task` would take each."""
+        return False
+
     def every_task(self) -> list[Any] | None:
         """All that `draw_task` can give, if they can be counted."""
         return None
@@ -93,7 +97,8 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         """All are checked before any is set."""
         columns = self._stacked(tasks)
         arrays = map(_whole, map(self._arrays_of, tasks)) if columns is None else _rows(columns)
-        for row in rows.tolist():
+        is_checked = columns is not None and self._are_all_right(_whole(columns))
+        for row in () if is_checked else rows.tolist():
             try:
                 self.check_task(next(arrays))
             except ValueError as error:
@@ -204,8 +209,8 @@ class BatchedTwin:
         self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]
     ) -> tuple[Any, dict[str, Any]]:
         observations = self.definition._reset_rows(rows, seeds)
-        self._steps[rows] = 0
-        if any(options):
+        self._steps[trees.index_of(rows)] = 0
+        if options.count(None) < len(options):
             given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
             if given:
                 states = [options[i][INIT_STATE] for i in given]
