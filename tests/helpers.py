@@ -49,7 +49,7 @@ def assert_same(a, b, where="value"):
 
 def start(code, *args, **popen):
     """Run a script, without a main guard, that can import the test envs."""
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests", ROOT / "tests" / "workers"]))
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
         stdout=subprocess.PIPE,

@@ -168,7 +168,7 @@ def _own_tasks(probe: _Probe) -> list[Any]:
     if not probe.has("sample_tasks"):
         return []
     takes_count = gym_compat.accepts(gym_compat.attribute(probe.env, "sample_tasks"), 4)
-    return list(probe.engine.sample_tasks(4)) if takes_count else []
+    return list(probe.engine.sample_tasks(0, 4)) if takes_count else []
 
 
 def _may_go_astray(probe: _Probe, task: Any) -> bool:

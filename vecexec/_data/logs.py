@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,55 +11,51 @@ import numpy as np
 
 from vecexec._data.infos import Infos
 from vecexec._data.records import InfoSchema, Records
-from vecexec._data.table import OBJECT, Table
-from vecexec._util import trees
+from vecexec._data.table import Table
 from vecexec._util.trees import Array
 
-_PENDING = 1 << 16  # bytes of records that may wait, as adding to a table costs the same for few
+_PENDING = 1 << 18  # bytes that may wait, as adding to a table costs as much for few as for many
+_OVERHEAD = 128  # bytes that an array takes besides its data
+
+_copy, _size_of = np.ndarray.copy, operator.attrgetter("nbytes")
+
+
+def _kind(array: Array) -> tuple[Any, ...]:
+    return array.dtype, array.shape[1:]
 
 
 class ArrayLog:
     """Copies of `width` arrays, which have equally many rows.
 
-    Rows go straight into a string of bytes for each array, for as long as they are of one kind. A
-    `Table` holds the earlier kinds, and widens them in the end.
+    The latest rows wait, and join a `Table` together. That widens their dtypes in the end.
     """
 
     def __init__(self, width: int) -> None:
         self._width = width
         self._table = Table()
-        self._kinds: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
-        self._data: list[Any] = []
-        self._rows = 0
+        self._waiting: list[Sequence[Array]] = []
+        self._bytes = 0
 
     def append(self, arrays: Sequence[Array]) -> None:
-        kinds = [(array.dtype, array.shape[1:]) for array in arrays]
-        if kinds != self._kinds:
+        self._bytes += sum(map(_size_of, arrays)) + _OVERHEAD * self._width
+        if self._bytes > _PENDING:
+            self._waiting.append(arrays)
             self._flush()
-            self._kinds = kinds
-            self._data = [[] if dtype.hasobject else bytearray() for dtype, _ in kinds]
-        for data, array in zip(self._data, arrays):
-            if type(data) is list:
-                data += map(trees.snapshot, array.tolist())
-            else:
-                data += array.data if array.flags.c_contiguous else array.tobytes()
-        self._rows += len(arrays[0])
-
-    def _latest(self) -> Table:
-        latest = Table(self._rows)
-        for name, ((dtype, shape), data) in enumerate(zip(self._kinds, self._data)):
-            key = ((name,), OBJECT, ()) if dtype.hasobject else ((name,), dtype.str, shape)
-            latest.columns[key] = bytearray(b"\1") * self._rows, data
-        return latest
+        else:
+            self._waiting.append(list(map(_copy, arrays)))
 
     def _flush(self) -> Table:
-        self._table = _joined(self._table, self._latest())
-        self._kinds, self._data, self._rows = [], [], 0
+        for _, group in itertools.groupby(self._waiting, lambda each: list(map(_kind, each))):
+            for name, pieces in enumerate(zip(*group)):
+                array = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+                self._table.grow_by((name,), np.ascontiguousarray(array))
+            self._table.size += len(array)
+        self._waiting, self._bytes = [], 0
         return self._table
 
     def size(self) -> int:
         """In bytes, roughly."""
-        return self._table.size_in_bytes() + self._latest().size_in_bytes()
+        return self._table.size_in_bytes() + self._bytes
 
     def extend(self, other: ArrayLog) -> None:
         """This uses the `other` up."""

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import operator
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,6 +70,9 @@ def schema_of(keys: tuple[Key, ...]) -> InfoSchema:
     return described(repr(keys).encode())
 
 
+_form = operator.attrgetter("__class__", "dtype", "shape")
+
+
 def is_plain_name(name: object) -> bool:
     """Names that start with an underscore might be masks, which is for a `Table` to sort out."""
     return type(name) is str and not name.startswith("_")
@@ -89,19 +94,16 @@ class Records:
     @staticmethod
     def of_batch(batch: Mapping[Any, Any], size: int) -> Records | None:
         """From a flat dict of numeric arrays with `size` rows. None for anything else."""
-        signature = []
-        for name, array in batch.items():
-            if type(array) is not np.ndarray:
-                return None
-            signature.append((name, array.dtype, array.shape))
-        schema = _schema_of_batch(size, *signature)
+        try:
+            schema = _schema_of_batch(size, *batch, *map(_form, batch.values()))
+        except (AttributeError, TypeError):
+            return None
         if schema is None:
             return None
-        data = bytearray(size * schema.dtype.itemsize)
-        rows = np.ndarray(size, schema.dtype, data)
-        for entry, array in zip(schema.entries, batch.values()):
-            rows[entry[0]] = array
-        return Records(schema, size, data)
+        rows, columns = _scratch(schema, size, threading.get_ident())
+        for column, array in zip(columns, batch.values()):
+            column[...] = array
+        return Records(schema, size, rows.tobytes())
 
     def get(self, name: str) -> Any:
         """A view of the numbers that the rows have under `name`, or None."""
@@ -156,17 +158,25 @@ class Records:
 
 
 @functools.lru_cache(8)
+def _scratch(schema: InfoSchema, size: int, thread: int) -> tuple[Array, list[Array]]:
+    """Bytes for so many records, and a view of each field, which is slow to make."""
+    data = np.empty(size * schema.dtype.itemsize, np.uint8)
+    return data, [data.view(schema.dtype)[entry[0]] for entry in schema.entries]
+
+
+@functools.lru_cache(8)
 def _all_true(size: int) -> Array:
     return np.ones(size, bool)
 
 
 @functools.lru_cache(256)
-def _schema_of_batch(
-    size: int, *signature: tuple[Any, np.dtype[Any], tuple[int, ...]]
-) -> InfoSchema | None:
-    for name, dtype, shape in signature:
-        if not is_plain_name(name) or dtype.kind not in "biufc":
+def _schema_of_batch(size: int, *names_and_forms: Any) -> InfoSchema | None:
+    count = len(names_and_forms) // 2
+    keys = []
+    for name, (kind, dtype, shape) in zip(names_and_forms[:count], names_and_forms[count:]):
+        if not is_plain_name(name) or kind is not np.ndarray or dtype.kind not in "biufc":
             return None
         if shape[:1] != (size,) or 0 in shape or math.prod(shape[1:]) > MAX_RECORD:
             return None
-    return schema_of(tuple(((name,), dtype.str, shape[1:]) for name, dtype, shape in signature))
+        keys.append(((name,), dtype.str, shape[1:]))
+    return schema_of(tuple(keys))

@@ -29,7 +29,7 @@ _MAX_SHAPES = 4
 Columns = dict[Key, tuple[bytearray, Any]]
 
 _ABSENT: Any = type("Absent", (), {})()
-_PERMUTE_IN_PLACE = 1 << 17  # bytes
+_PERMUTE_IN_PLACE = 1 << 21  # bytes
 
 
 def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
@@ -86,7 +86,9 @@ def _pick(key: Key, count: int, data: Any, index: Array, consume: bool) -> Any:
         return bytearray()
     rows = _values(key, count, data).reshape(count, -1)
     if not consume or len(data) < _PERMUTE_IN_PLACE:
-        return bytearray(rows.take(index, 0))
+        picked = bytearray(len(index) * rows.strides[0])
+        rows.take(index, 0, np.ndarray((len(index), rows.shape[1]), rows.dtype, picked), "clip")
+        return picked
     width = math.ceil(rows.shape[1] / 8)  # a stripe at a time, so as not to double the memory
     for start in range(0, rows.shape[1], width):
         stripe = rows[:, start : start + width]
@@ -194,6 +196,14 @@ class Table:
             self._grow(key, mask, data)
         self.size += other.size
         return self
+
+    def grow_by(self, path: Path, array: Array) -> None:
+        """Add rows to one key. `size` is the caller's to raise, once all keys have theirs."""
+        mask = b"\1" * len(array)
+        if array.dtype.hasobject:
+            self._grow((path, OBJECT, ()), mask, array.tolist())
+        else:
+            self._grow((path, array.dtype.str, array.shape[1:]), mask, array.data)
 
     def size_in_bytes(self) -> int:
         """Roughly: all objects of a column count as its last one does."""

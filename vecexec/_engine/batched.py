@@ -32,7 +32,7 @@ def _vector(name: str, value: Any, size: int) -> Array:
 
 
 def _infos(infos: Any, size: int) -> Infos:
-    if not isinstance(infos, Mapping):
+    if type(infos) is not dict and not isinstance(infos, Mapping):
         raise Unusable(f"the infos must be a dict of arrays, got {checks.shown(infos)}")
     return info_tools.of_batch(infos, size)
 

@@ -203,7 +203,7 @@ class InfoTable:
         """A copy of the ascending `rows`."""
         _, schema, records = self.shared
         assert schema is not None
-        some = records if len(rows) == self._rows else records.take(rows, 0)
+        some = records if len(rows) == self._rows else records[trees.index_of(rows)]
         return Records(schema, len(rows), some.tobytes())
 
 

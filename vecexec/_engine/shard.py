@@ -67,6 +67,7 @@ class _Order:
         self.raw_infos = raw_infos
         self.rows = rows
         self.inputs = inputs
+        self.where = ... if rows is None else trees.index_of(rows)
         self.picks: Array | None = None  # the rows of `inputs` to use, unless all
         # The schemas of the infos that may go into the tables, and our bytes of the first table.
         self.schema: InfoSchema | None = None
@@ -136,14 +137,15 @@ class Shard:
 
     def _order(self, command: StepCommand) -> _Order:
         buffers, share = self._buffers, self._share
-        inputs = [
-            array[share.start : share.stop] for array in buffers.inputs.arrays(command.dtypes)
-        ]
+        span, picks = slice(share.start, share.stop), command.rows
+        if picks is not None and type(where := trees.index_of(picks)) is slice:
+            span, picks = slice(share.start + where.start, share.start + where.stop), None
+        inputs = [array[span] for array in buffers.inputs.arrays(command.dtypes)]
         order = _Order(command.autoreset, command.raw_infos, command.rows, inputs)
-        order.picks = command.rows
+        order.picks = picks
         _, order.schema, records = buffers.infos.look_up(command.schemas[0])
         order.reset_schema = buffers.reset_infos.look_up(command.schemas[1]).schema
-        order.records = records[share.start : share.stop].reshape(-1).data
+        order.records = records[span].reshape(-1).data
         return order
 
     def _step(self, order: _Order) -> Answer:
@@ -173,7 +175,7 @@ class Shard:
         if rows is None:
             results.steps += self._ones
         else:
-            results.steps[rows] += 1
+            results.steps[order.where] += 1
         self._safe_steps -= 1
         if self._safe_steps < 0:
             ended = self._truncate(rows)
@@ -199,7 +201,7 @@ class Shard:
                 bits, reset_infos = bits | RESET_INFOS, None
 
         if type(infos) is Records and infos.schema is order.schema:
-            if moved is None:
+            if moved is None or (moved is rows and order.picks is None):
                 order.records[:] = infos.data
             else:
                 self._buffers.infos.write(moved + self._share.start, infos)
@@ -230,6 +232,7 @@ class Shard:
         else:
             results = self._results
             results.terminated[rows] = results.truncated[rows] = results.done[rows] = False
+            self._flags_set = bool(np.count_nonzero(results.done))
 
     def _lost_among(self, rows: Array | None, resting: list[int]) -> list[int]:
         """Those of `rows` whose episode is to be reported as lost in this step."""

@@ -147,9 +147,6 @@ def join_infos(pieces: Sequence[tuple[Array, Infos]], rows: Array) -> Infos:
     return arrange(pieces, rows)
 
 
-_copy = np.ndarray.copy
-
-
 class StepKind(NamedTuple):
     """What, besides its rows, decides how a step travels."""
 
@@ -186,13 +183,11 @@ class PendingStep:
         self.reported = False  # some shard had more to say of its last step than a few bits
         self._buffers = buffers
         self._results = results = buffers.results
-        self._outputs = (
-            results.rewards,
-            results.terminated,
-            results.truncated,
-            *results.observations,
-        )
-        self._take = operator.methodcaller("take", rows, 0)
+        self._outputs = [results.rewards, results.terminated, results.truncated]
+        self._outputs += results.observations
+        self._take: Callable[[Array], Array] = operator.methodcaller("take", rows, 0)
+        if type(self.where) is slice:
+            self._outputs, self._take = [a[self.where] for a in self._outputs], np.ndarray.copy
 
     def route(self, inputs: list[Array], actions: FlatSpace, shared: bool) -> None:
         """Decide how each shard gets its order. `shared`: whether workers see the buffers."""
@@ -264,13 +259,13 @@ class PendingStep:
         if reported:
             self._accept(answers)
 
-        outputs = map(_copy, self._outputs) if self.whole else map(self._take, self._outputs)
+        outputs = map(self._take, self._outputs)
         step.rewards, step.terminated, step.truncated, *step.observations = outputs
         if not some_bits and not reported:
             return step
 
         if some_bits & EVENTFUL:
-            step.done = results.done.copy() if self.whole else results.done[rows]
+            step.done = results.done[self.where].copy()
             step.ended = step.reset = ended = step.done.nonzero()[0]
             step.finals = finals = []
             for array in results.finals:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from vecexec._sync import mirror
 from vecexec._util import trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
+
+_AHEAD = 8192  # so many random numbers are drawn at once at most
 
 
 @public
@@ -72,6 +75,30 @@ class Batch:
         is_all = self.envs.tobytes() == acting.tobytes()
         self.positions = None if is_all else acting.searchsorted(self.envs)
         self.where = trees.index_of(acting) if is_all else self.envs
+        self._noise: dict[int, tuple[Any, int, Any]] = {}  # what was drawn, from which step on
+
+    def noise(self, draw: Callable[..., Array], number: int, shape: tuple[int, ...]) -> Array:
+        """The `number`-th `draw` of this step.
+
+        For a usual batch, NumPy's calls cost more than the numbers do: a twentieth of a robot's
+        step. So while no episode begins, each time draws for twice as many steps as the last.
+        """
+        episodes, what = self.episodes, (draw, shape, self.episodes.beginnings)
+        t = episodes.t.item(self.envs.item(0))
+        old, first, ahead = self._noise.get(number, (None, 0, ()))
+        if old != what or not 0 <= t - first < len(ahead):
+            most = max(1, _AHEAD // max(1, len(self.envs) * math.prod(shape)))
+            count = min(2 * len(ahead), most) if old == what else 1
+            keys, steps = episodes.key[self.where], episodes.t[self.where]
+            if count > 1:
+                keys, steps = np.tile(keys, count), (np.arange(count)[:, None] + steps).ravel()
+            first, ahead = (
+                t,
+                draw(keys, steps, number, shape).reshape(count, len(self.envs), *shape),
+            )
+            self._noise[number] = what, first, ahead
+        values: Array = ahead[t - first]
+        return values
 
     def follow(self, plan: Plan) -> None:
         """Go on under a later call's plan, whose tasks may be others."""
@@ -169,7 +196,8 @@ class Blocks:
 
 
 def _shape(shape: tuple[Any, ...]) -> tuple[int, ...]:
-    return tuple(map(operator.index, shape[0] if shape and np.iterable(shape[0]) else shape))
+    is_nested = shape and type(shape[0]) is not int and np.iterable(shape[0])
+    return tuple(map(operator.index, shape[0] if is_nested else shape))
 
 
 @public
@@ -316,9 +344,7 @@ class Context:
 
     def _noise(self, draw: Any, shape: tuple[Any, ...]) -> Array:
         self._draws += 1
-        keys, steps = self._episodes.key[self._batch.where], self._episodes.t[self._batch.where]
-        values: Array = draw(keys, steps, self._draws, _shape(shape))
-        return values
+        return self._batch.noise(draw, self._draws, _shape(shape))
 
     def normal(self, *shape: int) -> Array:
         """`(rows, *shape)` standard normal noise, from each episode's own stream."""

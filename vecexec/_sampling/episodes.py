@@ -33,6 +33,7 @@ class Episodes:
     episode, and *running* until that ends.
 
     Attributes:
+        beginnings: it grows whenever some env gets another episode.
         tasks, task, task_id: each env's `Task`, its index in the list, and its id.
         episode, key, t: the episode's number, the key of its seed and noise, and its steps so far.
         earlier_steps: those of the trial's earlier episodes.
@@ -48,6 +49,7 @@ class Episodes:
         self, size: int, trial_length: int, observations: FlatSpace, actions: FlatSpace
     ) -> None:
         self.trial_length = trial_length
+        self.beginnings = 0
         self.has_job = np.zeros(size, bool)
         self.running = np.zeros(size, bool)
         self.tasks = [Task(0, NO_TASK)] * size
@@ -78,7 +80,7 @@ class Episodes:
         for name, value in vars(self).items():
             if name in ("prev_actions", "finals"):
                 setattr(twin, name, [array.copy() for array in value])
-            elif name != "trial_length":
+            elif type(value) is not int:
                 setattr(twin, name, value.copy())
         return twin
 
@@ -135,7 +137,7 @@ class Episodes:
 
     def note_infos(self, envs: Array, infos: Infos | None) -> None:
         pieces = self._infos
-        if len(envs) == len(self.t) or (pieces and pieces[-1][0] is envs and len(pieces) == 1):
+        if len(envs) == len(self.t):
             self._infos = [(envs, infos)]
         elif pieces and pieces[-1][0] is envs:
             pieces[-1] = envs, infos
@@ -224,6 +226,7 @@ class Episodes:
 
     def _look_ahead(self) -> None:
         """For all envs, as that takes fewer calls of NumPy than picking out those that changed."""
+        self.beginnings += 1
         length, missing = self.trial_length, self._missing_steps
         if length == 1:
             self._next_episode = self.episode + self._jump

@@ -45,6 +45,7 @@ class PathBuffer:
         self._spaces = observations, actions
         self._is_slice = is_slice
         self._open = np.empty(0, np.int32)  # the id of each env's path
+        self._latest: tuple[Array | None, bytes] = None, b""  # some envs, and those ids of theirs
         self._paths = 0
         # Bytes of int32: the id of the path of each row.
         self._ids = {name: bytearray() for name in ("actions", "steps", "endings")}
@@ -86,17 +87,23 @@ class PathBuffer:
         self._reset_infos.append(infos, len(envs))
         self._open[where] = np.arange(self._paths, self._paths + len(envs))
         self._paths += len(envs)
+        self._latest = None, b""
+
+    def _ids_of(self, envs: Array) -> bytes:
+        if envs is not self._latest[0]:
+            self._latest = envs, self._open[trees.index_of(envs)].tobytes()
+        return self._latest[1]
 
     def observed(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:
         self._observations.append(observations)
 
     def acted(self, envs: Array, actions: list[Array], extras: Infos | None) -> None:
-        self._ids["actions"] += self._open[trees.index_of(envs)].data
+        self._ids["actions"] += self._ids_of(envs)
         self._actions.append(actions)
         self._extras.append(extras, len(envs))
 
     def stepped(self, step: Step) -> None:
-        self._ids["steps"] += self._open[trees.index_of(step.rows)].data
+        self._ids["steps"] += self._ids_of(step.rows)
         self._rewards.append([step.rewards])
         self._infos.append(step.infos, len(step.rows))
 
@@ -108,7 +115,7 @@ class PathBuffer:
         terminated: Array,
         truncated: Array,
     ) -> None:
-        self._ids["endings"] += self._open[trees.index_of(envs)].data
+        self._ids["endings"] += self._ids_of(envs)
         self._endings.append([terminated, truncated, *finals])
 
     def abandon(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:

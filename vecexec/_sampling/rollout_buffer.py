@@ -113,7 +113,7 @@ class RolloutBuffer:
         where = self._where(envs)
         self.task_ids[where] = episodes.task_id if type(where) is int else episodes.task_id[envs]
         for array, values in zip(self.observations, observations):
-            array[where] = trees.unshared([values])[0] if values.dtype.hasobject else values
+            array[where] = values
 
     def acted(self, envs: Array, actions: list[Array], extras: Infos | None) -> None:
         where = self._where(envs)

@@ -52,8 +52,8 @@ class Physics(abc.ABC):
         """Compute what follows from the state."""
 
     @abc.abstractmethod
-    def step(self, rows: Array, substeps: int) -> Array:
-        """Return where a simulation has diverged or failed, since it was cleared."""
+    def step(self, rows: Array, substeps: int) -> Array | None:
+        """Return where a simulation has diverged or failed since it was cleared, if any has."""
 
     @abc.abstractmethod
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
@@ -88,13 +88,13 @@ class One(Physics):
     def forward(self, rows: Array) -> None:
         mujoco.mj_forward(self.model, self.data)
 
-    def step(self, rows: Array, substeps: int) -> Array:
+    def step(self, rows: Array, substeps: int) -> Array | None:
         try:
             mujoco.mj_step(self.model, self.data, substeps)
         except mujoco.FatalError:
             mujoco.mj_resetData(self.model, self.data)
             return np.array([True])
-        return np.array([any(self._warnings.tolist())])
+        return np.array([True]) if any(self._warnings.tolist()) else None
 
     def is_edited(self) -> bool:
         """Whether someone has written to a field that tasks scale, since the last one did."""
@@ -125,11 +125,18 @@ class Many(Physics):
         self._fields = {name: self._batch.bind(name) for name in (*STATE, "ctrl", *fields)}
         self._derives = not {*STATE, "ctrl", "time"}.issuperset(self._fields)
         self._warnings = self._batch.warning[:, _BAD, 1]  # how often
+        self._mask = b"?", np.empty(0, bool)  # the last rows, and their mask
         self._cleared = self._batch.state[0].copy()
         self._has_more_defaults = bool(model.nmocap or model.neq or model.nplugin or model.na)
 
     def _ids(self, rows: Array) -> Array | None:
-        return None if len(rows) == len(self._warnings) else rows
+        """As a mask, which MuJoCo checks in a third of the time of indices."""
+        if len(rows) == len(self._warnings):
+            return None
+        if (key := rows.tobytes()) != self._mask[0]:
+            self._mask = key, np.zeros(len(self._warnings), bool)
+            self._mask[1][rows] = True
+        return self._mask[1]
 
     def field(self, name: str) -> Array:
         found: Array = self._fields[name]
@@ -152,16 +159,17 @@ class Many(Physics):
         if self._derives:
             self._batch.forward(self._ids(rows))
 
-    def step(self, rows: Array, substeps: int) -> Array:
-        failed = np.zeros(len(rows), bool)
+    def step(self, rows: Array, substeps: int) -> Array | None:
+        failed: Any = None
         try:
             self._batch.step(self._ids(rows), substeps)
         except self._error as error:
             failed = np.isin(rows, error.ids)
             self.clear(rows[failed])
-        if np.count_nonzero(self._warnings):
-            failed |= self._warnings[rows].any(1)
-        return failed
+        counts = self._warnings[rows.item(0) : rows.item(-1) + 1].tobytes()
+        if counts.count(0) < len(counts):  # as `any`, quicker
+            failed = self._warnings[rows].any(1) | (False if failed is None else failed)
+        return failed  # type: ignore[no-any-return]
 
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
         names = self._scaled.union(*factors)

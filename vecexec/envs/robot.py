@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -85,6 +86,7 @@ class Robot(Twin, EzPickle):
         self._low, self._high = np.where(
             limited, self.model.actuator_ctrlrange, [-np.inf, np.inf]
         ).T
+        self._is_bounded = bool(limited.all())
         self.action_space = spaces.Box(self._low.astype("f"), self._high.astype("f"))
         found = try_out(self, self._single)
         self.observation_space = spaces.Box(-np.inf, np.inf, (found.observations,), np.float64)
@@ -186,7 +188,8 @@ class Robot(Twin, EzPickle):
                 )
             self._physics.scale(_FIRST, [{}])
             self._physics = physics.Many(self.model, size, threads, sorted(self._fields))
-        self._size = size
+        # With a row for each env, as NumPy is slow to broadcast short ones.
+        self._lows, self._highs = np.tile(self._low, (size, 1)), np.tile(self._high, (size, 1))
         self._task_views = {name: read_only(column[:]) for name, column in self._columns.items()}
         self._rngs: dict[int, np.random.Generator] = {}
         self._last = _Last(
@@ -244,13 +247,15 @@ class Robot(Twin, EzPickle):
 
     def _step_rows(self, rows: Array, actions: Array) -> Results:
         which = trees.index_of(rows)
-        actions = np.minimum(np.maximum(actions, self._low), self._high)
-        diverged = self._last.diverged[which]
-        if not _is_sound(actions):
-            diverged = diverged | _unsound_rows(actions)
+        actions = np.maximum(actions, self._lows[: len(rows)])
+        np.minimum(actions, self._highs[: len(rows)], out=actions)
+        diverged = self._last.diverged[which].copy()
+        if not (_is_finite(actions) if self._is_bounded else _is_sound(actions)):
+            diverged |= _unsound_rows(actions)
             actions[diverged] = 0.0
         self._physics.field("ctrl")[which] = actions
-        diverged = diverged | self._physics.step(rows, self.frame_skip)
+        if (failed := self._physics.step(rows, self.frame_skip)) is not None:
+            diverged |= failed
 
         if type(which) is not slice or which != self._viewed:
             self._views = self._readings(which)
@@ -258,11 +263,13 @@ class Robot(Twin, EzPickle):
         sim, before, task = self._views
         observations = np.asarray(self.observe(sim), np.float64)
         rewards, infos = with_infos(self.reward(sim, before, actions, task))
-        terminated = np.zeros(len(rows), bool) | self.ended(sim, task)
+        terminated = np.zeros(len(rows), bool)
+        if (ended := self.ended(sim, task)) is not False:
+            terminated = terminated | ended
         # MuJoCo looks at a state only at the start of the next step.
-        if not (_is_sound(observations) and _is_sound(rewards)):
+        if not (_is_sound(observations) and _is_finite(rewards)):
             diverged |= _unsound_rows(observations) | ~np.isfinite(rewards)
-        if np.count_nonzero(diverged):
+        if 1 in diverged.tobytes():  # as `any`, quicker
             self._last.diverged[which] = diverged
             observations = np.where(diverged[:, None], self._last.observations[which], observations)
             rewards, terminated = _without(rewards, diverged), terminated & ~diverged
@@ -352,6 +359,10 @@ class Robot(Twin, EzPickle):
 def _is_sound(values: Array) -> bool:
     """Not through `np.dot`, which would set BLAS's threads spinning on the cores that we need."""
     return bool(np.maximum.reduce(abs(values), None, initial=0) < _HUGE)
+
+
+def _is_finite(values: Array) -> bool:
+    return math.isfinite(np.add.reduce(values, None))
 
 
 def _unsound_rows(values: Array) -> Array:

@@ -16,7 +16,7 @@ _TORSO = 1  # the body's index
 
 
 def _flat(array: Array) -> Array:
-    return array.reshape(len(array), -1)
+    return array if array.ndim == 2 else array.reshape(len(array), -1)
 
 
 def _squares(array: Array) -> Array:

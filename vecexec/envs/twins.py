@@ -185,6 +185,7 @@ class BatchedTwin:
         self.single_observation_space = definition.observation_space
         self.single_action_space = definition.action_space
         self.max_episode_steps = limit
+        self.counts_steps = limit is not None
         self.threads = min(threads, size)
         self._steps = np.zeros(size, np.int64)
         self._task = [definition.get_task()] * size
@@ -221,7 +222,7 @@ class BatchedTwin:
         observations, rewards, terminated, truncated, infos = self.definition._step_rows(
             rows, actions
         )
-        if self.max_episode_steps is not None:
+        if self.counts_steps:
             which = trees.index_of(rows)
             self._steps[which] += 1
             truncated = truncated | (self._steps[which] >= self.max_episode_steps)
@@ -248,4 +249,6 @@ class TwinMaker(ForeignBatched):
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
         threads = self._threads or machine.threads()
-        return BatchedTwin(self._cls(**self._kwargs), size, self._limit, threads)
+        twin = BatchedTwin(self._cls(**self._kwargs), size, self._limit, threads)
+        twin.counts_steps &= limit is None or limit > (self._limit or 0)  # or the engine does
+        return twin
