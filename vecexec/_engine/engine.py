@@ -18,6 +18,7 @@ from vecexec._engine.envs import agree
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import (
     DISABLED,
+    PLANNED,
     Autoreset,
     Description,
     Edit,
@@ -261,7 +262,7 @@ class Engine:
         with self._moving_envs():
             if oldest or (min_rows is None and len(self._pending) == 1):
                 done = self._pending[0]
-                step = done.wait(self.supervisor)
+                step = done.wait(self.supervisor, self.sync.after_local_envs)
                 del self._pending[0]
             else:
                 done, answers, self._pending = wait_for_some(
@@ -286,27 +287,28 @@ class Engine:
     def step_again(self, inputs: list[Any], autoreset: Autoreset, rows: Array) -> Step | None:
         """`begin`, `check_ready`, `send` and `receive`, for a step that is just like the last.
 
-        That is so if nothing has happened since that one, `rows` is the same object, and the inputs
-        are arrays of the same shapes and dtypes. There is then nothing to check or to work out,
-        which gains 2 to 13%. Otherwise this does nothing.
+        That is so if nothing has happened since that one, `rows` is the same object, and the
+        actions are one array of the same shape and dtype. There is then nothing to check or to work
+        out, which gains 2 to 13%. Otherwise this does nothing.
         """
         pending = self._steady
         if pending is None or pending.rows is not rows or pending.autoreset is not autoreset:
             return None
-        for values, (shape, dtype) in zip(inputs, pending.forms):
-            if type(values) is not np.ndarray or values.shape != shape or values.dtype != dtype:
-                return None
+        actions, array = inputs[0], pending.inputs[0]
+        if type(actions) is not np.ndarray or actions.shape != pending.shape:
+            return None
+        if actions.dtype != array.dtype:
+            return None
         if self.supervisor.closed or (pending.remote and self.sync.look_at_step()):
             return None
         self._steady = None
         self._is_interrupted = True  # as `_moving_envs` does, without the cost of a generator
-        for array, values in zip(pending.inputs, inputs):
-            array[pending.where] = values
+        array[pending.where] = actions
+        if autoreset is PLANNED:
+            pending.inputs[1][pending.where] = inputs[1]
         if pending.remote:
             self.supervisor.send(pending.remote)
-        step = pending.wait(self.supervisor)
-        if pending.remote and pending.local:
-            self.sync.after_local_envs()
+        step = pending.wait(self.supervisor, self.sync.after_local_envs)
         if pending.reported or pending.autoreset is DISABLED:
             self._keep_for_reuse(pending, step)
         else:
@@ -318,7 +320,9 @@ class Engine:
         has_new_schema = done.reported and self._partition.learn_schemas(step, not self._pending)
         self._spare = done if done.reusable and not has_new_schema else None
         waits_for_reset = done.autoreset is DISABLED and step.done is not None
-        if done.forms and not self._pending and self._before_step is None and not waits_for_reset:
+        skips_workers = bool(self.supervisor.remote) and not done.remote
+        has_more_to_do = self._pending or self._before_step or waits_for_reset or skips_workers
+        if done.shape and not has_more_to_do:
             self._steady = self._spare
 
     # Resetting

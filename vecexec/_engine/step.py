@@ -174,19 +174,19 @@ class PendingStep:
         self.rows = rows
         self.parts = parts
         self.whole = len(rows) == len(buffers.results.rewards)
-        self.where = trees.index_of(rows)
+        self.where = ... if self.whole else trees.index_of(rows)
         self.inputs: list[Array] = []
         self.local: Callable[[], Answer] | None = None
         self.remote: dict[RemoteCall, None] = {}
         self.reusable = False
-        self.forms: list[tuple[Any, Any]] = []  # shapes and dtypes of inputs, for `step_again`
+        self.shape: tuple[int, ...] = ()  # of the actions, if `step_again` can take them
         self.reported = False  # some shard had more to say of its last step than a few bits
         self._buffers = buffers
         self._results = results = buffers.results
         self._outputs = [results.rewards, results.terminated, results.truncated]
         self._outputs += results.observations
         self._take: Callable[[Array], Array] = operator.methodcaller("take", rows, 0)
-        if type(self.where) is slice:
+        if self.where is not rows:
             self._outputs, self._take = [a[self.where] for a in self._outputs], np.ndarray.copy
 
     def route(self, inputs: list[Array], actions: FlatSpace, shared: bool) -> None:
@@ -198,7 +198,7 @@ class PendingStep:
         self.inputs = buffers.inputs.arrays(dtypes) if regular else []
         self.reusable = regular
         if actions.simple and not raw_infos:
-            self.forms = [(array.shape, array.dtype) for array in inputs]
+            self.shape = inputs[0].shape
         for part in self.parts:
             handle, command = (
                 part.handle,
@@ -217,13 +217,15 @@ class PendingStep:
                 else:
                     self.remote[handle.request("step", args, plain=numeric)] = None
 
-    def wait(self, supervisor: Supervisor) -> Step:
-        """Run the local part, and wait for the others."""
+    def wait(self, supervisor: Supervisor, meanwhile: Callable[[], None]) -> Step:
+        """Run the local part, call `meanwhile` if there are others too, and wait for those."""
         if self.local is None:
             global_rng.drop_cached_gaussian()
             answers = supervisor.gather(self.remote)
         elif self.remote:
-            answers = [self.local(), *supervisor.gather(self.remote)]
+            answers = [self.local()]
+            meanwhile()
+            answers += supervisor.gather(self.remote)
         else:
             answers = [self.local()]
         return self.read(answers)
@@ -265,7 +267,7 @@ class PendingStep:
             return step
 
         if some_bits & EVENTFUL:
-            step.done = results.done[self.where].copy()
+            step.done = results.done.copy() if self.whole else results.done[rows]
             step.ended = step.reset = ended = step.done.nonzero()[0]
             step.finals = finals = []
             for array in results.finals:

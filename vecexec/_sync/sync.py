@@ -82,7 +82,7 @@ class GlobalsSync:
 
     def look_at_step(self) -> bool:
         """The same before a step, as far as that is quick. Return whether to `deliver`."""
-        if self._watch is None:
+        if self._watch is None or (self._is_delivered and self._watch.is_quiet()):
             return False
         self._watch.look_at_step(by_user=True)
         self.latest = self._state(self._watch, self.latest, globals_only=True)
@@ -95,7 +95,11 @@ class GlobalsSync:
 
     def after_local_envs(self) -> None:
         """What envs in the caller have changed meanwhile is no edit of the user's."""
-        if self._watch is not None and self._supervisor.local is not None:
+        if (
+            self._watch is not None
+            and self._supervisor.local is not None
+            and not self._watch.is_quiet()
+        ):
             self._watch.look_at_step(by_user=False)
 
     def after_call(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
 import weakref
@@ -17,6 +18,7 @@ from vecexec._util.digest import Scan
 
 FOUND = 1  # the stamp of a part that is as it was at the first look
 _SMALL_ARRAY = 1 << 17  # bytes
+_call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11 on
 
 
 class Clock:
@@ -100,11 +102,15 @@ def are_identical(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+def _copy(container: Any) -> Any:
+    is_ordered = isinstance(container, (*values.COLLECTIONS, collections.OrderedDict))
+    return container.copy() if is_ordered else dict(container)
+
+
 class Probe:
     """Finds which of some objects may have changed, in 50 ns for each of their parts.
 
-    It runs before every step, where a look at each object would cost as much as a cheap env does.
-    So it reads all parts into one list, and compares that with the last one in a single loop in C.
+    It reads all parts into one list, and compares that with the last one in a single loop in C.
     """
 
     def __init__(self, objects: Iterable[Used]) -> None:
@@ -116,10 +122,13 @@ class Probe:
         self._readers: list[Callable[[], Any]] = []
         self._owners: list[Used] = []  # of the part that each reader gives
         self._views: list[Iterable[Any]] = []  # they follow their containers
+        self._containers: list[Any] = []
         self._records: list[Any] = []
         self._arrays: list[Any] = []
         for used in self.objects:
             self._add(used, used.value)
+        self._containers += map(vars, self._records)
+        self._calls = [*self._readers, *(array.tobytes for array in self._arrays)]
         self.suspects()
 
     def _add(self, used: Used, value: Any) -> None:
@@ -130,14 +139,26 @@ class Probe:
             self._arrays.append(value) if is_quick else self.unreadable.append(used)
         elif used.is_whole and isinstance(value, values.COLLECTIONS):
             self._views.append(value)
+            self._containers.append(value)
         elif used.is_whole and isinstance(value, dict | type):
             mapping = value if isinstance(value, dict) else vars(value)
             self._views += [mapping.keys(), mapping.values()]
+            self._containers.append(mapping)
         elif used.is_whole:
             keys += values.slots(type(value))
             self._records += [value] if hasattr(value, "__dict__") else []
         self._readers += [values.reader(value, key) for key in keys]
         self._owners += [used] * len(keys)
+
+    def is_unchanged(self) -> bool:
+        """A quicker look, for every step, to which a part that is equal to the last is the same.
+
+        Python compares containers with their copies in a fifth of the time that `suspects` takes.
+        """
+        try:
+            return self._containers == self._copies and [*map(_call, self._calls)] == self._results
+        except Exception:  # an array has taken the place of another
+            return False
 
     def suspects(self) -> list[Used]:
         """The objects that may have changed since the last call, besides the `unreadable` ones."""
@@ -150,6 +171,8 @@ class Probe:
             parts += attributes
             parts += attributes.values()
         self._bytes = [*map(np.ndarray.tobytes, self._arrays)]
+        self._copies = list(map(_copy, self._containers))
+        self._results = parts[: len(self._readers)] + self._bytes
         if self._bytes == old_bytes and are_identical(parts, old_parts):
             return []
         count = len(self._readers)

@@ -120,6 +120,13 @@ class Watch:
             self._follow()
         return edited
 
+    def is_quiet(self) -> bool:
+        """Whether `look_at_step` would find nothing, and `snapshot` no news."""
+        small = self._small
+        if self.has_large or small.unreadable or self._last_edit != Clock.last_edit:
+            return False
+        return small.time == Clock.last_change and small.is_unchanged()
+
     def look_at_step(self, by_user: bool) -> None:
         self._look(self._small, by_user)
         if len(self._small.parts) > self._too_many_parts:
