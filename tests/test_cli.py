@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 from helpers import run
 
@@ -10,8 +8,7 @@ from vecexec.cli import main
 def test_the_demo_samples_half_cheetah_quietly(tmp_path):
     code = "import runpy; runpy.run_module('vecexec', run_name='__main__')"
     out, err = run(code, "demo", "--out", "paths.npz", cwd=tmp_path)
-    has_twins = importlib.util.find_spec("mujoco.batch") is not None
-    assert ("HalfCheetahVel-v1, batched" if has_twins else "need MuJoCo 3.17") in out
+    assert "HalfCheetahVel-v1: 8 tasks" in out
     assert "steps per second" in out and "WARNING" not in out + err
     assert [file.name for file in tmp_path.iterdir()] == ["paths.npz"]
     assert len(vecexec.Paths.load(tmp_path / "paths.npz").by_task()) == 8
@@ -39,7 +36,7 @@ def test_the_demo_gives_the_same_returns_on_any_workers(env, capsys):
 
 
 def test_check_reports_through_its_exit_code(capsys):
-    assert (main(["check", "zoo:Walk"]), main(["check", "test_envs:Deaf"])) == (0, 1)
+    assert (main(["check", "zoo:Walk"]), main(["check", "zoo:Deaf"])) == (0, 1)
     assert "[task]" in capsys.readouterr().out
     assert main(["check", "zoo:Nothing"]) == main(["demo", "--env", "Nope-v1"]) == 2
     assert "no attribute 'Nothing'" in capsys.readouterr().err

@@ -296,3 +296,8 @@ def noisy(obs, ctx):
 
 def zeros(obs, ctx):
     return np.zeros(len(ctx.t), np.int64)
+
+
+class Deaf(Walk):
+    def set_task(self, task):
+        self.goal = task

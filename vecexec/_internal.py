@@ -13,7 +13,7 @@ from vecexec._engine.factory import Capabilities, ForeignBatched
 from vecexec._engine.hooks import INIT_STATE, Adapter
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding
-from vecexec._sampling.base_sampler import BaseSampler, sampler_runner
+from vecexec._sampling.base_sampler import BaseSampler, port_runner
 from vecexec._sampling.context import Act, Context, Policy
 from vecexec._sampling.episodes import ENDLESS
 from vecexec._sampling.path_buffer import PathBuffer
@@ -25,42 +25,3 @@ from vecexec._sync import registry
 from vecexec._sync.usage import generators_of
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits
-
-__all__ = [
-    "ENDLESS",
-    "INIT_STATE",
-    "Act",
-    "Adapter",
-    "BaseExecutor",
-    "BaseSampler",
-    "Capabilities",
-    "Chunk",
-    "Context",
-    "ForeignBatched",
-    "InfoPacker",
-    "Job",
-    "Limits",
-    "PathBuffer",
-    "Plan",
-    "Policy",
-    "Quota",
-    "Runner",
-    "Settings",
-    "Task",
-    "TaskTable",
-    "Unusable",
-    "Workers",
-    "as_table",
-    "count_processes",
-    "default_num_envs",
-    "freeze_options",
-    "generators_of",
-    "gym_compat",
-    "policies",
-    "registry",
-    "run_jobs",
-    "sample_paths",
-    "sampler_runner",
-    "seeding",
-    "task_maps",
-]

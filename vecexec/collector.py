@@ -83,20 +83,7 @@ class Collector(BaseSampler):
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
         self._trial_length = checks.integer("trial_length", trial_length)
-        settings = Settings(
-            max_path_length=max_path_length,
-            workers=workers,
-            seed=seed,
-            set_task=set_task,
-            timeout=timeout,
-            restarts=restarts,
-            start_timeout=start_timeout,
-            close_timeout=close_timeout,
-            policy_in=policy_in,
-            get_state=get_state,
-            schedule=schedule,
-            fixed_batch=fixed_batch,
-        )
+        settings = Settings.of(locals())
         self._table = None if tasks is None else TaskTable(tasks)
         self._weights: Any = None
         self._sends_all_tasks = False  # to a policy in workers, once it has asked for them

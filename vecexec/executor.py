@@ -77,16 +77,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
                 f"autoreset_mode must be an AutoresetMode or one of "
                 f"{[mode.value for mode in AutoresetMode]}, got {autoreset_mode!r}."
             ) from None
-        settings = Settings(
-            max_path_length=max_path_length,
-            workers=workers,
-            seed=seed,
-            set_task=set_task,
-            timeout=timeout,
-            restarts=restarts,
-            start_timeout=start_timeout,
-            close_timeout=close_timeout,
-        )
+        settings = Settings.of(locals())
         table = None if tasks is None else TaskTable(tasks)
         if checks.integer("trial_length", trial_length) > 1 and table is None:
             raise ValueError(f"trial_length must be 1 without tasks, got {trial_length}.")

@@ -142,11 +142,9 @@ class Normalizer:
 def _rebuilt(like: Any, leaves: Any) -> Any:
     if isinstance(like, Mapping):
         return {key: _rebuilt(value, leaves) for key, value in like.items()}
-    return (
-        tuple(_rebuilt(value, leaves) for value in like)
-        if isinstance(like, tuple)
-        else next(leaves)
-    )
+    if isinstance(like, tuple):
+        return tuple(_rebuilt(value, leaves) for value in like)
+    return next(leaves)
 
 
 @public

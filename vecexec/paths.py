@@ -201,25 +201,20 @@ class Paths:
             return "Paths(0 paths)"
 
         def brief(tree: Any) -> str:
-            return str(trees.apply(lambda a: f"{a.dtype}{list(a.shape[1:])}", tree)).replace(
-                "'", ""
-            )
+            forms = trees.apply(lambda a: f"{a.dtype}{list(a.shape[1:])}", tree)
+            return str(forms).replace("'", "")
 
         returns = self.returns()
         infos = ((name, list(getattr(self, name))) for name in _INFOS)
-        return (
-            "\n  ".join(
-                [
-                    f"Paths({len(self)} paths of {len(set(self.task_ids.tolist()))} tasks, "
-                    f"{len(self.rewards)} steps",
-                    f"length {self.lengths.min()} to {self.lengths.max()}, {self.terminated.sum()} "
-                    f"terminated, return {returns.mean():.4g} ± {returns.std():.3g}",
-                    f"observations {brief(self.observations)}, actions {brief(self.actions)}",
-                    *(f"{name}: {', '.join(map(str, keys))}" for name, keys in infos if keys),
-                ]
-            )
-            + ")"
-        )
+        lines = [
+            f"{len(self)} paths of {len(set(self.task_ids.tolist()))} tasks, "
+            f"{len(self.rewards)} steps",
+            f"length {self.lengths.min()} to {self.lengths.max()}, {self.terminated.sum()} "
+            f"terminated, return {returns.mean():.4g} ± {returns.std():.3g}",
+            f"observations {brief(self.observations)}, actions {brief(self.actions)}",
+            *(f"{name}: {', '.join(map(str, keys))}" for name, keys in infos if keys),
+        ]
+        return "Paths(" + "\n  ".join(lines) + ")"
 
     def returns(self, discount: float = 1.0) -> Array:
         """(paths,) the sum of each path's rewards, under `discount`."""
@@ -267,14 +262,8 @@ class Paths:
             terms[steps] += factor * terms[steps + 1]
         return terms
 
-    def _values(self, name: str, values: Any, size: int, per: str) -> Array:
-        array = trees.to_numpy(values).astype(np.float64)
-        if array.shape != (size,):
-            raise ValueError(f"{name} must have shape ({size},), one per {per}, got {array.shape}.")
-        return array
-
     def _bootstrap(self, final_values: Any) -> Array:
-        values = self._values("final_values", final_values, len(self), "path")
+        values = checks.numbers("final_values", final_values, len(self), "path")
         return np.where(self.terminated, 0.0, values)
 
     def returns_to_go(self, discount: float = 1.0, final_values: Any = None) -> Array:
@@ -300,7 +289,7 @@ class Paths:
         """
         discount = checks.number("discount", discount, 0, 1)
         gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
-        now = self._values("values", values, len(self.rewards), "step")
+        now = checks.numbers("values", values, len(self.rewards), "step")
         following = self._shifted(now, self._bootstrap(final_values))
         errors = self.rewards + discount * following - now
         return self._discount_backwards(errors, discount * gae_lambda)
@@ -353,9 +342,8 @@ class Paths:
 
     def _padded_flat(self) -> dict[str, Any]:
         fields = {name: self._pad(getattr(self, name)) for name in _FLAT}
-        return {n: value for n, value in fields.items() if value is not None} | {
-            "mask": self._mask()
-        }
+        fields["mask"] = self._mask()
+        return {name: value for name, value in fields.items() if value is not None}
 
     def padded(self) -> dict[str, Any]:
         """The flat fields as `(paths, T, ...)` arrays, zero past each path's end, and `mask`."""

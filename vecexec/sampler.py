@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._data import task_maps
-from vecexec._engine.settings import Schedule
+from vecexec._engine.settings import Schedule, Settings
 from vecexec._sampling.base_sampler import BaseSampler, sampler_runner
 from vecexec._sampling.context import Policy
 from vecexec._sampling.plan import Plan, freeze_options, policies
@@ -88,23 +88,7 @@ class Sampler(BaseSampler):
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
-        runner = sampler_runner(
-            env,
-            num_envs=num_envs,
-            max_path_length=max_path_length,
-            workers=workers,
-            seed=seed,
-            set_task=set_task,
-            timeout=timeout,
-            restarts=restarts,
-            start_timeout=start_timeout,
-            close_timeout=close_timeout,
-            policy_in=policy_in,
-            get_state=get_state,
-            schedule=schedule,
-            fixed_batch=fixed_batch,
-        )
-        super().__init__(runner)
+        super().__init__(sampler_runner(env, Settings.of(locals()), num_envs))
 
     def sample(
         self,

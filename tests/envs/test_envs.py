@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env as gymnasium_check
 from helpers import assert_same
-from zoo import Count, Script, Walk
+from zoo import Count, Deaf, Script, Walk
 
 import vecexec
 from vecexec.testing import check_env
@@ -67,11 +67,6 @@ class Tired(Walk):
 
     def step(self, action):
         return super().step(action + next(self.wear))
-
-
-class Deaf(Walk):
-    def set_task(self, task):
-        self.goal = task
 
 
 class Piling(Walk):

@@ -118,10 +118,8 @@ class Records:
             if kind == NODE:
                 table.columns[path, NODE, ()] = present, bytearray()
             elif kind == TEXT:
-                table.columns[path, OBJECT, ()] = (
-                    present,
-                    [*map(bytes.decode, rows[field].tolist())],
-                )
+                texts = list(map(bytes.decode, rows[field].tolist()))
+                table.columns[path, OBJECT, ()] = present, texts
             elif kind == NONE:
                 table.columns[path, OBJECT, ()] = present, [None] * self.size
             else:

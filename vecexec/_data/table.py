@@ -151,10 +151,8 @@ class Table:
                 raise ValueError(f"{name!r} must have {self.size} rows, got shape {array.shape}")
             array = array if mask is None else array[mask]
             if array.dtype.kind in "biufc":
-                self.columns[path, array.dtype.str, array.shape[1:]] = (
-                    present,
-                    bytearray(array.data),
-                )
+                key = path, array.dtype.str, array.shape[1:]
+                self.columns[key] = present, bytearray(array.data)
             else:
                 self.columns[path, OBJECT, ()] = present, trees.snapshot(array.tolist())
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 from vecexec._engine.hooks import Adapter, Hooks
 from vecexec._util import checks
@@ -56,6 +57,12 @@ class Settings:
                 "env in the calling process can be neither interrupted nor replaced. Pass "
                 'workers=1 or "auto".'
             )
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any]) -> Settings:
+        """From those of a constructor's `locals()` that are settings."""
+        names = arguments.keys() & {field.name for field in dataclasses.fields(Settings)}
+        return Settings(**{name: arguments[name] for name in names})
 
     def hooks(self, adapter: Adapter | None = None) -> Hooks:
         return Hooks(self.set_task, self.init_state, self.get_state, adapter)

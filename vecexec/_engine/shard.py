@@ -303,12 +303,7 @@ class Shard:
         carried = self._results.export(index, False) if self._carries else []
         return infos, carried, self._new_spaces()
 
-    def _reset(
-        self,
-        rows: Rows,
-        seeds: Seeds | None = None,
-        options: Sequence[Any] | None = None,
-    ) -> Infos | None:
+    def _reset(self, rows: Rows, seeds: Seeds | None, options: Sequence[Any] = ()) -> Infos | None:
         seeds = [None] * len(rows) if seeds is None else seeds
         first_seeds = self.envs.first_seeds
         if first_seeds:
@@ -356,11 +351,8 @@ class Shard:
         self._carries = self._buffers is not buffer_slice.memory and bool(results.carried)
         # Memoryviews, which take numbers and bytes several times quicker than arrays do.
         self._steps: Any = results.steps.data
-        self._flags: list[Any] = [
-            results.terminated.data,
-            results.truncated.data,
-            results.done.data,
-        ]
+        flags = results.terminated, results.truncated, results.done
+        self._flags: list[Any] = [array.data for array in flags]
         self._no_flags = np.zeros(self._size, bool).data
         self._final_bytes = [
             (_bytes_of(finals), _bytes_of(seen), seen.nbytes // self._size)

@@ -90,8 +90,8 @@ class Partition:
     """Which shard has which envs, and the buffers in which they all are."""
 
     def __init__(self, supervisor: Supervisor, observations: FlatSpace, actions: FlatSpace) -> None:
-        self._members = supervisor.handles
-        size = self._members[-1].share.stop
+        self._handles = supervisor.handles
+        size = self._handles[-1].share.stop
         Results.check_size(observations, size)
         self._region = supervisor.share(Buffers.size(observations, actions, size))
         self._actions = actions
@@ -99,8 +99,8 @@ class Partition:
         self.results = self._buffers.results
         self.all_rows = np.arange(size, dtype=np.intp)
         self.all_rows.flags.writeable = False
-        self._starts = np.array([handle.share.start for handle in self._members])
-        self._results = [self.results.part(handle.share) for handle in self._members]
+        self._starts = np.array([handle.share.start for handle in self._handles])
+        self._results = [self.results.part(handle.share) for handle in self._handles]
 
     def buffer_slice(self, handle: Handle) -> BufferSlice:
         size, share = len(self.all_rows), handle.share
@@ -115,7 +115,7 @@ class Partition:
         rows = np.asarray(rows, np.intp)
         cuts = [*rows.searchsorted(self._starts).tolist(), len(rows)]
         parts = []
-        for handle, results, start, stop in zip(self._members, self._results, cuts, cuts[1:]):
+        for handle, results, start, stop in zip(self._handles, self._results, cuts, cuts[1:]):
             if start < stop:
                 some = rows[start:stop]
                 own = None if stop - start == len(handle.share) else some - handle.share.start
@@ -200,10 +200,8 @@ class PendingStep:
         if actions.simple and not raw_infos:
             self.shape = inputs[0].shape
         for part in self.parts:
-            handle, command = (
-                part.handle,
-                StepCommand(self.autoreset, raw_infos, schemas, dtypes, part.own_rows),
-            )
+            handle = part.handle
+            command = StepCommand(self.autoreset, raw_infos, schemas, dtypes, part.own_rows)
             if regular and isinstance(handle, LocalHandle):
                 self.local = handle.target.prepare(command)
             elif regular and shared and not isinstance(handle, LocalHandle):

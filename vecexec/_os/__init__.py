@@ -34,37 +34,3 @@ else:
     from vecexec._os.posix.process import Process, after_fork, start_as_worker
     from vecexec._os.posix.shared_memory import Arena, Region
     from vecexec._os.posix.signals import interrupt_main, on_interrupt
-
-__all__ = [
-    "Amendment",
-    "Arena",
-    "Channel",
-    "Overdue",
-    "Poller",
-    "Process",
-    "Region",
-    "WaitTimeout",
-    "after_fork",
-    "authentication_key",
-    "before_exit",
-    "change_environment",
-    "change_folder",
-    "cores",
-    "cores_of_thread",
-    "environment",
-    "interrupt_main",
-    "launch_command",
-    "memory",
-    "on_interrupt",
-    "raised_by_handler",
-    "reduce_for_worker",
-    "replacing",
-    "same_host",
-    "search_path",
-    "signal_name",
-    "spare_others_shared_memory",
-    "start_as_worker",
-    "undisturbed",
-    "use_authentication_key",
-    "working_folder",
-]

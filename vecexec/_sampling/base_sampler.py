@@ -15,12 +15,14 @@ STATE_VERSION = 1
 _S = TypeVar("_S", bound="BaseSampler")
 
 
-def sampler_runner(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Runner:
+def sampler_runner(env: Any, settings: Settings, num_envs: int | None) -> Runner:
+    size = default_num_envs(env, settings) if num_envs is None else num_envs
+    return Runner.of(env, size, settings)
+
+
+def port_runner(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Runner:
     """From a `Sampler`'s keyword arguments."""
-    settings = Settings(**keywords)
-    return Runner.of(
-        env, default_num_envs(env, settings) if num_envs is None else num_envs, settings
-    )
+    return sampler_runner(env, Settings(**keywords), num_envs)
 
 
 class BaseSampler:

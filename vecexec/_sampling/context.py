@@ -92,10 +92,8 @@ class Batch:
             keys, steps = episodes.key[self.where], episodes.t[self.where]
             if count > 1:
                 keys, steps = np.tile(keys, count), (np.arange(count)[:, None] + steps).ravel()
-            first, ahead = (
-                t,
-                draw(keys, steps, number, shape).reshape(count, len(self.envs), *shape),
-            )
+            first = t
+            ahead = draw(keys, steps, number, shape).reshape(count, len(self.envs), *shape)
             self._noise[number] = what, first, ahead
         values: Array = ahead[t - first]
         return values

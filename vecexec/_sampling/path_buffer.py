@@ -174,11 +174,8 @@ class PathBuffer:
         numbers -= starts.repeat(counts)
         tasks = np.arange(len(counts), dtype=np.int64).repeat(counts)
         index = Index(ids, endings, tasks, numbers, lengths.take(ids).astype(np.int64, copy=False))
-        return (
-            index
-            if len(ended) == self._paths and endings.min(initial=0) >= 0
-            else index.where(endings >= 0)
-        )
+        have_all_ended = len(ended) == self._paths and endings.min(initial=0) >= 0
+        return index if have_all_ended else index.where(endings >= 0)
 
     def _order(self, name: str, index: Index) -> Array:
         """The rows of a log that belong to the paths in `index`, one path after the other."""

@@ -130,17 +130,13 @@ def sample_paths(
 ) -> Paths:
     """Inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
     with runner.serving():
-        plan = plan._replace(
-            key=runner.seeds.key(seed), num_tasks=len(table or ()) or plan.num_tasks
-        )
+        num_tasks = plan.num_tasks if table is None else len(table)
+        plan = plan._replace(key=runner.seeds.key(seed), num_tasks=num_tasks)
         _check(runner, plan, quota, table)
-        tasks = (
-            [Task(k, k) for k in range(plan.num_tasks)]
-            if table is None
-            else table.each(runner.factory.batched)
-        )
-        sent = [] if table is None else table.with_code()
-        if table is not None:
+        if table is None:
+            tasks, sent = [Task(k, k) for k in range(plan.num_tasks)], []
+        else:
+            tasks, sent = table.each(runner.factory.batched), table.with_code()
             listed = LazyPickle[Sequence[Any]](table.listed, "tasks")
             plan = plan._replace(tasks=listed, globals_edition=runner.changes.edition(sent))
         if isinstance(quota.options, bytes) and runner.supervisor.remote:

@@ -323,8 +323,8 @@ class Runner:
         """The engine of our only loop asks for this when it has lost a worker."""
         (loop,) = self._loops
         assert isinstance(loop, LocalHandle)
-        replay: Replay | None = self.progress and loop.target.replay_of(share, self.progress[0])  # type: ignore[assignment]
-        return replay
+        local: Loop = loop.target
+        return local.replay_of(share, self.progress[0]) if self.progress else None
 
     def _set_up(self, loops: list[Handle]) -> None:
         """The supervisor calls this, at first and when workers with loops have been lost."""

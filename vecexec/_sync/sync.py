@@ -95,12 +95,9 @@ class GlobalsSync:
 
     def after_local_envs(self) -> None:
         """What envs in the caller have changed meanwhile is no edit of the user's."""
-        if (
-            self._watch is not None
-            and self._supervisor.local is not None
-            and not self._watch.is_quiet()
-        ):
-            self._watch.look_at_step(by_user=False)
+        watch = self._watch
+        if watch is not None and self._supervisor.local is not None and not watch.is_quiet():
+            watch.look_at_step(by_user=False)
 
     def after_call(self) -> None:
         """The same for large values too."""
@@ -115,12 +112,8 @@ class GlobalsSync:
             return old
         specs = old.registry if old and globals_only else registry.specs()
         settings = old.interpreter if old and globals_only else self._supervisor.interpreter_state()
-        if (
-            old
-            and old.globals is snapshot
-            and old.registry is specs
-            and old.interpreter == settings
-        ):
+        is_same = old and old.globals is snapshot and old.registry is specs
+        if old and is_same and old.interpreter == settings:
             return old
         self._is_delivered = False
         return CallerState(next(_serials), snapshot, specs, settings)

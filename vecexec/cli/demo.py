@@ -14,7 +14,6 @@ from gymnasium import spaces
 
 from vecexec import tasks as hooks
 from vecexec._engine import gym_compat
-from vecexec._engine.factory import Batched
 from vecexec._sampling.context import Context
 from vecexec._sync import registry
 from vecexec._workers.transport import Workers
@@ -67,16 +66,6 @@ def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:
     return [{}] * TASKS, ["the env as it is built"] * TASKS, hooks.set_attributes
 
 
-def _twin(env: Any) -> Batched | None:
-    if not isinstance(env, str) or env not in catalog.BENCHMARK:
-        return None
-    try:
-        return catalog.batched(env)
-    except ImportError as error:
-        print(f"{error} This demo uses single envs.")
-        return None
-
-
 def _in_brief(task: Any) -> str:
     if isinstance(task, dict):
         return ", ".join(f"{name} {_in_brief(value)}" for name, value in task.items())
@@ -108,13 +97,12 @@ def run(env: Any, workers: Workers, out: str | None) -> None:
     shapes = [(inputs, HIDDEN), (HIDDEN, spaces.flatdim(actions))]
     weights = [np.random.normal(0, shape[0] ** -0.5, (TASKS, *shape)) for shape in shapes]
 
-    twin = _twin(env)
-    name = f"{getattr(env, '__name__', env)}{', batched' if twin else ''}"
+    given = env if isinstance(env, str) and env in catalog.BENCHMARK else factory
     with Sampler(
-        twin or factory, mlp, max_path_length=steps, workers=workers, seed=0, set_task=hook
+        given, mlp, max_path_length=steps, workers=workers, seed=0, set_task=hook
     ) as sampler:
         print(
-            f"{name}: {TASKS} tasks x {EPISODES} episodes, "
+            f"{getattr(env, '__name__', env)}: {TASKS} tasks x {EPISODES} episodes, "
             f"workers={workers}, subprocesses: {len(sampler.worker_pids)}",
             flush=True,
         )

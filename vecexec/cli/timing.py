@@ -26,6 +26,7 @@ from vecexec.executor import Executor
 
 Contender = Callable[[float], float]  # runs for about so many seconds, returns steps per second
 BARE, LIMIT, LOCKSTEP = "bare loop", "limit", "limit in lockstep"
+_PACKAGES = ("numpy", "gymnasium", "mujoco", "stable-baselines3", "envpool", "ale-py", "ray")
 
 
 class Ratio(NamedTuple):
@@ -204,15 +205,7 @@ def markdown(columns: Mapping[str, Mapping[str, Any]]) -> str:
 
 def environment() -> str:
     versions = []
-    for package in (
-        "numpy",
-        "gymnasium",
-        "mujoco",
-        "stable-baselines3",
-        "envpool",
-        "ale-py",
-        "ray",
-    ):
+    for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     system = f"{_os.cores()} cores ({platform.machine()}), Python {platform.python_version()}"

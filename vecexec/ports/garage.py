@@ -17,8 +17,8 @@ from vecexec._internal import (
     TaskTable,
     generators_of,
     policies,
+    port_runner,
     sample_paths,
-    sampler_runner,
     seeding,
 )
 from vecexec._util import checks, pickling
@@ -125,7 +125,7 @@ class MetaEvaluator(BaseSampler):
         self._names: Any = range(n_test_tasks) if task_names is None else task_names
         if not callable(self._names):
             self._names = checks.sequence("task_names", self._names, n_test_tasks, "test task")
-        super().__init__(sampler_runner(env, max_path_length=max_path_length, **settings))
+        super().__init__(port_runner(env, max_path_length=max_path_length, **settings))
 
     def evaluate(self, algo: Any, *, seed: int | None = None) -> dict[str, float]:
         """`algo` needs `get_exploration_policy()`, and to adapt, `adapt_policy(policy, paths)`.

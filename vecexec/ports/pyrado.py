@@ -19,8 +19,8 @@ from vecexec._internal import (
     TaskTable,
     Workers,
     policies,
+    port_runner,
     sample_paths,
-    sampler_runner,
     seeding,
 )
 from vecexec._util import checks
@@ -82,7 +82,7 @@ class ParallelRolloutSampler(BaseSampler):
         self.policy = policy
         self.show_progress_bar = show_progress_bar
         self._env = env
-        super().__init__(sampler_runner(env, workers=num_workers, seed=seed, **settings))
+        super().__init__(port_runner(env, workers=num_workers, seed=seed, **settings))
 
     def reinit(self, env: Any = None, policy: Policy | None = None) -> None:
         """Go on with another env or policy. The count of calls goes on too."""
@@ -201,7 +201,7 @@ class ParameterExplorationSampler(BaseSampler):
             checks.function("randomizer", randomizer, "randomizer(rng)")
         self.policy = policy
         self._randomizer = randomizer
-        super().__init__(sampler_runner(env, workers=num_workers, seed=seed, **settings))
+        super().__init__(port_runner(env, workers=num_workers, seed=seed, **settings))
 
     @property
     def num_rollouts_per_param(self) -> int:

@@ -20,8 +20,8 @@ from vecexec._internal import (
     Workers,
     default_num_envs,
     policies,
+    port_runner,
     sample_paths,
-    sampler_runner,
     task_maps,
 )
 from vecexec._util import checks, trees
@@ -47,7 +47,7 @@ def _run(
     if not isinstance(env, list | tuple) and "num_envs" not in settings:
         most = default_num_envs(env, Settings(workers=pool, **settings))
         settings["num_envs"] = min(plan.num_tasks if table is None else len(table), most)
-    runner = sampler_runner(env, workers=pool, **settings)
+    runner = port_runner(env, workers=pool, **settings)
     with contextlib.closing(runner.supervisor):
         return sample_paths(runner, plan._replace(eval=True), quota, table)
 

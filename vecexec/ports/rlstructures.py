@@ -78,18 +78,7 @@ class Batcher(BaseSampler):
                 f'policy_in="workers", got {workers!r} and {policy_in!r}.'
             )
         workers = max(1, count_processes("auto") - 1) if workers == "auto" else workers
-        settings = Settings(
-            max_path_length=max_path_length,
-            workers=workers,
-            seed=seed,
-            set_task=set_task,
-            timeout=timeout,
-            restarts=restarts,
-            start_timeout=start_timeout,
-            close_timeout=close_timeout,
-            get_state=get_state,
-            policy_in="workers",
-        )
+        settings = Settings.of(locals())
         self.policy = policy
         policies((policy, params)).sealed()  # which fails before any worker is started
         self._autoreset = autoreset
