@@ -226,6 +226,30 @@ def batches(workers, num_envs):
     return results
 
 
+def _rollout_fields(rollout):
+    names = [name for name in vars(rollout) if not name.startswith("_")]
+    return {name: getattr(rollout, name) for name in names}, rollout.next_observations
+
+
+@pin(("caller",), ("workers",))
+def collector(workers, policy_in):
+    settings = {"num_envs": 4, "max_path_length": 4, "trial_length": 2, "policy_in": policy_in}
+    each_env = vecexec.tasks.per_env([TASKS[:2], lambda rng: int(rng.integers(1000))])
+    with vecexec.Collector(Dice, policy, tasks=TASKS, workers=workers, seed=5, **settings) as it:
+        rollouts = [it.collect(9)]
+        it.task_weights = [0, 1, 2, 3]
+        rollouts.append(it.collect(20))
+        it.task_weights, it.tasks = None, each_env
+        rollouts.append(it.collect(20))
+    return list(map(_rollout_fields, rollouts))
+
+
+@pin()
+def executor_with_trials(workers):
+    with vecexec.Executor(GlobalDice, 3, 1, 4, tasks=TASKS, trial_length=2, workers=workers) as ex:
+        return ex.reset(seed=1), [ex.step(np.zeros((3, 2))) for _ in range(20)]
+
+
 def _put(env, state):
     env.x = np.array(state, float)
     return env.x.copy()

@@ -115,6 +115,13 @@ def test_a_file_of_version_2_still_opens():
     assert_same((loaded.tasks, loaded.terminals), (expected.tasks, expected.terminals))
 
 
+def test_a_file_of_version_3_still_opens():
+    """It holds the second slice of two episodes of five steps."""
+    loaded = Paths.load(Path(__file__).parent / "data" / "paths-v3.npz")
+    assert loaded.lengths.tolist() == [2, 1, 2, 1]
+    assert (loaded.summary()["length_mean"], loaded.summary()["return_mean"]) == (5, 15)
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, paths, monkeypatch):
     file = tmp_path / "paths.npz"
     paths.save(file)

@@ -119,6 +119,15 @@ def test_a_collectors_checkpoint_of_version_1_keeps_its_task_ids(saved_again):
         assert collector.collect(20).tasks.keys() == {1, 3, 4}
 
 
+def test_a_collectors_checkpoint_of_version_2_loads():
+    settings = {"num_envs": 2, "max_path_length": 2, "tasks": [[0, 1], [1, 1], [0.5, 0]]}
+    with vecexec.Collector("vecexec/PointNavigation-v0", wander, **settings) as collector:
+        collector.load_state_dict(stored("checkpoints-v2.json", "collector"))
+        rollout = collector.collect(6)
+    assert rollout.task_ids[::2].tolist() == [[3, 3], [2, 2], [0, 2]]
+    assert rollout.rewards.sum() == pytest.approx(-9.535598509730043)
+
+
 def test_the_checkpoints_of_a_normalizer_and_a_reward_scaler_of_version_1_load():
     normalizer, scaler = vecexec.Normalizer(), vecexec.RewardScaler()
     normalizer.load_state_dict(stored("checkpoints-v1.json", "normalizer"))
