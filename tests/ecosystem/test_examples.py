@@ -32,6 +32,7 @@ def output_of(name, folder, *arguments):
         ("rl2_gridworld", lambda share: share > 0.9),
         ("rl2_cheetah", lambda backward, forward: min(backward, forward) > 400),
         ("pearl_point", lambda first, adapted: adapted > first + 2),
+        ("in_context_darkroom", lambda first, last: last > first + 4),
     ],
 )
 def test_example(name, learned, tmp_path):
@@ -39,7 +40,9 @@ def test_example(name, learned, tmp_path):
     assert learned(*map(float, re.findall(r"-?[\d.]+", out.splitlines()[-1])))
 
 
-@pytest.mark.parametrize("name", ["rl2_gridworld", "rl2_cheetah", "pearl_point"])
+@pytest.mark.parametrize(
+    "name", ["rl2_gridworld", "rl2_cheetah", "pearl_point", "in_context_darkroom"]
+)
 def test_a_few_iterations(name, tmp_path):
     out = output_of(name, tmp_path, "--iterations", "2")
     assert "of them collecting" in out and "nan" not in out
