@@ -10,6 +10,7 @@ import logging
 import re
 from pathlib import Path
 
+import loops
 import sampling
 import stepping
 import suite
@@ -21,6 +22,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(suite.meta_batch, suite.robots, suite.small, suite.ants),
+        *(loops.loops, loops.cache),
         *(stepping.stepping, stepping.crowded, stepping.batched, stepping.sb3),
         *(stepping.start_up, stepping.model),
         *(sampling.sampling, sampling.balance, sampling.overlap, sampling.memory, sampling.scaling),
