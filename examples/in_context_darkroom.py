@@ -2,7 +2,7 @@
 
 It is trained with PPO on whole trials, and acts one step at a time with a key-value cache.
 
-python examples/in_context_darkroom.py [--seed 0] [--iterations 600]
+python examples/in_context_darkroom.py [--seed 0] [--iterations 1200]
 """
 
 import argparse
@@ -21,7 +21,7 @@ TRAIN, TEST = vecexec.envs.split(ENV_ID)
 SIZE, ACTIONS, STEPS, EPISODES = 9, 5, 20, 5
 WINDOW, INPUTS = STEPS * EPISODES, 4 * SIZE + 1
 ENVS, LAYERS, HEADS, WIDTH = 128, 2, 2, 48
-EPOCHS, MINIBATCHES, RATE, CLIP, ENTROPY = 1, 8, 2e-3, 0.2, 0.03
+MINIBATCHES, RATE, CLIP, ENTROPY = 8, 2e-3, 0.2, 0.04
 DISCOUNT, GAE_LAMBDA = 0.98, 0.9
 
 
@@ -110,19 +110,18 @@ def learn(agent, optimizer, rollout, entropy_weight):
     advantages = (advantages - advantages.mean()) / advantages.std()
     columns = seen["inputs"], seen["log_probs"], rollout.actions, advantages, targets
     trials = [torch.as_tensor(column).transpose(0, 1) for column in columns]
-    for _ in range(EPOCHS):
-        for envs in torch.randperm(ENVS).chunk(MINIBATCHES):
-            inputs, old_log_probs, actions, advantages, targets = (each[envs] for each in trials)
-            log_probs, values = agent(inputs, torch.arange(WINDOW))
-            ratios = (log_probs - old_log_probs).gather(2, actions[..., None])[..., 0].exp()
-            clipped = ratios.clamp(1 - CLIP, 1 + CLIP)
-            gains = torch.minimum(ratios * advantages, clipped * advantages)
-            entropy = -(log_probs.exp() * log_probs).sum(2)
-            loss = (0.5 * (values - targets).square() - gains - entropy_weight * entropy).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
-            optimizer.step()
+    for envs in torch.randperm(ENVS).chunk(MINIBATCHES):
+        inputs, old_log_probs, actions, advantages, targets = (each[envs] for each in trials)
+        log_probs, values = agent(inputs, torch.arange(WINDOW))
+        ratios = (log_probs - old_log_probs).gather(2, actions[..., None])[..., 0].exp()
+        clipped = ratios.clamp(1 - CLIP, 1 + CLIP)
+        gains = torch.minimum(ratios * advantages, clipped * advantages)
+        entropy = -(log_probs.exp() * log_probs).sum(2)
+        loss = (0.5 * (values - targets).square() - gains - entropy_weight * entropy).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+        optimizer.step()
 
 
 def returns_of(policy, tasks):
@@ -147,7 +146,7 @@ def plot(curve, returns, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--iterations", type=int, default=600)
+    parser.add_argument("--iterations", type=int, default=1200)
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)

@@ -164,8 +164,8 @@ class Rollout:
         needed = is_truncated.ravel()[cells]
         finals = trees.take(finals, needed)
         rows = trees.apply(lambda *parts: np.concatenate(parts), self._observed[1], finals)
-        envs, found = is_truncated.shape[1], trees.to_numpy(critic(rows))
-        found = found[:, 0] if found.shape[1:] == (1,) else found
+        envs, found = is_truncated.shape[1], critic(rows)
+        found = found[:, 0] if getattr(found, "shape", ())[1:] == (1,) else found
         found = checks.numbers("what the critic returns", found, envs + needed.sum(), "row")
         given = np.zeros(is_truncated.shape)
         given[-1], given.flat[cells[needed]] = found[:envs], found[envs:]
@@ -175,7 +175,10 @@ class Rollout:
         shape, given = is_truncated.shape, trees.to_numpy(next_values).astype(np.float64)
         if given.shape != shape and (given.shape != shape[1:] or is_truncated[:-1].any()):
             reason = ", as a trial is truncated before the last step" * (given.shape == shape[1:])
-            raise ValueError(f"next_values must have shape {shape}{reason}, got {given.shape}.")
+            raise ValueError(
+                f"next_values must have shape {shape}{reason}, got {given.shape}. Or pass your "
+                "critic itself."
+            )
         is_between = (self.terminated[-1] | self.truncated[-1]) & ~self.trial_ends[-1]
         is_of_next_observations = given.shape == shape and "next_observations" in vars(self)
         given = np.broadcast_to(given, shape).copy()

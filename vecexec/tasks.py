@@ -16,7 +16,7 @@ def per_env(entries: Sequence[Any]) -> PerEnv:
     """For the `tasks` of a collector or executor: env `i` draws from `entries[i % len(entries)]`.
 
     Each entry is a sequence of tasks, or a function of a NumPy generator. The ids of the listed
-    tasks index the sequences, one after the other.
+    tasks index the sequences, one after the other. You may edit those, but `entries` is copied.
     """
     given = checks.sequence("entries", entries)
     for index, entry in enumerate(given):

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import assert_same
-from zoo import Count, Walk, zeros
+from zoo import Count, Script, Walk, zeros
 
 import vecexec
 from vecexec import Executor, StateError
@@ -104,3 +104,14 @@ def test_what_cannot_be_meant_is_refused(keep):
             Executor(Count, 2, **settings)
     with pytest.raises(StateError, match="draws its own tasks"):
         keep(Executor(Count, 1, tasks=[1])).set_tasks([2])
+
+
+def test_an_envs_own_task_id_is_not_replaced_in_silence(keep):
+    def script(t, task):
+        return {"done": True, "info": {"task_id": 9}}
+
+    envs = keep(Executor(lambda: Script(script), 1, tasks=[5]))
+    envs.reset()
+    with pytest.warns(UserWarning, match="own info"):
+        infos = envs.step(envs.action_space.sample())[4]
+    assert (infos["task_id"], infos["final_info"]["task_id"]) == (0, 9)

@@ -82,6 +82,23 @@ def test_bad_tasks_and_weights_are_named_and_change_nothing():
         Sampler(Count, zeros, max_path_length=1).sample(1, tasks=per_env([[1]]))
 
 
+def test_an_entry_of_per_env_that_would_never_run_is_refused():
+    with make(per_env([[1], [2], [3]]), num_envs=2) as collector:
+        with pytest.raises(ValueError, match="at most one entry for each of the 2 envs, got 3"):
+            collector.collect(1)
+        collector.tasks = per_env([[1], [2]])
+        assert sorted(collector.collect(1).tasks.values()) == [1, 2]
+
+
+def test_episodes_have_a_column_of_successes_also_where_none_has_ended():
+    def script(t, task):
+        return {"done": t == 2, "info": {"success": t == 2}}
+
+    with Collector(lambda: Script(script), zeros, num_envs=1) as collector:
+        found = [collector.collect(1).episodes["success"].tolist() for _ in range(2)]
+    assert found == [[], [True]]
+
+
 class Counted(int):
     pickled = []
 

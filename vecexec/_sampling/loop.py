@@ -294,7 +294,7 @@ class Loop:
     def _abandon(self, envs: Array) -> None:
         logging.getLogger("vecexec").warning(
             "Envs %s could not be brought back by replaying their actions, so they begin new "
-            "trials. `vecexec check` can tell why.",
+            "trials. Unless you have changed a global that they use, `vecexec check` can tell why.",
             (envs + self._engine.indices.start).tolist(),
         )
         self._buffer.abandon(self._episodes, envs, self._engine.observe(envs))

@@ -241,6 +241,8 @@ class RolloutBuffer:
         )
         actions = [array.reshape(-1, *array.shape[2:]) for array in self.actions]
         env_infos = self._infos.build(shape)
+        if "success" in env_infos:
+            episodes.setdefault("success", np.zeros(len(episodes["env"]), bool))
         return {
             "observations": _by_step(observations, shape),
             "actions": _by_step(action_space.batch(actions, tuples=False), shape),

@@ -60,6 +60,9 @@ class PerEnv:
     def __init__(self, entries: list[Any]) -> None:
         self.entries = entries
 
+    def __repr__(self) -> str:
+        return "per_env(...)"
+
 
 class TaskTable(Sequence[Any]):
     """The user's `tasks`: a sequence, a function or a `PerEnv`. Its items are the listed ones.
@@ -190,6 +193,11 @@ class TaskTable(Sequence[Any]):
         self, keys: Array, envs: Array, trials: Array, num_envs: int, weights: Weights | None = None
     ) -> list[Task]:
         """The task of each of these `trials` of these `envs`, under each one's key."""
+        if len(self._sources) > num_envs:
+            raise ValueError(
+                f"per_env must have at most one entry for each of the {num_envs} envs, got "
+                f"{len(self._sources)}. The others would never run."
+            )
         draws, seeds = (_trial_keys(keys, branch, envs, trials) for branch in (_DRAW, _HOOK))
         tasks = []
         for env, trial, key in zip(envs.tolist(), trials.tolist(), draws.tolist()):
