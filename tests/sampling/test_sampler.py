@@ -386,7 +386,7 @@ def test_samplers_share_a_pool(pool, policy_in):
 @pytest.mark.parametrize(
     ("env", "episodes"),
     [
-        ("CartPole-v1", 1500),
+        ("CartPole-v1", 6500),  # so many that the megabyte of rows that wait counts little
         (
             lambda: Script(
                 lambda t, k: {"done": t == 10}, gym.spaces.Box(0, 255, (84, 84, 3), np.uint8)
@@ -397,6 +397,7 @@ def test_samplers_share_a_pool(pool, policy_in):
 )
 @pytest.mark.filterwarnings("ignore:The env's own TimeLimit")
 def test_sampling_allocates_less_than_twice_its_result(env, episodes, layout):
+    layout = {"num_envs": 32, **layout}  # each env's own generator is traced too
     with Sampler(env, random_policy, max_path_length=100_000, seed=0, **layout) as sampler:
         sampler.sample(1)
         tracemalloc.start()

@@ -144,7 +144,12 @@ class PathBuffer:
     def extend(self, other: PathBuffer) -> None:
         """This uses the `other` up."""
         for name, ids in self._ids.items():
-            ids += (np.frombuffer(other._ids.pop(name), np.int32) + np.int32(self._paths)).data
+            added = other._ids.pop(name)
+            np.frombuffer(added, np.int32)[:] += self._paths
+            if ids:
+                ids += added
+            else:
+                self._ids[name] = added
         for log, more in zip(self._logs(), other._logs()):
             log.extend(more)
         self._paths += other._paths

@@ -44,7 +44,9 @@ class _Infos:
         self._cells = bytearray()  # empty while they are in order
 
     def cells(self) -> Array:
-        return np.frombuffer(self._cells, np.intp) if self._cells else np.arange(self._count)
+        if self._cells:
+            return np.frombuffer(self._cells, np.intp)
+        return np.arange(self._count, dtype=np.intp)
 
     def note(self, count: int, cells: Array | None) -> None:
         if cells is not None:
