@@ -239,4 +239,5 @@ class Collector(BaseSampler):
     def close(self) -> None:
         """Close the envs and the collector's own workers. `state_dict` still works."""
         super().close()
-        self._go_to(self._next_trials(), table=self._memory.table, loaded=self._memory.loaded)
+        only_numbers = self._runner.no_progress(1, self._next_trials())
+        self._memory = _Memory(only_numbers, self._memory.table, loaded=self._memory.loaded)

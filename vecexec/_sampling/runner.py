@@ -302,7 +302,7 @@ class Runner:
         for share in self.shares:
             episodes = Episodes(len(share), trial_length, *self.spaces)
             episodes.episode[:] = trials[share.start : share.stop] * trial_length - 1
-            progress.append(Progress(Checkpoint(episodes, self.spaces[0].zeros(len(share)), [])))
+            progress.append(Progress(Checkpoint(episodes, [], [])))
         return progress
 
     def restore(self, progress: list[Progress]) -> None:
