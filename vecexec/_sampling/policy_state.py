@@ -64,12 +64,12 @@ class State:
     def restart(self, positions: Array, initial_state: Callable[[int], Any]) -> bool:
         """Give these rows what `initial_state(n)` does. Return False if that has another form.
 
-        It is asked for a quarter of a large state at a time, so as not to double the memory.
+        It is asked for an eighth of a large state at a time, so as not to double the memory.
         """
         leaves = trees.leaves(self.tree)
         size, is_jax = len(leaves[0]), any(map(_is_jax, leaves))
         is_large = sum(leaf.nbytes for leaf in leaves) >= LARGE and not is_jax
-        count = math.ceil(size / 4) if is_large else size
+        count = math.ceil(size / 8) if is_large else size
         for start in range(0, len(positions), count):
             some = positions[start : start + count]
             fresh = initial_state(size if is_jax else len(some))
