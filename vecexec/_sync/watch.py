@@ -12,9 +12,10 @@ from vecexec._sync.usage import Root, Usage, Used, distinct
 from vecexec._util import pickling
 
 # So many parts are read at every step. What does not fit is *large*, and is read at a step only
-# while that takes no more than a share of the time.
+# while that takes no more than a share of the time. The first steps have some seconds besides, so
+# that a loop which edits it in place fails at once.
 _STEP_BUDGET = 2048
-_LARGE_SHARE = 0.01
+_LARGE_SHARE, _LARGE_SECONDS = 0.01, 0.25
 
 
 class Ref(int):
@@ -133,7 +134,7 @@ class Watch:
             self._make_probes()
         if by_user and self.has_large:
             start = time.perf_counter()
-            if self._spent_on_large < _LARGE_SHARE * (start - self._born):
+            if self._spent_on_large < _LARGE_SECONDS + _LARGE_SHARE * (start - self._born):
                 edited = self._look(self._large, by_user=None)
                 self._spent_on_large += time.perf_counter() - start
                 if edited:
