@@ -92,6 +92,9 @@ class Paths:
         now = self._take_samples()
         return sum(map(operator.ne, now, self._samples or now)) == 1
 
+    def _has_next_observations(self) -> bool:
+        return "next_observations" in vars(self) or not self._is_half_edited()
+
     def _derived(self, fields: dict[str, Any], tasks: Any, *others: Paths) -> Paths:
         """New paths of our rows, and of those of `others`. What is half edited stays so."""
         paths = Paths(**fields, tasks=tasks)
@@ -230,8 +233,7 @@ class Paths:
         flags = self.env_infos["success"]
         if not isinstance(flags, np.ndarray):
             raise TypeError(f"info['success'] must be a flag, got a dict of {list(flags)}.")
-        by_step = results.is_success(flags).reshape(len(flags), -1).any(1)
-        found: Array = np.logical_or.reduceat(by_step, self._starts)
+        found: Array = np.logical_or.reduceat(results.is_success(flags), self._starts)
         return found
 
     def summary(self) -> dict[str, float]:
@@ -348,7 +350,7 @@ class Paths:
     def padded(self) -> dict[str, Any]:
         """The flat fields as `(paths, T, ...)` arrays, zero past each path's end, and `mask`."""
         batch = self._padded_flat()
-        if "next_observations" in vars(self) or not self._is_half_edited():
+        if self._has_next_observations():
             batch["next_observations"] = self._pad(self.next_observations)
         return batch
 
@@ -358,7 +360,7 @@ class Paths:
         "next_observations" is made only if it is read.
         """
         batch = results.LazyDict(results.to_torch(self._padded_flat(), device, dtype))
-        if "next_observations" in vars(self) or not self._is_half_edited():
+        if self._has_next_observations():
             batch["next_observations"] = results.Later(
                 lambda: results.to_torch(self._pad(self.next_observations), device, dtype)
             )

@@ -13,18 +13,16 @@ from vecexec._util.trees import Array
 
 
 def is_success(flags: Array) -> Array:
-    """Where an env's `info["success"]` is true. NaN stands for "not known", as None does."""
+    """(rows,) where any of `info["success"]` is true. NaN stands for "not known", as None does."""
     if flags.dtype.kind in "fO":
         flags = np.where(flags == flags, flags, 0)
-    return flags.astype(bool)
+    return np.asarray(flags.astype(bool).reshape(len(flags), -1).any(1))
 
 
 def successes_in(infos: Infos) -> Array | None:
     """Where the rows of one step report a success. None if they do not report on that."""
     flags = infos.get("success")
-    if not isinstance(flags, np.ndarray):
-        return None
-    return np.asarray(is_success(flags).reshape(len(flags), -1).any(1))
+    return is_success(flags) if isinstance(flags, np.ndarray) else None
 
 
 def of_episodes(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,9 @@ from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
 from vecexec._random import seeding
 from vecexec._util import checks, pickling
+from vecexec._util.closing import Closeable
 from vecexec._util.trees import Array
 from vecexec.errors import NotReady, StateError
-
-_B = TypeVar("_B", bound="BaseExecutor")
 
 
 def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
@@ -35,7 +34,7 @@ def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
     return size
 
 
-class BaseExecutor:
+class BaseExecutor(Closeable):
     """Subclasses choose the form in which results come, and call the methods with an underscore.
 
     With `native`, observations keep the dtype that the env gives them.
@@ -106,12 +105,6 @@ class BaseExecutor:
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
         self._engine.close()
-
-    def __enter__(self: _B) -> _B:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
         """Give `tasks[k]` to the `k`-th block of `width` envs."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from vecexec._engine.settings import Settings
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._util import checks
+from vecexec._util.closing import Closeable
 
 STATE_FORMAT = "vecexec.sampler"
 STATE_VERSION = 1
-
-_S = TypeVar("_S", bound="BaseSampler")
 
 
 def sampler_runner(env: Any, settings: Settings, num_envs: int | None) -> Runner:
@@ -25,7 +24,7 @@ def port_runner(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Ru
     return sampler_runner(env, Settings(**keywords), num_envs)
 
 
-class BaseSampler:
+class BaseSampler(Closeable):
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._seeds = runner.seeds
@@ -94,9 +93,3 @@ class BaseSampler:
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
         self._runner.supervisor.close()
-
-    def __enter__(self: _S) -> _S:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

@@ -41,8 +41,9 @@ def _entry_point(env: Any) -> str:
 
 
 def fastest_form(env: Any, settings: Settings) -> Any:
+    entry_point = _entry_point(env)
     for start, function in _FASTER.items():
-        if _entry_point(env).startswith(start):
+        if entry_point.startswith(start):
             return pkgutil.resolve_name(function)(registry.find(env), settings) or env
     return env
 

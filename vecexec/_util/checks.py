@@ -78,11 +78,16 @@ def sequence(name: str, value: Any, length: int | None = None, per: str = "env")
     return list(value)
 
 
-def numbers(name: str, value: Any, length: int, per: str) -> NDArray[np.float64]:
+def _as_array(value: Any) -> NDArray[Any]:
+    """What is ragged becomes an object, which no check takes."""
     try:
-        array = trees.to_numpy(value)
-    except ValueError:  # ragged
-        array = np.array(None)
+        return trees.to_numpy(value)
+    except ValueError:
+        return np.array(None)
+
+
+def numbers(name: str, value: Any, length: int, per: str) -> NDArray[np.float64]:
+    array = _as_array(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a list or array of numbers, got {shown(value)}.")
     if array.shape != (length,):
@@ -101,10 +106,7 @@ def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:
 
 def indices(name: str, value: Any, length: int) -> NDArray[np.intp]:
     """Distinct indices below `length`, in any order. There may be none."""
-    try:
-        array = trees.to_numpy(value)
-    except ValueError:  # ragged
-        array = np.array(None)
+    array = _as_array(value)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
         raise TypeError(f"{name} must be a list or array of integers, got {shown(value)}.")
     entries = array.tolist()

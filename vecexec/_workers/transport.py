@@ -11,10 +11,11 @@ import itertools
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from vecexec import _os
 from vecexec._util import checks, pickling
+from vecexec._util.closing import Closeable
 from vecexec._workers import logs
 from vecexec._workers.worker import Client, Limits, Request, Worker
 from vecexec.errors import StateError
@@ -158,10 +159,7 @@ class Transport(abc.ABC):
         logs.hand_on()
 
 
-_P = TypeVar("_P", bound="Pool")
-
-
-class Pool:
+class Pool(Closeable):
     """Workers that several executors and samplers may share. Whoever made it closes it."""
 
     def __init__(self, transport: Transport) -> None:
@@ -176,12 +174,6 @@ class Pool:
     def close(self) -> None:
         """Close the envs that the workers still hold, and end the workers."""
         self._transport.close()
-
-    def __enter__(self: _P) -> _P:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 Workers = int | Literal["auto"] | Pool
