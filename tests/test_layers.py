@@ -27,7 +27,7 @@ LEVELS = [
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 SYSTEM_MODULES = {"ctypes", "faulthandler", "fcntl", "mmap", "select", "signal", "socket"}
 SYSTEM_MODULES |= {"subprocess", "multiprocessing"}
-PORTABLE = {"PathLike", "SEEK_CUR", "environ", "fspath", "fsync", "getpid", "path", "urandom"}
+PORTABLE = {"PathLike", "SEEK_END", "environ", "fspath", "fsync", "getpid", "path", "urandom"}
 PORTABLE |= {"getcwd"}
 # The private names of other libraries and of named tuples that we use.
 FOREIGN = {"_make", "_replace", "_asdict", "_rand", "_current_frames", "_get_obs"}

@@ -13,7 +13,7 @@ from vecexec import Collector, Normalizer, RewardScaler, Sampler
 def test_it_gives_what_the_statistics_of_all_updates_give():
     data = np.random.default_rng(0).normal(3, [1, 20], (300, 2)).astype(np.float32)
     tree, normalizer = {"a": data, "b": (data[:, 0].astype(int),)}, Normalizer(clip=2)
-    assert normalizer(tree)["a"].max() == 2
+    assert_same(normalizer(tree)["a"], data)
     for part in (slice(100), slice(100, None)):
         normalizer.update({"a": data[part], "b": (tree["b"][0][part],)})
     found = normalizer(tree)
@@ -92,3 +92,20 @@ def test_an_update_takes_little_more_memory_than_its_images():
     assert peak < images.nbytes
     expected = (images[:2] - images.mean(0)) / images.std(0)
     np.testing.assert_allclose(normalizer(images[:2]), expected, atol=1e-4)
+
+
+def test_a_scaler_keeps_rewards_until_it_knows_their_scale():
+    np.testing.assert_allclose(RewardScaler()(np.array([50.0, 200.0])), [50, 200])
+
+
+@pytest.mark.parametrize("value", [None, np.nan, np.inf, -1.0])
+def test_a_checkpoint_with_an_impossible_variance_is_refused(value):
+    normalizer, scaler = Normalizer(), RewardScaler()
+    normalizer.update(np.arange(6.0).reshape(3, 2))
+    first, second = normalizer.state_dict(), scaler.state_dict()
+    first["statistics"]["batch"]["var"][0] = second["var"] = value
+    for each, state in ((normalizer, first), (scaler, second)):
+        before = each.state_dict()
+        with pytest.raises(ValueError, match="finite var"):
+            each.load_state_dict(state)
+        assert each.state_dict() == before

@@ -1,9 +1,12 @@
+import collections
 import dataclasses
 import enum
 import io
+import itertools
 import json
 import os
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 from helpers import assert_same, posix_only
 from zoo import Count, Script, Walk, noisy, zeros
 
+import vecexec
 from vecexec import Collector, Paths, Sampler
 
 
@@ -184,15 +188,18 @@ def test_terminals_mark_terminations_and_not_truncations(paths):
         _ = joined.terminals
 
 
-def test_a_path_is_a_success_if_any_step_was(paths):
+@pytest.mark.parametrize("key", ["success", "is_success"])
+def test_a_path_is_a_success_if_any_step_was(paths, key):
     def script(t, task):
-        return {"info": {"success": float(t == task)} if task else {}}
+        return {"info": {key: float(t == task)} if task else {}}
 
     sampler = Sampler(lambda: Script(script), zeros, max_path_length=3)
     some = sampler.sample(1, tasks=[2, 9, 0, 3])
     assert some.successes().tolist() == [True, False, False, True]
     assert some.summary()["success_rate"] == 0.5
-    assert paths.successes().tolist() == [False, False] and not len(some[:0].successes())
+    assert not len(some[:0].successes())
+    with pytest.raises(ValueError, match='a flag "success" or "is_success", got the keys'):
+        paths.successes()
 
 
 @pytest.mark.parametrize("unknown", [[np.nan], [np.nan, None]])
@@ -225,23 +232,29 @@ def test_tasks_are_copies_by_id_and_follow_selections(paths):
     assert with_tasks(None).tasks is None is paths[:0].tasks
 
 
-def test_ids_that_stand_for_two_tasks_give_no_tasks():
+def test_concatenating_keeps_different_tasks_apart():
     def joined(*parts):
         return Paths.concatenate(parts).tasks
 
     first = with_tasks([np.zeros(2), np.ones(2)])
     assert_same(joined(first, with_tasks([np.zeros(2)])), first.tasks)
-    assert joined(first, with_tasks([np.ones(2)])) is None
-    assert joined(first, with_tasks([0.0])) is None
-    assert joined(first, with_tasks(None)) is None
+    other = with_tasks([0.5])
+    both = Paths.concatenate([first, other, other])
+    assert_same(both.tasks, {**first.tasks, 2: 0.5})
+    assert [len(each) for each in both.by_task().values()] == [2, 2, 4]
+    assert len(Paths.concatenate([first, with_tasks(None)]).by_task()) == 3
+    labelled = Paths.concatenate([reloaded(with_tasks([k], task_ids=[7])) for k in (1, 2)])
+    assert list(labelled.by_task()) == [7] and labelled.tasks is None
     assert list(joined(first, with_tasks([5], task_ids=[7]))) == [0, 1, 7]
     assert with_tasks([1, 2], task_ids=["a", "a"]).tasks is None
 
 
-def test_a_task_that_needs_pickle_is_left_out_of_a_file_and_not_of_a_pickle(tmp_path):
+def test_a_task_that_needs_pickle_is_refused_for_a_file_and_kept_in_a_pickle(tmp_path):
     paths = with_tasks([*STORABLE, {"at": np.ones(3), "reward": lambda: 7}])
-    paths.save(tmp_path / "paths.npz")
-    assert_same(Paths.load(tmp_path / "paths.npz").tasks, dict(enumerate(STORABLE)))
+    with pytest.raises(TypeError, match=r"tasks holds function.*drop=\['tasks'\]"):
+        paths.save(tmp_path / "paths.npz")
+    paths.save(tmp_path / "paths.npz", drop=["tasks"])
+    assert Paths.load(tmp_path / "paths.npz").tasks is None
     assert pickle.loads(pickle.dumps(paths)).tasks[4]["reward"]() == 7
 
 
@@ -268,3 +281,62 @@ def test_a_save_keeps_the_mode_expands_the_home_and_spares_special_files(
     with pytest.raises(ValueError, match="regular file"):
         paths.save(tmp_path / "pipe")
     assert (tmp_path / "pipe").is_fifo()
+
+
+def reloaded(paths):
+    paths.save(stream := io.BytesIO())
+    return Paths.load(io.BytesIO(stream.getvalue()))
+
+
+def test_records_are_stored_as_dicts_and_stay_the_same_tasks():
+    named = collections.namedtuple("Named", "name data")
+    record = dataclasses.make_dataclass("Record", ["inner", "mass"])
+    paths = with_tasks([named("reach", b"\0"), record(named("push", b""), 0.5)])
+    inner = {"name": "push", "data": b""}
+    expected = {0: {"name": "reach", "data": b"\0"}, 1: {"inner": inner, "mass": 0.5}}
+    assert reloaded(paths).tasks == expected
+    assert list(Paths.concatenate([paths, reloaded(paths)]).by_task()) == [0, 1]
+
+
+def test_no_flipped_bit_loads_as_other_data():
+    with Sampler("Pendulum-v1", vecexec.random_policy, max_path_length=200, seed=0) as sampler:
+        paths = sampler.sample(5)
+    paths.save(stream := io.BytesIO())
+    whole = stream.getvalue()
+    header = whole.index(b"\x93NUMPY", whole.index(b"observations.npy"))
+    places = [*range(header - 50, header + 80), *range(len(whole) - 200, len(whole))]
+    refused = 0
+    for place, bit in itertools.product(places, (1, 2, 8, 128)):
+        damaged = bytearray(whole)
+        damaged[place] ^= bit
+        try:
+            assert_same(Paths.load(io.BytesIO(damaged)).padded(), paths.padded())
+        except ValueError:
+            refused += 1
+    assert refused > len(places)
+
+
+def npy(shape, data=b""):
+    header = {"descr": "<f8", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
+    return stream.getvalue() + data
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("rewards.npy", lambda: npy((10**12,)), "size of its shape"),
+        ("rewards.npy", lambda: npy((10**30,)), "size of its shape"),
+        ("rewards.npy", lambda: npy((10**7,), bytes(8 * 10**7)), "100 times as many"),
+        ("stray.npy", lambda: npy((0,)), "nothing in it refers to its entry stray"),
+    ],
+)
+def test_a_small_file_cannot_ask_for_much_memory(paths, name, make, message):
+    paths.save(good := io.BytesIO())
+    with zipfile.ZipFile(good) as old:
+        entries = {each: old.read(each) for each in old.namelist()} | {name: make()}
+    with zipfile.ZipFile(bad := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new:
+        for each, data in entries.items():
+            new.writestr(each, data)
+    with pytest.raises(ValueError, match=message):
+        Paths.load(io.BytesIO(bad.getvalue()))

@@ -10,7 +10,7 @@ from vecexec._data.infos import InfoPacker, as_table
 from vecexec._engine import gym_compat
 from vecexec._engine.base_executor import BaseExecutor
 from vecexec._engine.factory import Capabilities, ForeignBatched
-from vecexec._engine.hooks import INIT_STATE, Adapter
+from vecexec._engine.hooks import INIT_STATE, draw_tasks, sample_tasks
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding
 from vecexec._sampling.base_sampler import BaseSampler, port_runner
@@ -22,6 +22,5 @@ from vecexec._sampling.quota import Quota, run_jobs, sample_paths
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._sampling.tasks import Task, TaskTable
 from vecexec._sync import registry
-from vecexec._sync.usage import generators_of
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits

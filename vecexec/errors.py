@@ -99,6 +99,10 @@ class EnvError(_UserCodeError):
         return f"{where} {super().__str__()}"
 
 
+class DrawnTask(EnvError, ValueError):
+    """It is the argument `tasks` that is wrong, but only the env could show that."""
+
+
 class WorkerLost(VecExecError):
     """What `restarts` recovers from. `env_indices` are the envs that the worker held."""
 

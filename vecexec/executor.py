@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,7 +48,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         timeout: seconds that one env call may take in a worker.
         restarts: lost workers to replace without raising. An undisturbed call renews them.
         start_timeout: seconds that a worker may take to start, to build one env or to unpickle.
-        close_timeout: seconds that one env's `close` may take in a worker. 10 by default.
+        close_timeout: seconds that one env's `close` may take in a worker. 60 by default.
     """
 
     def __init__(
@@ -89,7 +88,9 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         autoreset = Autoreset[self.autoreset_mode.name]
         self._resets_at_once = autoreset is SAME_STEP
         of_engine = DISABLED if table is not None and self._resets_at_once else autoreset
-        super().__init__(env, num_tasks, envs_per_task, settings, of_engine)
+        super().__init__(
+            env, num_tasks, envs_per_task, settings, of_engine, interchangeable=table is not None
+        )
         self._trials = None
         if table is not None:
             self._trials = ExecutorTrials(self._engine, table, trial_length, autoreset)
@@ -238,7 +239,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         try:  # as `serving` does, without the cost of a generator
             with supervisor.lock:
                 step = self._trials is None and engine.step_again(
-                    [actions], self._autoreset, engine.all_rows
+                    [actions], self._autoreset, engine.all_rows, is_unchecked=True
                 )
         except BaseException as error:
             supervisor.end_call(error)
@@ -305,13 +306,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
                 self._check_steps_some("min_envs must be None", min_envs)
             step = self._receive(min_envs)
         batch = self._batch(step)
-        infos = batch[4]
-        if "env_id" in infos:
-            warnings.warn(
-                "recv replaces the envs' own info['env_id'] by their indices.", stacklevel=2
-            )
-        infos["env_id"] = step.rows.astype(np.int64)
-        infos["_env_id"] = np.ones(len(step.rows), bool)
+        _add_info(batch[4], "env_id", step.rows.astype(np.int64))
         return batch
 
     def _check_steps_some(self, demand: str, count: int) -> None:
@@ -342,7 +337,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
                 infos["_restarted"] = infos["restarted"].copy()
         if step.trial_infos is not None:
             for name, values in step.trial_infos.items():
-                infos[name], infos[f"_{name}"] = values, np.ones(len(values), bool)
+                _add_info(infos, name, values)
         space = self._engine.observations
         if space.plain:
             observations = step.observations[0]
@@ -394,6 +389,13 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
 
     def __del__(self) -> None:
         """Older Gymnasium closes here. Our finalizer does that, and knows about forks."""
+
+
+def _add_info(infos: dict[str, Any], name: str, values: Array) -> None:
+    """What the envs have reported under that name moves to `own_<name>`."""
+    if name in infos:
+        infos[f"own_{name}"], infos[f"_own_{name}"] = infos[name], infos[f"_{name}"]
+    infos[name], infos[f"_{name}"] = values, np.ones(len(values), bool)
 
 
 def _check_no_actions(actions: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,14 @@ def _loaded(saved: Any) -> RunningMeanStd:
         statistics.count = float(saved["count"])
     except (LookupError, TypeError, ValueError):
         raise ValueError(f"state must come from state_dict(), got {checks.shown(saved)}.") from None
+    numbers = statistics.mean, statistics.var, statistics.count
+    if not all(np.isfinite(each).all() for each in numbers) or any(
+        np.any(each < 0) for each in numbers[1:]
+    ):
+        raise ValueError(
+            "state must have a finite mean, and a finite var and count of at least 0, got "
+            f"{checks.shown(saved)}."
+        )
     return statistics
 
 
@@ -66,7 +75,7 @@ class Normalizer:
     """Shifts and scales observations to a mean of 0 and a variance of 1, within ±`clip`.
 
     The policy calls it, and the trainer updates it between calls, so paths stay the same on every
-    layout. It takes arrays, and dicts and tuples of them. Until the first update it only clips.
+    layout. It takes arrays, and dicts and tuples of them. Until the first update it keeps values.
     """
 
     def __init__(self, clip: float = 10.0) -> None:
@@ -106,8 +115,8 @@ class Normalizer:
                 self._shape(place, leaf)
                 statistics = self._statistics[place]
                 values = (leaf - statistics.mean) / np.sqrt(statistics.var + _EPSILON)
-            dtype = leaf.dtype if leaf.dtype.kind == "f" else np.float32
-            results.append(np.clip(values.astype(dtype), -self.clip, self.clip))
+                values = np.clip(values, -self.clip, self.clip)
+            results.append(values.astype(leaf.dtype if leaf.dtype.kind == "f" else np.float32))
         return _rebuilt(batch, iter(results))
 
     def _check_places(self, leaves: dict[str, Array]) -> None:
@@ -183,7 +192,8 @@ class RewardScaler:
     def __call__(self, rewards: Any) -> Array:
         """The scaled `rewards`, which may have any shape."""
         scaled = trees.to_numpy(rewards) / np.sqrt(self._statistics.var + _EPSILON)
-        clipped: Array = np.clip(scaled, -self.clip, self.clip)
+        bound = self.clip if self._statistics.count >= 1 else np.inf  # raw ones are not clipped
+        clipped: Array = np.clip(scaled, -bound, bound)
         return clipped
 
     def state_dict(self) -> dict[str, Any]:
@@ -197,6 +207,8 @@ class RewardScaler:
         checks.checkpoint(state, "vecexec.reward_scaler", _VERSION)
         discount = checks.number("state['discount']", state.get("discount"), 0, 1)
         clip = checks.number("state['clip']", state.get("clip"), _EPSILON)
-        sums = np.array(state.get("sums", ()), np.float64)
+        given = state.get("sums", ())
+        sums = checks.numbers("state['sums']", given, operator.length_hint(given), "env")
+        _check_finite("state['sums']", sums)
         self._statistics = _loaded(state)
         self.discount, self.clip, self._sums = discount, clip, sums

@@ -76,12 +76,11 @@ class Paths:
     _terminals: _Extra[Array] = None  # one row per step, after `join_trials`
     # In a `Batcher`'s slice, one row per path: its episode's steps, return and success before it.
     _earlier: _Extra[Array] = None
+    _has_labels: _Extra[bool] = None  # the user has chosen the `task_ids`
     _samples: _Extra[list[Any]] = None  # of `observations` and `final_observations`, as they came
 
-    def __post_init__(self, tasks: Any, terminals: Any, earlier: Any, samples: Any) -> None:  # type: ignore[override]
-        self.tasks = tasks
-        self._terminals = terminals
-        self._earlier = earlier
+    def __post_init__(self, *extras: Any) -> None:
+        self.tasks, self._terminals, self._earlier, self._has_labels, samples = extras
         self._samples = samples or self._take_samples()
 
     def _take_samples(self) -> list[Any]:
@@ -97,7 +96,8 @@ class Paths:
 
     def _derived(self, fields: dict[str, Any], tasks: Any, *others: Paths) -> Paths:
         """New paths of our rows, and of those of `others`. What is half edited stays so."""
-        paths = Paths(**fields, tasks=tasks)
+        has_labels = all(each._has_labels for each in (self, *others))
+        paths = Paths(**fields, tasks=tasks, _has_labels=has_labels)
         if any(each._is_half_edited() for each in (self, *others)):
             paths._samples = [None, paths._take_samples()[1]]
         return paths
@@ -227,13 +227,16 @@ class Paths:
         return sums
 
     def successes(self) -> Array:
-        """(paths,) true where the env's `info["success"]` was true at some step."""
-        if "success" not in self.env_infos or not len(self):
-            return np.zeros(len(self), bool)
-        flags = self.env_infos["success"]
-        if not isinstance(flags, np.ndarray):
-            raise TypeError(f"info['success'] must be a flag, got a dict of {list(flags)}.")
-        found: Array = np.logical_or.reduceat(results.is_success(flags), self._starts)
+        """(paths,) true where the env's info "success", or "is_success", was true at some step."""
+        if not len(self):
+            return np.zeros(0, bool)
+        flags = results.successes_in(self.env_infos)
+        if flags is None:
+            raise ValueError(
+                'successes() needs an env whose infos have a flag "success" or "is_success", got '
+                f"the keys {list(self.env_infos)}."
+            )
+        found: Array = np.logical_or.reduceat(flags, self._starts)
         return found
 
     def summary(self) -> dict[str, float]:
@@ -242,9 +245,9 @@ class Paths:
         Of a `Batcher`'s slice, they count the episodes that have ended in it, whole.
 
         The keys are `steps`, `episodes`, `return_mean`, `return_std`, `return_min`, `return_max`,
-        `length_mean`, `termination_rate` and, if the env has reported `success`, `success_rate`.
+        `length_mean`, `termination_rate` and, if the env reports successes, `success_rate`.
         """
-        has_flags = isinstance(self.env_infos.get("success"), np.ndarray)
+        has_flags = results.successes_in(self.env_infos) is not None
         successes = self.successes() if has_flags else None
         figures = self.returns(), self.lengths, self.terminated, successes
         if self._earlier is not None:
@@ -366,7 +369,15 @@ class Paths:
             )
         return batch
 
-    def to_minari(self, dataset_id: str, env: Any, *, append: bool = False, **metadata: Any) -> Any:
+    def to_minari(
+        self,
+        dataset_id: str,
+        env: Any,
+        *,
+        append: bool = False,
+        drop: Iterable[str] = (),
+        **metadata: Any,
+    ) -> Any:
         """Write the paths to a Minari dataset, all of them or none, and return the dataset.
 
         Args:
@@ -374,13 +385,19 @@ class Paths:
             env: what has the spaces: an id, an env, an executor or a sampler. Only an id or an env
                 lets Minari recover the env later.
             append: add to the dataset if it exists. Only these paths are then held in memory.
+            drop: as for `save`.
             metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
         """
-        return minari.export(self, dataset_id, env, checks.flag("append", append), metadata)
+        append = checks.flag("append", append)
+        return minari.export(self._without(drop), dataset_id, env, append, metadata)
 
     @staticmethod
     def concatenate(parts: Iterable[Paths]) -> Paths:
-        """The `parts` one after the other. Info keys that only some have get masks."""
+        """The `parts` one after the other. Info keys that only some have get masks.
+
+        A task whose id an earlier part has used for another task gets a new one. Labels that you
+        gave as `task_ids` stay as they are.
+        """
         parts = checks.sequence("parts", list(parts))
         for part in parts:
             if not isinstance(part, Paths):
@@ -404,21 +421,29 @@ class Paths:
             if odd := [form for form in forms if form != forms[0]]:
                 raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
             fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
-        tasks = task_maps.merged([(part.tasks, part.task_ids) for part in parts])
+        each = task_maps.kept_apart([(p.tasks, p.task_ids, p._has_labels) for p in parts])
+        fields["task_ids"] = np.concatenate([task_ids for _, task_ids in each])
         first: Paths = parts[0]
-        return first._derived(fields, tasks, *parts[1:])
+        return first._derived(fields, task_maps.merged(each), *parts[1:])
 
     def save(self, file: storage.File, *, drop: Iterable[str] = ()) -> None:
-        """Write an npz file without pickles, whole or not at all. Tasks that need one are left out.
+        """Write an npz file without pickles, whole or not at all.
 
         Args:
             file: a path, or a binary stream.
-            drop: infos to leave out: "key", "env_infos/key/inner", or all of "env_infos".
+            drop: what to leave out: "tasks", "states", an info's "key" or "env_infos/key/inner",
+                or all of "env_infos".
         """
-        fields = self._fields()
-        names = [drop] if isinstance(drop, str) else drop
-        fields |= storage.without({field: fields[field] for field in _INFOS}, names)
-        storage.save(file, fields, self.tasks)
+        kept = self._without(drop)
+        storage.save(file, kept._fields() | {"_has_labels": self._has_labels}, kept.tasks)
+
+    def _without(self, drop: Iterable[str]) -> Paths:
+        names = [drop] if isinstance(drop, str) else list(drop)
+        whole = {name: None for name in ("tasks", "states") if name in names}
+        infos = {field: getattr(self, field) for field in _INFOS}
+        kept = object.__new__(Paths)
+        vars(kept).update(vars(self), **storage.without(infos, set(names) - whole.keys()), **whole)
+        return kept
 
     @staticmethod
     def load(file: storage.File) -> Paths:
@@ -426,6 +451,8 @@ class Paths:
         with storage.reading(file):
             fields, tasks = storage.load(file)
             paths = Paths(**fields, tasks=tasks)
+            if (paths.lengths < 1).any():
+                raise ValueError("it has a path without steps")
             for name, value in paths._fields().items():
                 rows = paths.lengths.sum() if name in _PER_STEP else len(paths)
                 trees.apply(functools.partial(_check_rows, name, rows), value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -144,7 +145,8 @@ class Sampler(BaseSampler):
             quota.options = freeze_options(reset_options, "reset_options")
         with self._seeds.attempt():
             paths = sample_paths(self._runner, plan, quota, table, seed, progress)
-            if labels is not None:
-                paths.task_ids = labels[paths.task_ids]
-                paths.tasks = task_maps.relabelled(paths.tasks, labels.tolist())
-            return paths
+            if labels is None:
+                return paths
+            by_label = task_maps.relabelled(paths.tasks, labels.tolist())
+            task_ids = labels[paths.task_ids]
+            return dataclasses.replace(paths, task_ids=task_ids, tasks=by_label, _has_labels=True)

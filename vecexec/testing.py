@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
@@ -11,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from vecexec._engine import gym_compat
+from vecexec._engine import cloning, gym_compat
 from vecexec._engine.engine import Engine
-from vecexec._engine.factory import EnvFactory, fingerprint
+from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import DISABLED
 from vecexec._engine.settings import Settings
 from vecexec._random import generators
-from vecexec._sync.usage import Usage
 from vecexec._sync.watch import Watch
 from vecexec._util import checks, pickling, trees
 from vecexec._util.digest import Scan, task_checksum
@@ -42,10 +40,7 @@ _PROCESS = (
     "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
     "a setting that the script has made in an installed package."
 )
-_CONSTRUCTOR_FIX = (
-    "Pass one instance, which is cloned, and not a factory. Or have the constructor draw from a "
-    "generator with a fixed seed."
-)
+_REFUSALS = {"clone": "rebuild", "get_task()": "task", "observation": "spaces"}  # by a word in them
 _SEEDS = (11, 12, 13)
 
 
@@ -67,8 +62,8 @@ def _finding(kind: str, problem: str) -> Finding:
 class _Probe:
     """A new env, run through the engine with the same actions in every episode."""
 
-    def __init__(self, factory: EnvFactory, steps: int, root: int = 0, workers: int = 0) -> None:
-        self.engine = Engine(factory, Settings(seed=root, workers=workers))
+    def __init__(self, factory: EnvFactory, steps: int, workers: int = 0) -> None:
+        self.engine = Engine(factory, Settings(seed=0, workers=workers))
         self._steps = steps
 
     def set_task(self, task: Any) -> _Probe:
@@ -119,46 +114,39 @@ def _outside(space: Space[Any], observation: Any) -> bool:
 def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Finding | None:
     """What else than task and seed the episodes depend on. `first` has given the `reference`."""
 
-    def play() -> None:
-        first.set_task(task).episodes()
+    def play_backwards() -> list[Any]:
+        """An env that goes round a list might be back at its start after one more round."""
+        return [first.episode(seed) for seed in reversed(_SEEDS)][::-1]
 
-    def build_and_play() -> None:
-        new().set_task(task).episodes()
-
-    # Another root gives the constructor other random numbers, as another slot does.
-    second = new(root=1).set_task(task)
+    second = new().set_task(task)
     if not trees.equal(reference, second.episodes()):
         problem = "Two new envs gave different episodes for one seed and the same actions."
-        if cause := _shared_draws(first.env, build_and_play):
-            return _finding("seed", f"{problem} {cause}")
-        if cause := _shared_changes(first.env, build_and_play):
+        if cause := _shared_changes(first.env, lambda: new().set_task(task).episodes()):
             return _finding("state", f"{problem} {cause}")
-        if names := _own_draws(first.env, lambda: first.set_task(task)):
-            problem += f" set_task draws from {names[0]}, which no task seeds. Use np.random there."
-        elif trees.equal(reference, new().set_task(task).episodes()):
-            problem += " Its constructor draws something that episodes depend on."
-            return Finding("seed", problem, _CONSTRUCTOR_FIX)
-        else:
-            problem += " It uses a generator without a seed, the clock, or the like."
-        return _finding("seed", problem)
+        return _finding("seed", f"{problem} It uses the clock, or a generator that we cannot seed.")
 
-    if not trees.equal(reference, first.episodes()):
+    if not trees.equal(reference, play_backwards()):
         problem = (
             "An env that had run before gave other episodes than a new one, for the same seeds."
         )
-        if names := [name for name in _own_draws(first.env, play) if name != "self.np_random"]:
+        drawn_from = _own_draws(first.env, play_backwards)
+        if names := [name for name in drawn_from if name != "self.np_random"]:
             return _finding(
                 "seed", f"{problem} It draws from {names[0]}, which reset does not seed."
             )
+        if "self.np_random" in drawn_from and not _seeds_own_generator(first):
+            return _finding("seed", f"{problem} Its reset does not seed self.np_random.")
         return _finding("state", problem)
 
     if not trees.equal(reference, first.episodes(meanwhile=lambda: second.episode(0))):
         problem = "An env gave other episodes while another env ran in its process."
-        if cause := _shared_draws(first.env, play):
-            return _finding("seed", f"{problem} {cause}")
-        cause = _shared_changes(first.env, lambda: second.episode(0))
+        cause = _shared_changes(first.env, lambda: second.episode(1))
         return _finding("state", f"{problem} {cause}".strip())
     return None
+
+
+def _seeds_own_generator(probe: _Probe) -> bool:
+    return bool(probe.engine.call([0], "np_random_seed")[0] == _SEEDS[0])
 
 
 def _own_tasks(probe: _Probe) -> list[Any]:
@@ -190,30 +178,20 @@ def _two_setters(probe: _Probe, task: Any, reference: list[Any]) -> Finding | No
 
 
 def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
-    """Whether `reset` takes another task than the one that was set."""
+    """Whether `reset` takes another task than the one that was set. With `get_task`, it raises."""
 
     def reset() -> None:
         probe.engine.reset(np.array([0]), [_SEEDS[0]], [None])
 
-    def held() -> Any:
-        return probe.engine.call([0], "get_task")[0]
-
-    probe.set_task(other)
-    if probe.has("get_task"):
-        probe.set_task(task)
-        was_held = trees.equal(held(), task)
-        reset()
-        sign = "get_task() then gives another" if was_held and not trees.equal(held(), task) else ""
-    else:
-        names = _overwritten_task(probe.env, lambda: probe.set_task(task), reset)
-        sign = f"it overwrites {' and '.join(names)}" if names else ""
-    return _finding("task", f"reset replaces the task: {sign}.") if sign else None
+    if probe.set_task(other).has("get_task"):
+        return None
+    names = " and ".join(_overwritten_task(probe.env, lambda: probe.set_task(task), reset))
+    return _finding("task", f"reset replaces the task: it overwrites {names}.") if names else None
 
 
 def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator[Finding]:
     first = new()
     description = first.engine.description
-    yield from (_finding("rebuild", n) for n in description.warnings)
     if description.observation_space is None or description.action_space is None:
         yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
         return
@@ -308,8 +286,9 @@ def check_env(
     try:
         found.extend(_findings(new, tasks, set_task is not None))
     except EnvError as error:
-        unusable = not error.original_type and "observation" in str(error)
-        found.append(_finding("spaces" if unusable else "error", _headline(error)))
+        kinds = (kind for word, kind in _REFUSALS.items() if word in _headline(error))
+        kind = "error" if error.original_type else next(kinds, "error")
+        found.append(_finding(kind, _headline(error)))
     finally:
         for probe in probes:
             probe.engine.close()
@@ -317,32 +296,6 @@ def check_env(
 
 
 # Naming why episodes depend on more than task and seed
-
-
-def _usage(env: Any) -> Usage:
-    return Usage((type(layer).__name__, type(layer)) for layer in gym_compat.layers(env))
-
-
-def _shared_generators(env: Any) -> dict[str, Any]:
-    """Those that every env of a process would draw from."""
-    found = {"Python's `random`": generators.process_wide("random")}
-    if "torch" in sys.modules:
-        found["torch's global generator"] = generators.process_wide("torch")
-    for name, generator in _usage(env).generators:
-        found[f"the generator in {name}"] = generator
-    return found
-
-
-def _moved(found: dict[str, Any], work: Callable[[], Any]) -> list[str]:
-    before = {name: generators.checksum(generator) for name, generator in found.items()}
-    work()
-    return [name for name in found if generators.checksum(found[name]) != before[name]]
-
-
-def _shared_draws(env: Any, work: Callable[[], Any]) -> str:
-    """A sentence, or "" if `work` draws from no generator that envs share."""
-    names = " and ".join(_moved(_shared_generators(env), work))
-    return f"It draws from {names}, which all envs of a process share." if names else ""
 
 
 def _own_draws(env: Any, work: Callable[[], Any]) -> list[str]:
@@ -354,7 +307,9 @@ def _own_draws(env: Any, work: Callable[[], Any]) -> list[str]:
         if not hasattr(value, "step")
         for generator in Scan(value, contents=False).generators[:1]
     }
-    return _moved(found, work)
+    before = {name: generators.checksum(generator) for name, generator in found.items()}
+    work()
+    return [name for name in found if generators.checksum(found[name]) != before[name]]
 
 
 def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
@@ -365,12 +320,18 @@ def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
     return f"It changes {' and '.join(names)}, which all envs of a process share." if names else ""
 
 
+def _fingerprints(env: Any) -> dict[str, str]:
+    layers = [type(layer).__name__ for layer in gym_compat.layers(env)]
+    found = cloning.attributes(env).items()
+    return {f"{layers[depth]}.{name}": cloning.fingerprint(value) for (depth, name), value in found}
+
+
 def _overwritten_task(env: Any, set_task: Callable[[], Any], reset: Callable[[], Any]) -> list[str]:
     """The attributes that `set_task` changes, if `reset` leaves nothing of any of them."""
-    before = fingerprint(env)
+    before = _fingerprints(env)
     set_task()
-    written = {name: new for name, new in fingerprint(env).items() if new != before.get(name)}
+    written = {name: new for name, new in _fingerprints(env).items() if new != before.get(name)}
     reset()
-    after = fingerprint(env)
+    after = _fingerprints(env)
     changed = [digest for name, digest in after.items() if digest != before.get(name)]
     return [] if any(digest in changed for digest in written.values()) else list(written)

@@ -1,4 +1,7 @@
+import collections
 import enum
+import os
+import signal
 
 import gymnasium as gym
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 from helpers import posix_only, run
 from zoo import Count, Echo, Script, Walk, noisy, zeros
 
+import vecexec
 from vecexec import Executor, Sampler, random_policy
 
 minari = pytest.importorskip("minari")
@@ -67,9 +71,12 @@ def test_minari_loads_back_what_was_exported():
                 )
 
 
+Goal = collections.namedtuple("Goal", "data at")
+
+
 def test_appending_keeps_tasks_trials_and_reset_infos():
     walker = Sampler(Walk, noisy, max_path_length=5, set_task=lambda env, task: None)
-    tasks = [[{"goal": np.arange(2.0), "name": "far"}, 0.5], [lambda: 0, "near"]]
+    tasks = [[{"goal": np.arange(2.0), "name": "far"}, 0.5], [Goal(b"ab", 2.0), "near"]]
     parts = [walker.sample(trials=2, trial_length=2, tasks=each) for each in tasks]
     for paths in parts:
         dataset = paths.to_minari("walk-v0", walker, append=True)
@@ -77,7 +84,8 @@ def test_appending_keeps_tasks_trials_and_reset_infos():
     found = list(dataset.storage.get_episode_metadata(range(16)))
     ids = [(m["id"], m["export_id"], m["task_id"], m["trial_id"], m["position"]) for m in found]
     assert ids == [(i, i // 8 * 8, i // 4 % 2, i // 2 % 2, i % 2) for i in range(16)]
-    np.testing.assert_equal([m.get("task") for m in found[::4]], [*tasks[0], None, "near"])
+    stored = {"data": [97, 98], "at": 2.0}
+    np.testing.assert_equal([m.get("task") for m in found[::4]], [*tasks[0], stored, "near"])
     starts = np.concatenate([paths.reset_infos["start"] for paths in parts]).tolist()
     assert [m["reset_infos"]["start"] for m in found] == starts
     assert [episode.infos["start"][0] for episode in dataset] == starts
@@ -145,3 +153,34 @@ def test_what_does_not_fit_is_refused_before_there_is_a_dataset(walker, root):
     with pytest.raises(TypeError, match="env must be an id"):
         paths.to_minari("walk-v0", lambda: Walk())
     assert not contents(root)
+
+
+def test_states_and_the_ends_inside_trials_are_kept_and_odd_tasks_refused():
+    settings = {"set_task": lambda env, task: None, "get_state": vecexec.states.get_classic}
+    with Sampler(
+        "CartPole-v1", vecexec.random_policy, max_path_length=14, seed=0, **settings
+    ) as it:
+        paths = it.sample(trials=1, trial_length=6, tasks=[{"wind": None}])
+    with pytest.raises(TypeError, match=r"task/wind is NoneType.*drop=\['tasks'\]"):
+        paths.to_minari("cart-v0", it)
+    (episode,) = paths.join_trials().to_minari("cart-v0", it, drop=["tasks"])
+    ends = paths.lengths.cumsum() - 1
+    assert 0 < paths.terminated.sum() < 6
+    assert episode.terminations.nonzero()[0].tolist() == ends[paths.terminated].tolist()
+    assert (episode.terminations | episode.truncations).nonzero()[0].tolist() == ends.tolist()
+    np.testing.assert_equal(episode.infos["states"][:-1], paths.states)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_first_export_that_is_killed_does_not_block_the_next(number):
+    from minari.dataset._storages.hdf5_storage import HDF5Storage
+
+    with Sampler("CartPole-v1", vecexec.random_policy, max_path_length=5) as sampler:
+        paths = sampler.sample(3)
+    if not (pid := os.fork()):
+        HDF5Storage.update_episode_metadata = lambda *_: signal.raise_signal(number)
+        paths.to_minari("cart-v0", sampler)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -number
+    assert number == signal.SIGKILL or not minari.list_local_datasets()
+    assert len(paths.to_minari("cart-v0", sampler)) == 3

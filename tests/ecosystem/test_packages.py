@@ -180,8 +180,8 @@ def test_tensors_serve_as_tasks_and_as_their_ids(package, tmp_path):
     assert Paths.load(tmp_path / "paths.npz").tasks[3]["goal"].tolist() == [3, 3]
 
 
-def test_a_task_with_a_torch_tensor_as_a_key_is_left_out_of_a_file(tmp_path):
+def test_a_task_with_a_torch_tensor_as_a_key_is_refused_for_a_file(tmp_path):
     torch = pytest.importorskip("torch")
     sampler = Sampler(Count, zeros, max_path_length=2, set_task=lambda env, task: None)
-    sampler.sample(1, tasks=[{(torch.ones(2), 0): 1}, "plain"]).save(tmp_path / "paths.npz")
-    assert Paths.load(tmp_path / "paths.npz").tasks == {1: "plain"}
+    with pytest.raises(TypeError, match=r"tasks has the key Tensor.*drop=\['tasks'\]"):
+        sampler.sample(1, tasks=[{(torch.ones(2), 0): 1}]).save(tmp_path / "paths.npz")

@@ -145,7 +145,7 @@ def test_a_sampler_takes_a_factory_for_each_env(workers, policy_in, keep):
     with pytest.raises(ValueError, match="env must have 3 entries, one per env, got 2"):
         Sampler([Count, Count], zeros, num_envs=3, **layout)
     other = functools.partial(Echo, spaces.Discrete(5))
-    with pytest.raises(EnvError, match="env 1 has spaces"):
+    with pytest.raises(EnvError, match=r"env 1 has Discrete\(5\) for actions"):
         Sampler([functools.partial(Echo, spaces.Discrete(2)), other], zeros, **layout)
 
 

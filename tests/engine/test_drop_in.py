@@ -184,8 +184,7 @@ def test_the_check_names_a_reset_that_replaces_the_task(has_getter):
 
     (finding,) = check_env(Fickle, tasks=[2.0, 3.0], steps=2)
     sign = "get_task()" if has_getter else "Fickle.goal"
-    assert finding.kind == "task" and "reset replaces the task" in finding.problem
-    assert sign in finding.problem
+    assert finding.kind == "task" and sign in finding.problem
 
 
 class Listed(Pearl):
@@ -204,9 +203,8 @@ class Listed(Pearl):
         self.goal = self.goals[index]
 
 
-def test_the_check_takes_pearls_indices_and_advises_an_instance():
-    (finding,) = check_env(Listed, steps=2)
-    assert "constructor draws" in finding.problem and "one instance" in finding.fix
+def test_the_check_takes_pearls_indices():
+    assert check_env(Listed, steps=2) == []
     assert check_env(Listed(), steps=2) == []
 
 

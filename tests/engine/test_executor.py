@@ -298,7 +298,7 @@ def test_the_callers_generator_is_put_back_alike_everywhere(workers, keep):
     ex = keep(Executor(Walk, 3, workers=workers))
     generator = np.random.get_bit_generator()
     np.random.seed(0)
-    expected = np.random.normal(size=3)[2]  # the second is the cached one, which is dropped
+    expected = np.random.normal(size=2)[1]  # NumPy keeps the second of a pair for later
     for call in (ex.reset, lambda: ex.step(np.zeros((3, 2)))):
         np.random.seed(0)
         np.random.normal()
@@ -318,14 +318,17 @@ def test_clones_keep_state_but_not_random_streams(workers, keep):
     assert env.np_random.bit_generator.state == before
 
 
-def test_an_unfaithful_clone_is_reported(workers, keep, recwarn):
-    env = gym.make("HalfCheetah-v5")
-    keep(Executor(env, 2, workers=workers))
-    assert not [w for w in recwarn if "Clones" in str(w.message)]
-    env.unwrapped.model.body_mass[1] *= 2
-    env.unwrapped.goal = 3
-    with pytest.warns(UserWarning, match=r"HalfCheetahEnv.model, HalfCheetahEnv.goal.*factory"):
-        keep(Executor(env, 2, workers=workers))
+def test_a_clone_keeps_the_instances_data_or_is_refused(workers, keep):
+    env = gym.make("Reacher-v5")
+    env.reset(seed=0)
+    env.unwrapped.init_qpos[0], env.unwrapped.targets = 0.5, [{"at": 0.25}]
+    envs = keep(Executor(env, 2, workers=workers))
+    for name in ("goal", "init_qpos", "targets"):
+        assert_same(envs.get_attr(name), (getattr(env.unwrapped, name),) * 2)
+    env.unwrapped.model.opt.gravity[2] = -1.62
+    env.unwrapped.connection = 3
+    with pytest.raises(EnvError, match=r"differs from it in model, connection.*factory"):
+        Executor(env, 2, workers=workers)
 
 
 def test_ids_registered_at_run_time_work(workers, keep, monkeypatch):

@@ -106,12 +106,11 @@ def test_what_cannot_be_meant_is_refused(keep):
         keep(Executor(Count, 1, tasks=[1])).set_tasks([2])
 
 
-def test_an_envs_own_task_id_is_not_replaced_in_silence(keep):
+def test_an_envs_own_task_id_gets_another_name(keep):
     def script(t, task):
-        return {"done": True, "info": {"task_id": 9}}
+        return {"info": {"task_id": 9}}
 
     envs = keep(Executor(lambda: Script(script), 1, tasks=[5]))
     envs.reset()
-    with pytest.warns(UserWarning, match="own info"):
-        infos = envs.step(envs.action_space.sample())[4]
-    assert (infos["task_id"], infos["final_info"]["task_id"]) == (0, 9)
+    infos = envs.step(envs.action_space.sample())[4]
+    assert (infos["task_id"], infos["own_task_id"]) == (0, 9)

@@ -215,7 +215,7 @@ def test_the_tabular_mdp_follows_its_tables():
         assert (rewards.mean(), rewards.std()) == pytest.approx(expected, abs=0.06)
 
 
-@pytest.mark.parametrize("action", [5, -1, 1.0, np.nan])
+@pytest.mark.parametrize("action", [5, -1, 1.0, np.inf])
 def test_a_wrong_action_is_refused_by_both_twins(action, keep):
     for env in ("vecexec/DarkRoom-v0", batched("vecexec/DarkRoom-v0")):
         envs = keep(vecexec.Executor(env, 2))

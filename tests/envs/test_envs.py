@@ -69,6 +69,14 @@ class Tired(Walk):
         return super().step(action + next(self.wear))
 
 
+class Cycling(Walk):
+    """As CARL's envs take the next of their contexts."""
+
+    def reset(self, **kwargs):
+        self.task = (self.task + 1) % 3
+        return super().reset(**kwargs)
+
+
 class Piling(Walk):
     def set_task(self, task):
         self.task += task
@@ -94,7 +102,8 @@ def homebound(pid=os.getpid()):  # noqa: B008
         (Locked(), ["rebuild"]),
         (homebound(), ["rebuild"]),
         (Unseeded, ["seed"]),
-        (StandardLibrary, ["seed"]),
+        (StandardLibrary, []),
+        (Cycling, ["state"]),
         (SeededOnce, ["seed"]),
         (Tired, ["state"]),
         (Deaf, ["task"]),
@@ -136,19 +145,8 @@ def offset(draw):
 @pytest.mark.parametrize(
     ("methods", "cause"),
     [
-        ({"step": offset(lambda _: random.random())}, "Python's `random`"),
-        ({"reset": offset(lambda _: SHARED.random())}, "the generator in test_envs.SHARED"),
-        ({"__init__": offset(lambda _: np.random.random())}, "Its constructor draws"),
-        ({"set_task": offset(lambda env: env.np_random.random())}, "set_task draws from self.np_"),
         ({"reset": offset(lambda _: time.time())}, "the clock"),
         ({"reset": offset(lambda _: os.getpid())}, "It may depend on its process"),
-        (
-            {
-                "reset": lambda _, seed, **k: random.seed(seed),
-                "step": offset(lambda _: random.random()),
-            },
-            "while another env ran in its process. It draws from Python's `random`",
-        ),
         (
             {
                 "reset": lambda _, seed, **k: LAST.update(seed=seed),
@@ -168,3 +166,15 @@ def test_the_checker_takes_tasks_and_a_hook():
     assert check_env("CartPole-v1", tasks=[{"length": 1}, {"length": 2}], **settings) == []
     (finding,) = check_env("CartPole-v1", tasks=[{"isopen": 1}, {"isopen": 0}], **settings)
     assert finding.kind == "task"
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"reset": offset(lambda _: SHARED.random())},
+        {"__init__": offset(lambda _: np.random.random())},
+        {"set_task": offset(lambda env: env.np_random.random())},
+    ],
+)
+def test_the_checker_accepts_the_draws_that_we_seed(methods):
+    assert check_env(walk_with(**methods), tasks=[0.0]) == []

@@ -34,7 +34,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("cause", ["action", "physics", "state"])
+@pytest.mark.parametrize("cause", ["physics", "state"])
 @pytest.mark.parametrize("env_id", ["vecexec/HopperRandParams-v0", "vecexec/Walker2dRandParams-v0"])
 def test_divergence_truncates_one_row_and_harms_no_other(env_id, cause, keep):
     def trace(env, harm):
@@ -49,8 +49,7 @@ def test_divergence_truncates_one_row_and_harms_no_other(env_id, cause, keep):
             state[0] = 2e10
             mask = np.arange(3) == 1
             last = envs.reset(options={"reset_mask": mask, "init_state": state})[0]
-        bad = np.where(harm and cause == "action", [[1], [np.nan], [1]], 1)
-        struck = envs.step(actions * bad)
+        struck = envs.step(actions)
         envs.set_tasks([{}] * 3)
         return last, struck, envs.step(actions)
 

@@ -161,14 +161,18 @@ def test_a_seed_fixes_tasks_and_episodes(protocol):
 
 
 def test_a_seed_is_refused_where_it_cannot_fix_the_tasks():
+    own = np.random.default_rng()
+
     def sample_tasks(n):
-        return np.random.normal(size=(n, 2))
+        return own.normal(size=(n, 2))
 
     with MetaEvaluator(PointNavigation, sample_tasks=sample_tasks, **FEW) as evaluator:
-        with pytest.raises(ValueError, match="must take an argument seed"):
+        with pytest.raises(ValueError, match="take an argument seed"):
             evaluator.evaluate(Algo(False), seed=0)
         assert evaluator.evaluate(Algo(False))["MetaTest/Average/NumEpisodes"] == 4
-    with MetaEvaluator(PointNavigation, sample_tasks=lambda n: np.eye(2), **FEW) as evaluator:
+    with MetaEvaluator(
+        PointNavigation, sample_tasks=lambda n: np.random.rand(n, 2), **FEW
+    ) as evaluator:
         assert evaluator.evaluate(Algo(False), seed=0) == evaluator.evaluate(Algo(False), seed=0)
     with pytest.raises(ValueError, match="protocol must be one of"):
         MetaEvaluator(PointNavigation, sample_tasks=sample_tasks, protocol="pearl", **FEW)
@@ -184,10 +188,13 @@ def test_the_constructors_seed_covers_the_tasks_unless_they_have_their_own_gener
     assert [first, second] == names(PointNavigation().sample_tasks)
     assert first != second
 
-    np.random.seed(3)
-    released = PointNavigation().sample_tasks(2)
-    np.random.seed(3)
-    assert str(released[0]) in names(PointNavigation().sample_tasks, "batch")[0][0]
+    for protocol in ("batch", "recurrent"):
+        for function in (
+            lambda n: np.random.rand(n, 2),
+            lambda n: np.random.default_rng().random((n, 2)),
+        ):
+            first, second = names(function, protocol)
+            assert [first, second] == names(function, protocol) and first != second
 
     own = np.random.default_rng(5)
 

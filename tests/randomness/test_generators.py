@@ -64,7 +64,7 @@ def test_workers_do_not_repeat_each_other_from_a_generator_that_all_envs_share(k
     shared = np.random.default_rng(0)
     envs = keep(Executor(lambda: Drawing(shared, lambda g: g.random()), 4, workers=2))
     drawn = envs.call("draw")
-    assert len(set(drawn)) == 4 and list(drawn[:2]) == shared.random(2).tolist()
+    assert len(set(drawn)) == 4 and shared.random() == np.random.default_rng(0).random()
 
 
 @pytest.mark.parametrize("layout", [0, "auto", "pool"])
@@ -87,7 +87,7 @@ def test_a_policy_in_workers_never_repeats_its_noise(name, layout, pool):
     assert generators.checksum(mine) == before
 
 
-def test_a_generator_that_a_policy_makes_on_its_way_gets_a_warning(caplog, keep):
+def test_a_generator_that_a_policy_makes_on_its_way_is_refused(keep):
     class Lazy:
         @functools.cached_property
         def rng(self):
@@ -96,8 +96,8 @@ def test_a_generator_that_a_policy_makes_on_its_way_gets_a_warning(caplog, keep)
         def __call__(self, obs, ctx):
             return self.rng.integers(3, size=len(obs))
 
-    keep(Sampler(Count, Lazy(), max_path_length=1, workers=1, policy_in="workers")).sample(2)
-    assert ["has made a random generator" in text for text in caplog.messages] == [True]
+    with pytest.raises(vecexec.PolicyError, match="has made a random generator"):
+        keep(Sampler(Count, Lazy(), max_path_length=1, workers=1, policy_in="workers")).sample(2)
 
 
 def test_a_batchers_policy_has_new_noise_in_each_slice_and_worker(keep):

@@ -605,12 +605,11 @@ def test_a_policy_in_workers_is_a_copy_on_every_layout(workers, keep):
     assert calls == params == []
 
 
-def test_without_subprocesses_a_policy_that_cannot_be_copied_runs_itself(keep):
+def test_without_subprocesses_a_policy_that_cannot_be_copied_is_refused_too(keep):
     lock = threading.Lock()
     sampler = keep(in_workers(lambda obs, ctx: lock and zeros(obs, ctx), 0))
-    with pytest.warns(UserWarning, match='Pass policy_in="caller" instead') as caught:
-        assert len(sampler.sample(2)) == len(sampler.sample(2)) == 2
-    assert len(caught) == 1
+    with pytest.raises(TypeError, match="must be picklable"):
+        sampler.sample(2)
 
 
 def test_a_batcher_keeps_a_modules_weights_as_they_were_at_update(module, keep):

@@ -71,25 +71,30 @@ def test_limits_may_be_infinite(remote, tmp_path):
 
 
 def test_an_env_that_hangs_in_close_is_named_and_the_others_are_closed(remote, tmp_path, caplog):
-    with Executor(lambda: Closer(tmp_path), 4, workers=remote, close_timeout=0.5) as envs:
-        envs.set_attr("mood", [{}, {}, {"close": "hang"}, {}])
+    envs = Executor(lambda: Closer(tmp_path), 4, workers=remote, close_timeout=0.5)
+    envs.set_attr("mood", [{}, {}, {"close": "hang"}, {}])
+    with pytest.raises(vecexec.EnvError, match=r"env 2 was interrupted in close.*close_timeout"):
+        envs.close()
+    envs.close()
     assert closings(tmp_path) == ["begun", *["begun closed"] * 3]
     assert "The close() of env 2 did not end within 0.5 s" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("how", "warning"),
+    ("how", "message"),
     [
-        ("hang for good", "env 2 did not end within 0.5 s. The worker with envs 2 to 3 is kil"),
-        ("exit", "Not all of envs 2 to 3 were closed"),
+        ("hang for good", "was killed, as one of its envs kept it from closing"),
+        ("exit", "envs 2 to 3 exited with code 7"),
         ("raise", "env 2 failed in close: KeyError"),
     ],
 )
-def test_what_close_could_not_do_is_in_a_warning(how, warning, tmp_path, caplog):
-    with Executor(lambda: Closer(tmp_path), 4, workers=2, close_timeout=0.5) as envs:
-        envs.set_attr("mood", [{}, {}, {"close": how}, {}])
-        pids = envs.worker_pids
-    assert warning in caplog.text and not any(map(alive, pids))
+def test_what_close_could_not_do_is_an_error(how, message, tmp_path):
+    envs = Executor(lambda: Closer(tmp_path), 4, workers=2, close_timeout=0.5)
+    envs.set_attr("mood", [{}, {}, {"close": how}, {}])
+    pids = envs.worker_pids
+    with pytest.raises(vecexec.VecExecError, match=message):
+        envs.close()
+    assert not any(map(alive, pids))
     assert closings(tmp_path).count("begun closed") == (3 if how == "raise" else 2)
 
 

@@ -24,6 +24,14 @@ class Unusable(ValueError):
     """A value does not fit its space. The catcher knows whose fault that is."""
 
 
+def first_nan(arrays: Iterable[Array]) -> int | None:
+    """The row, if there is one."""
+    for array in arrays:
+        if trees.has_nan(array):
+            return int(np.isnan(array).nonzero()[0][0])
+    return None
+
+
 class Leaf(NamedTuple):
     path: Path
     shape: tuple[int, ...] | None  # None for Text, Graph and the like, or without a space

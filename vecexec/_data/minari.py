@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import shutil
@@ -16,11 +17,12 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecexec import _os
 from vecexec._data.flat_space import FlatSpace
-from vecexec._data.storage import plain_column, plain_value
+from vecexec._data.storage import how_to_drop, plain_column, plain_value
 from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 
 _EPISODES, _METADATA = "main_data.hdf5", "metadata.json"  # Minari's files
+_UNFINISHED = ".unfinished"  # marks a first export, so that the next can clear up after a kill
 _MAX_ATTRIBUTE = 60_000  # bytes. HDF5 takes no more in one attribute.
 
 
@@ -31,11 +33,15 @@ class Episodes(Protocol):
     actions: Any
     rewards: Array
     reset_infos: dict[Any, Any]
+    episode_ends: Array | None
     seeds: Array
     task_ids: Array
     trial_ids: Array
     positions: Array
     tasks: dict[Any, Any] | None
+
+    @property
+    def terminals(self) -> Array: ...
 
     def __len__(self) -> int: ...
 
@@ -56,26 +62,34 @@ def export(
         )
     folder = get_dataset_path(dataset_id)
     with filelock.FileLock(get_dataset_path() / f".{dataset_id.replace('/', '.')}.lock"):
-        is_new = not folder.exists()
-        if not is_new and not append:
+        if (folder / _UNFINISHED).exists():
+            shutil.rmtree(folder)
+        if not folder.exists():
+            _create(paths, dataset_id, folder, {**_source_of_spaces(env), **metadata})
+        elif append:
+            _append(minari.load_dataset(dataset_id).storage, paths)
+        else:
             raise ValueError(
                 f"dataset_id must be new, got {dataset_id!r}, which already exists. "
                 "Pass append=True to add to it."
             )
-        try:
-            if is_new:  # JPEG, its default, would change image observations
-                settings = {"jpeg_encoding": False, **_source_of_spaces(env), **metadata}
-                minari.create_dataset_from_buffers(dataset_id, [], **settings)
-            storage = minari.load_dataset(dataset_id).storage
-            _check_fit("observations", paths.observations, storage.observation_space)
-            _check_fit("actions", paths.actions, storage.action_space)
-            write = _append if append else _fill
-            write(storage, paths)
-        except BaseException:
-            if is_new:
-                shutil.rmtree(folder, ignore_errors=True)
-            raise
         return minari.load_dataset(dataset_id)
+
+
+def _create(paths: Episodes, dataset_id: str, folder: Path, settings: dict[str, Any]) -> None:
+    import minari
+
+    remove = functools.partial(shutil.rmtree, folder, ignore_errors=True)
+    try:
+        with _os.before_termination(remove):
+            settings = {"jpeg_encoding": False, **settings}  # its default would change images
+            dataset = minari.create_dataset_from_buffers(dataset_id, [], **settings)
+            (folder / _UNFINISHED).touch()
+            _fill(dataset.storage, paths)
+            (folder / _UNFINISHED).unlink()
+    except BaseException:
+        remove()
+        raise
 
 
 def _source_of_spaces(env: Any) -> dict[str, Any]:
@@ -93,8 +107,11 @@ def _source_of_spaces(env: Any) -> dict[str, Any]:
 
 
 def _fill(storage: Any, paths: Episodes, first_id: int = 0) -> None:
+    _check_fit("observations", paths.observations, storage.observation_space)
+    _check_fit("actions", paths.actions, storage.action_space)
+    metadata = list(_episode_metadata(paths, first_id))
     storage.update_episodes(_episodes(paths))
-    storage.update_episode_metadata(_episode_metadata(paths, first_id))
+    storage.update_episode_metadata(metadata)
 
 
 def _append(storage: Any, paths: Episodes) -> None:
@@ -141,12 +158,22 @@ def _episodes(paths: Episodes) -> Iterator[Any]:
         return array.tolist() if array.dtype.hasobject else array
 
     resets = trees.apply(plain_column, paths.reset_infos)
+    terminals, start = paths.terminals, 0
     for index, (path, seed) in enumerate(zip(paths, paths.seeds.tolist())):
         steps = len(path["rewards"])
-        last = np.arange(steps) == steps - 1
+        terminations, start = terminals[start : start + steps], start + steps
+        truncations = path.get("episode_ends", np.zeros(steps, bool)) & ~terminations
+        truncations[-1] = path["truncated"]
         infos = _infos(path["env_infos"], _row(resets, index), steps, "env_infos")
-        if path["agent_infos"]:
-            infos["agent_infos"] = _infos(path["agent_infos"], {}, steps, "agent_infos")
+        ours = {"agent_infos": _infos(path["agent_infos"], {}, steps, "agent_infos")}
+        if "states" in path:  # each beside its observation, so the last is missing
+            padded = _infos({"states": path["states"]}, {}, steps, "states")["states"]
+            ours["states"] = trees.apply(lambda array: np.roll(array, -1, 0), padded)
+        for name, value in ours.items():
+            if len(value) and infos.setdefault(name, value) is not value:
+                raise ValueError(
+                    f"The env has an info {name!r} too. Pass drop=['env_infos/{name}']."
+                )
         observations = trees.apply(
             lambda seen, following: listed(np.concatenate([seen, following[-1:]])),
             path["observations"],
@@ -157,8 +184,8 @@ def _episodes(paths: Episodes) -> Iterator[Any]:
             observations=observations,
             actions=trees.apply(listed, path["actions"]),
             rewards=path["rewards"],
-            terminations=last & path["terminated"],
-            truncations=last & path["truncated"],
+            terminations=terminations,
+            truncations=truncations,
             infos=infos,
         )
 
@@ -192,8 +219,8 @@ def _infos(of_steps: dict[Any, Any], of_reset: Any, steps: int, name: str) -> di
             rest = np.zeros((steps, *np.shape(first)), np.result_type(first))
         if not _is_numeric(rest):
             raise TypeError(
-                f"Minari takes only numeric infos, but {name}/{key} holds objects. "
-                f"Delete that key from paths.{name.split('/')[0]} first."
+                f"Minari takes only numeric infos, but {name}/{key} holds objects."
+                + how_to_drop(f"{name}/{key}")
             )
         if not _is_numeric(first) or np.shape(first) != rest.shape[1:]:
             is_mask = str(key).startswith("_") and str(key)[1:] in of_reset
@@ -204,31 +231,39 @@ def _infos(of_steps: dict[Any, Any], of_reset: Any, steps: int, name: str) -> di
 
 def _episode_metadata(paths: Episodes, first_id: int) -> Iterator[dict[str, Any]]:
     """`first_id` is the number that the first path gets in the dataset."""
-    tasks = {key: _attributes("task", task) for key, task in (paths.tasks or {}).items()}
+    tasks = {key: _attributes("task", task, "tasks") for key, task in (paths.tasks or {}).items()}
     for index, task_id in enumerate(paths.task_ids.tolist()):
         yield {
             "export_id": first_id,
-            **(_attributes("task_id", task_id) or {"task_id": str(task_id)}),
+            "task_id": _attribute(task_id) if _attribute(task_id) is not None else str(task_id),
             "trial_id": int(paths.trial_ids[index]),
             "position": int(paths.positions[index]),
             **(tasks.get(task_id, {}) if tasks else {}),
-            **_attributes("reset_infos", _row(paths.reset_infos, index), whole=False),
+            **_attributes("reset_infos", _row(paths.reset_infos, index)),
         }
 
 
-def _attributes(name: str, value: Any, whole: bool = True) -> dict[str, Any]:
-    """Flat, as Minari keeps dicts. Nothing for a `whole` of which some part cannot be kept."""
+def _attributes(name: str, value: Any, field: str = "") -> dict[str, Any]:
+    """Flat, as Minari keeps dicts. `field` is what to drop, if that is not `name`."""
     value = plain_value(value)
     if isinstance(value, dict):
-        parts = [_attributes(f"{name}/{key}", item, whole) for key, item in value.items()]
-        if whole and not all(parts):
-            return {}
+        parts = [_attributes(f"{name}/{key}", item, field) for key, item in value.items()]
         return {key: item for part in parts for key, item in part.items()}
+    if (attribute := _attribute(value)) is None:
+        raise TypeError(
+            f"Minari takes only numbers, text, bytes and arrays of up to {_MAX_ATTRIBUTE // 8} "
+            f"numbers here, but {name} is {checks.shown(value)}.{how_to_drop(field or name)}"
+        )
+    return {name: attribute}
+
+
+def _attribute(value: Any) -> Any:
+    """None if HDF5 cannot hold it. Bytes become their numbers."""
     if isinstance(value, str):
-        return {name: str(value)} if value.isprintable() else {}
+        return str(value) if value.isprintable() else None
     try:
-        array = np.asarray(value)
+        array = np.frombuffer(value, np.uint8) if type(value) is bytes else np.asarray(value)
     except ValueError:  # ragged
-        return {}
+        return None
     fits = array.dtype.kind in "biuf" and 8 * array.size <= _MAX_ATTRIBUTE
-    return {name: array.tolist()} if fits else {}
+    return array.tolist() if fits else None

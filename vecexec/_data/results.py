@@ -11,18 +11,22 @@ from vecexec._data.infos import Infos
 from vecexec._util import trees
 from vecexec._util.trees import Array
 
+SUCCESS_KEYS = ("success", "is_success")  # the first that an env reports counts
+
 
 def is_success(flags: Array) -> Array:
-    """(rows,) where any of `info["success"]` is true. NaN stands for "not known", as None does."""
+    """(rows,) where any of the flags is true. NaN stands for "not known", as None does."""
     if flags.dtype.kind in "fO":
         flags = np.where(flags == flags, flags, 0)
-    return np.asarray(flags.astype(bool).reshape(len(flags), -1).any(1))
+    return np.asarray(flags.astype(bool).any(tuple(range(1, flags.ndim))))
 
 
-def successes_in(infos: Infos) -> Array | None:
-    """Where the rows of one step report a success. None if they do not report on that."""
-    flags = infos.get("success")
-    return is_success(flags) if isinstance(flags, np.ndarray) else None
+def successes_in(infos: Infos | dict[Any, Any]) -> Array | None:
+    """Where these rows report a success. None if they do not report on that."""
+    for key in SUCCESS_KEYS:
+        if isinstance(flags := infos.get(key), np.ndarray):
+            return is_success(flags)
+    return None
 
 
 def of_episodes(

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import json
+import math
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Hashable, Iterable, Iterator
@@ -22,6 +25,9 @@ from vecexec._util.trees import Array
 FORMAT = "vecexec.paths"
 VERSION = 3
 
+# A file may unpack to so many times its size, and in any case to so many bytes.
+_MOST_GROWTH, _ANY_FILE = 100, 64 << 20
+
 File = str | os.PathLike[str] | IO[bytes]
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "graph": GraphInstance}
@@ -33,7 +39,10 @@ def _check_key(value: Any, name: str) -> None:
         for part in value:
             _check_key(part, name)
     elif not isinstance(plain_value(value), Hashable):
-        raise TypeError(f"{name} has the key {checks.shown(value)}, which a file cannot hold.")
+        raise TypeError(
+            f"{name} has the key {checks.shown(value)}, which a file cannot hold."
+            + how_to_drop(name)
+        )
 
 
 class _Encoder:
@@ -83,43 +92,81 @@ class _Encoder:
             place = [array.dtype.str, array.shape, len(self.heap)]
             self.heap += array.tobytes()
             return {"array" if isinstance(value, np.ndarray) else "scalar": place}
-        advice = f" Pass drop=[{name!r}]." if name.split("/")[0].endswith("_infos") else ""
-        raise TypeError(f"{name} holds {checks.shown(value)}, which needs pickle to save.{advice}")
+        raise TypeError(
+            f"{name} holds {checks.shown(value)}, which needs pickle to save.{how_to_drop(name)}"
+        )
 
     def tasks(self, tasks: dict[Any, Any]) -> list[Any]:
-        """Pairs of id and task, without those that would need pickle, or whose id is no key."""
-        pairs = []
-        for task_id, task in tasks.items():
-            size = len(self.heap)
-            try:
-                pairs.append([self.key(task_id, "tasks"), self.item(task, "tasks")])
-            except (TypeError, RecursionError):
-                del self.heap[size:]
-        return pairs
+        """Pairs of id and task."""
+        try:
+            return [[self.key(id, "tasks"), self.item(task, "tasks")] for id, task in tasks.items()]
+        except RecursionError:
+            raise TypeError(f"tasks holds one that holds itself.{how_to_drop('tasks')}") from None
 
 
-def _decode(node: Any, arrays: dict[str, Array]) -> Any:
-    if not isinstance(node, dict):
-        return node
-    ((tag, body),) = node.items()
-    if tag == "entry":
-        return arrays[body]
-    if tag == "dict":
-        return {_decode(key, arrays): _decode(value, arrays) for key, value in body}
-    if tag in _SEQUENCES:
-        items = [_decode(item, arrays) for item in body]
-        return GraphInstance(*items) if tag == "graph" else _SEQUENCES[tag](items)
-    if tag == "bytes":
-        return bytes.fromhex(body)
-    if tag == "complex":
-        return complex(*body)
-    if tag == "objects":
-        return trees.objects(_decode(item, arrays) for item in body[1]).reshape(body[0])
-    dtype, shape, offset = body
-    if tag not in ("array", "scalar") or np.dtype(dtype).hasobject:
-        raise ValueError(f"its manifest has an unknown entry {tag!r} of {dtype!r}")
-    array: Array = np.ndarray(shape, dtype, arrays["heap"].data, offset).copy()
-    return array if tag == "array" else array[()]
+def how_to_drop(name: str) -> str:
+    field = name.split("/")[0]
+    if field in ("tasks", "states"):
+        return f" Pass drop=[{field!r}]."
+    return f" Pass drop=[{name!r}]." if field.endswith("_infos") else ""
+
+
+class _Decoder:
+    """Turns JSON back into values. It reads an entry of the archive when something refers to it."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self.unread = {info.filename: info for info in archive.infolist()}
+        has_manifest = "manifest.npy" in self.unread
+        self.manifest = json.loads(self.entry("manifest").tobytes()) if has_manifest else {}
+        if self.manifest.get("format") != FORMAT:
+            raise ValueError("it is a zip or npz file, but not one from Paths.save")
+        if self.manifest["version"] > VERSION:
+            raise ValueError(
+                f"it has format version {self.manifest['version']}, which is newer than this "
+                f"release's {VERSION}. Upgrade vecexec"
+            )
+        self._heap = self.entry("heap")
+        self._heap_left = len(self._heap)
+
+    def entry(self, name: str) -> Array:
+        """The array must fill the entry exactly, as its checksum is tested at its last byte."""
+        info = self.unread.pop(f"{name}.npy")
+        with self._archive.open(info) as stream:
+            is_short = np.lib.format.read_magic(stream) == (1, 0)
+            read_header = getattr(np.lib.format, f"read_array_header_{1 if is_short else 2}_0")
+            shape, _, dtype = read_header(stream)
+            size = stream.tell() + math.prod(shape) * dtype.itemsize
+            if not dtype.hasobject and size != info.file_size:  # NumPy refuses objects
+                raise ValueError(f"its entry {name} does not have the size of its shape {shape}")
+            stream.seek(0)
+            return np.lib.format.read_array(stream, allow_pickle=False)
+
+    def value(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((tag, body),) = node.items()
+        if tag == "entry":
+            return self.entry(body)
+        if tag == "dict":
+            return {self.value(key): self.value(value) for key, value in body}
+        if tag in _SEQUENCES:
+            items = list(map(self.value, body))
+            return GraphInstance(*items) if tag == "graph" else _SEQUENCES[tag](items)
+        if tag == "bytes":
+            return bytes.fromhex(body)
+        if tag == "complex":
+            return complex(*body)
+        if tag == "objects":
+            return trees.objects(map(self.value, body[1])).reshape(body[0])
+        dtype, shape, offset = body
+        if tag not in ("array", "scalar") or np.dtype(dtype).hasobject:
+            raise ValueError(f"its manifest has an unknown entry {tag!r} of {dtype!r}")
+        array: Array = np.ndarray(shape, dtype, self._heap.data, offset)
+        self._heap_left -= array.nbytes
+        if self._heap_left < 0:
+            raise ValueError("its manifest names more bytes than its heap has")
+        return array.copy() if tag == "array" else array.copy()[()]
 
 
 def save(file: File, fields: dict[str, Any], tasks: dict[Any, Any] | None) -> None:
@@ -156,7 +203,7 @@ def reading(file: File) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, EOFError, zlib.error) as error:
         raise ValueError(f"Cannot load {file}: it is truncated or damaged ({error}).") from error
-    except (LookupError, TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
+    except (LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
         raise ValueError(f"Cannot load {file}: it is damaged ({error!r}).") from error
     except ValueError as error:
         raise ValueError(f"Cannot load {file}: {str(error).rstrip('.')}.") from error
@@ -173,20 +220,29 @@ def load(file: File) -> tuple[dict[str, Any], dict[Any, Any] | None]:
             raise EOFError(f"it has {len(start)} bytes")
         if not start.startswith(b"PK"):
             raise ValueError(f"it is not an npz file from Paths.save, as it starts with {start!r}")
-        stream.seek(-4, os.SEEK_CUR)
-        archive = stack.enter_context(np.load(stream, allow_pickle=False))
-        manifest = json.loads(archive["manifest"].tobytes()) if "manifest" in archive.files else {}
-        if manifest.get("format") != FORMAT:
-            raise ValueError("it is a zip or npz file, but not one from Paths.save")
-        if manifest["version"] > VERSION:
+        try:
+            return _read(stream)
+        except (OSError, SyntaxError, tokenize.TokenError) as error:
+            raise zipfile.BadZipFile(repr(error)) from error
+
+
+def _read(stream: IO[bytes]) -> tuple[dict[str, Any], dict[Any, Any] | None]:
+    size = stream.seek(0, os.SEEK_END)
+    with zipfile.ZipFile(stream) as archive:
+        unpacked = sum(info.file_size for info in archive.infolist())
+        if unpacked > max(_MOST_GROWTH * size, _ANY_FILE):
             raise ValueError(
-                f"it has format version {manifest['version']}, which is newer than this "
-                f"release's {VERSION}. Upgrade vecexec"
+                f"its {size:,} bytes would unpack to {unpacked:,}, which is over {_MOST_GROWTH} "
+                "times as many. If you have compressed it, store its entries uncompressed"
             )
-        arrays = dict(archive)
-    fields = {name: _decode(node, arrays) for name, node in manifest["fields"].items()}
-    pairs = manifest["tasks"] if manifest["version"] > 1 else []
-    return fields, _decode({"dict": pairs}, arrays) or None
+        checks.fits("its arrays", unpacked)
+        decoder = _Decoder(archive)
+        fields = {name: decoder.value(node) for name, node in decoder.manifest["fields"].items()}
+        pairs = decoder.manifest["tasks"] if decoder.manifest["version"] > 1 else []
+        tasks = decoder.value({"dict": pairs})
+    if decoder.unread:
+        raise ValueError(f"nothing in it refers to its entry {next(iter(decoder.unread))}")
+    return fields, tasks or None
 
 
 def without(fields: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -220,9 +276,13 @@ def _is_tensor(given: Any) -> bool:
 
 
 def plain_value(given: Any) -> Any:
-    """An enum member or a tensor as what a file can hold. Anything else comes back as it is."""
+    """An enum member, a tensor or a record as what a file can hold. All else stays as it is."""
     if isinstance(given, enum.Enum):
         return plain_value(given.value)
+    if isinstance(given, tuple) and hasattr(given, "_fields") and type(given) is not GraphInstance:
+        return dict(zip(given._fields, given))
+    if dataclasses.is_dataclass(given) and not isinstance(given, type):
+        return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
     return trees.to_numpy(given) if _is_tensor(given) else given
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data.flat_space import Unusable
+from vecexec._data.flat_space import Unusable, first_nan
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.factory import EnvFactory, count_listed
-from vecexec._engine.hooks import Adapter
 from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Autoreset
 from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
@@ -37,7 +36,7 @@ def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
 class BaseExecutor(Closeable):
     """Subclasses choose the form in which results come, and call the methods with an underscore.
 
-    With `native`, observations keep the dtype that the env gives them.
+    `native` and `interchangeable` are for the `EnvFactory`.
     """
 
     def __init__(
@@ -48,13 +47,16 @@ class BaseExecutor(Closeable):
         settings: Settings,
         autoreset: Autoreset = SAME_STEP,
         native: bool = False,
+        interchangeable: bool = False,
     ) -> None:
         self.envs_per_task = checks.integer("envs_per_task", envs_per_task)
         self.num_envs = _count_envs(env, num_tasks, self.envs_per_task)
         self.num_tasks = self.num_envs // self.envs_per_task
         self.max_path_length = settings.max_path_length
         self._autoreset = autoreset
-        factory = EnvFactory(env, self.num_envs, settings, adapter=self._adapter(), native=native)
+        factory = EnvFactory(
+            env, self.num_envs, settings, native=native, interchangeable=interchangeable
+        )
         if not factory.capabilities.resets_rows and autoreset is not NEXT_STEP:
             raise ValueError(
                 "This batched env resets its rows by itself, one step after they end, so it needs "
@@ -63,11 +65,10 @@ class BaseExecutor(Closeable):
         self._engine = Engine(factory, settings, seeded=settings.seed is not None)
         self._tasks: list[Any] = [None] * self.num_tasks
         self._task_draws = 0
+        # By env, for what `set_task` draws. A key moves on with each task, and restarts at a seed.
+        key = seeding.branch(settings.root, seeding.TASKS)
+        self._task_keys = [seeding.child(key, row) for row in range(self.num_envs)]
         warn(self._engine.description)
-
-    def _adapter(self) -> Adapter | None:
-        """What a subclass puts around each env."""
-        return None
 
     @property
     def tasks(self) -> list[Any]:
@@ -104,7 +105,8 @@ class BaseExecutor(Closeable):
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
-        self._engine.close()
+        if failure := self._engine.close():
+            raise failure
 
     def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
         """Give `tasks[k]` to the `k`-th block of `width` envs."""
@@ -115,7 +117,11 @@ class BaseExecutor(Closeable):
             engine.begin()
             engine.check_idle(rows)
             engine.update_workers(list(tasks.values()))
-            engine.edit(rows, None, [frozen[row // width] for row in rows])
+            keys = {k: seeding.child(self._task_keys[k * width], -1) for k in tasks}
+            blocks = [row // width for row in rows]
+            engine.edit(rows, None, [frozen[k] for k in blocks], [keys[k] for k in blocks])
+            for k, key in keys.items():
+                self._task_keys[k * width] = key
             firsts = range(0, engine.size, self.envs_per_task)
             self._tasks = [tasks.get(row // width, old) for row, old in zip(firsts, self._tasks)]
 
@@ -128,7 +134,7 @@ class BaseExecutor(Closeable):
             engine.begin()
             engine.check_idle(rows)
             engine.update_workers(values, globals_only=True)
-            engine.edit(rows, name, frozen)
+            engine.edit(rows, name, frozen, [None] * len(rows))
 
     # These run inside `serving()`.
 
@@ -148,6 +154,8 @@ class BaseExecutor(Closeable):
         engine.check_idle(rows)
         engine.update_workers(list(given.values()), globals_only=len(rows) < engine.size)
         chosen = rows.tolist()
+        for row in chosen:
+            self._task_keys[row] = self._task_keys[row] if seeds[row] is None else seeds[row]
         return rows, [seeds[row] for row in chosen], [frozen.get(id(options[r])) for r in chosen]
 
     def _reset_all(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, Infos | None]:
@@ -177,6 +185,9 @@ class BaseExecutor(Closeable):
             arrays = engine.actions.split_actions(actions, count)
         except Unusable as error:
             raise ValueError(f"{error}. Pass one action for each of {count} envs.") from None
+        if (row := first_nan(arrays)) is not None:
+            env = row if ids is None else ids[row]
+            raise ValueError(f"actions must be numbers, got NaN for env {env}.")
         if ids is not None:
             order = ids.argsort()
             arrays = [array.take(order, 0) for array in arrays]

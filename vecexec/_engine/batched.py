@@ -16,7 +16,6 @@ from vecexec._engine.factory import build_batched
 from vecexec._engine.hooks import STATE
 from vecexec._engine.messages import Description, Edit, Edited, thaw
 from vecexec._engine.spaces import Refusal, Spaces
-from vecexec._random import seeding
 from vecexec._sync import registry
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import BEATS, HEARTBEAT
@@ -46,17 +45,18 @@ class BatchedRows(Envs):
         size = len(self.share)
         self._all = np.arange(size, dtype=np.intp)
         self._all.flags.writeable = False
-        self.streams.add(seeding.child(key, self.share.start))
-        with self.calling(0, "its factory"):
-            env = registry.call(build_batched, self.factory.maker(0), size, self.factory.limit)
-            self.envs.append(env)
+        maker, limit = self.factory.maker, self.factory.limit
+        self.construct(0, key, lambda: registry.call(build_batched, maker(0), size, limit))
+        with self.calling(0, "describing itself"):
+            env = self.envs[0]
             self._records_states = self.factory.hooks().get_state is not None
             spaces = Spaces(env.single_observation_space, env.single_action_space)
-            self._outlines = spaces.outlines()
             spaces, metadata = trees.snapshot((spaces, dict(getattr(env, "metadata", {}))))
+        self._spaces = spaces
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
-        outlines, spaces_from = [spaces.shapes()], {self.share.start: spaces}
-        return Description._make((*spaces, metadata, None, outlines, warnings, spaces_from, []))
+        return Description(
+            spaces.observation, spaces.action, metadata, None, warnings, {self.share.start: spaces}
+        )
 
     def edit(self, edits: Sequence[Edit]) -> Edited:
         rows, values = [edit[0] for edit in edits], [edit[2] for edit in edits]
@@ -64,13 +64,13 @@ class BatchedRows(Envs):
         with self.calling(rows[0], "set_tasks"):
             tasks = {key: thaw(value) for key, value in dict(zip(map(id, values), values)).items()}
             env.set_tasks(np.array(rows), [tasks[id(value)] for value in values])
-            found = Spaces(env.single_observation_space, env.single_action_space).outlines()
-            if found != self._outlines:
+            found = Spaces(env.single_observation_space, env.single_action_space)
+            if found.outlines() != self._spaces.outlines():
                 raise Refusal(
-                    f"has the spaces {found} under its new task, but was built with "
-                    f"{self._outlines}. The rows of a batched env share their spaces."
+                    f"has {found} under its new task, but was built with {self._spaces}. The rows "
+                    "of a batched env share their spaces."
                 )
-        return Edited([], {}, {})
+        return Edited([], {})
 
     def blame(self, row: int, doing: str, error: BaseException) -> EnvError:
         """`row` is only the call's first, unless the error says which it is about."""

@@ -25,7 +25,6 @@ from vecexec._engine.messages import (
     Frozen,
     LastSeen,
     Replay,
-    Start,
 )
 from vecexec._engine.settings import Settings
 from vecexec._engine.shard import Shard
@@ -39,12 +38,12 @@ from vecexec._engine.step import (
     join_infos,
     wait_for_some,
 )
-from vecexec._random import global_rng, seeding
+from vecexec._random import seeding
 from vecexec._sync.sync import CallerState, supervise
 from vecexec._util import pickling, trees
 from vecexec._util.trees import Array
 from vecexec._workers.handles import Call, Handle
-from vecexec.errors import NotReady, StateError
+from vecexec.errors import NotReady, StateError, VecExecError
 
 _dtype_of = operator.attrgetter("dtype")
 
@@ -108,8 +107,8 @@ class Engine:
         if settings.restarts:
             self.remember_stepping_envs()
 
-    def close(self) -> None:
-        self.supervisor.close()
+    def close(self) -> VecExecError | None:
+        return self.supervisor.close()
 
     def _release(self) -> None:
         """Let go of the shared memory, and of the user's objects."""
@@ -284,12 +283,15 @@ class Engine:
             calls = [call for pending in self._pending for call in pending.remote]
             return self.supervisor.wait(calls, seconds)
 
-    def step_again(self, inputs: list[Any], autoreset: Autoreset, rows: Array) -> Step | None:
+    def step_again(
+        self, inputs: list[Any], autoreset: Autoreset, rows: Array, is_unchecked: bool = False
+    ) -> Step | None:
         """`begin`, `check_ready`, `send` and `receive`, for a step that is just like the last.
 
         That is so if nothing has happened since that one, `rows` is the same object, and the
         actions are one array of the same shape and dtype. There is then nothing to check or to work
-        out, which gains 2 to 13%. Otherwise this does nothing.
+        out, which gains 2 to 13%. Otherwise, or if actions that are `is_unchecked` have a NaN,
+        this does nothing.
         """
         pending = self._steady
         if pending is None or pending.rows is not rows or pending.autoreset is not autoreset:
@@ -297,7 +299,7 @@ class Engine:
         actions, array = inputs[0], pending.inputs[0]
         if type(actions) is not np.ndarray or actions.shape != pending.shape:
             return None
-        if actions.dtype != array.dtype:
+        if actions.dtype != array.dtype or (is_unchecked and trees.has_nan(actions)):
             return None
         if self.supervisor.closed or (pending.remote and self.sync.look_at_step()):
             return None
@@ -383,10 +385,9 @@ class Engine:
         rows: list[int],
         name: str | None,
         values: Sequence[Frozen],
-        starts: Sequence[Start] | None = None,
+        seeds: Sequence[int | None],
     ) -> None:
         """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
-        starts = starts or [None] * len(rows)
         with self._moving_envs(name is None):
             if name is None:
                 self.journal.doubtful.update(rows)
@@ -394,17 +395,14 @@ class Engine:
             calls = []
             for part in parts:
                 names = itertools.repeat(name)
-                edits = zip(part.own_list(), names, values[part.span], starts[part.span])
+                edits = zip(part.own_list(), names, values[part.span], seeds[part.span])
                 calls.append(part.handle.call("edit", (list(edits),), plain=True))
-            drawn_from: dict[int, Start] = {}
             for part, edited in zip(parts, self._gather(calls)):
                 share = part.handle.share
                 self._note_spaces(part.handle, edited.spaces)
-                drawn_from |= {share[row]: start for row, start in edited.starts.items()}
                 if edited.swapped:
                     self._mark([share[row] for row in edited.swapped], needs_reset=True)
-            starts = list(map(drawn_from.get, rows, starts))
-            entries = map(_Entry, values, starts, itertools.repeat(self.sync.latest))
+            entries = map(_Entry, values, seeds, itertools.repeat(self.sync.latest))
             self.journal.record(rows, name, entries)
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
@@ -435,24 +433,16 @@ class Engine:
 
     def local_envs(self) -> list[Any]:
         """Those in this process."""
-        return self._local_shard().env_objects()
-
-    def seed_process(self) -> None:
-        """In a worker, after anything that may have imported torch."""
-        self._local_shard().seed_process()
-
-    def _local_shard(self) -> Shard:
         self.supervisor.check_open()
         assert self.supervisor.local is not None
         shard: Shard = self.supervisor.local.target
-        return shard
+        return shard.env_objects()
 
     def _note_spaces(self, handle: Handle, spaces: dict[int, Spaces]) -> None:
         if spaces:
             self.spaces = self.spaces | {handle.share[row]: each for row, each in spaces.items()}
 
     def _gather(self, calls: list[Call]) -> list[Any]:
-        global_rng.drop_cached_gaussian()
         results = self.supervisor.gather(calls)
         self.sync.after_local_envs()
         return results
@@ -467,7 +457,7 @@ class Engine:
             self.begin()
             self.supervisor.rebuild()
         elif doubtful:
-            self.edit(doubtful, None, [t.value for t in tasks], [t.start for t in tasks])
+            self.edit(doubtful, None, [t.value for t in tasks], [t.seed for t in tasks])
 
     # Setting shards up, at first and after a loss
 
@@ -494,8 +484,7 @@ class Engine:
             self._mark(slice(None), needs_reset=True)
         descriptions = self.sync.build(handles, lambda: self._create_shards(handles))
         if not hasattr(self, "description"):
-            starts = (self.indices[handle.share.start] for handle in handles)
-            self.description = description = agree(descriptions, starts)
+            self.description = description = agree(descriptions, self.factory.alike)
             self.observations = FlatSpace(
                 description.observation_space, cast=not self.factory.native
             )
@@ -555,7 +544,7 @@ class _Entry(NamedTuple):
     """A task or an attribute, and all that is needed to set it once more in the same way."""
 
     value: Frozen
-    start: Start
+    seed: int | None
     state: CallerState | None
 
 
@@ -590,7 +579,7 @@ class Journal:
     def replay(self, share: range) -> Iterator[tuple[CallerState | None, list[Edit]]]:
         """What to do to the new envs of a shard, in groups that each have one state."""
         found = [
-            (entry.state, (row - share.start, name, entry.value, entry.start))
+            (entry.state, (row - share.start, name, entry.value, entry.seed))
             for row in share
             for name, entry in self._entries.get(row, {}).items()
         ]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import importlib.util
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from vecexec import _os
@@ -13,11 +15,14 @@ from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
 from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
+from vecexec._engine.cloning import Cloner
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import Description, Edit, Edited
-from vecexec._engine.spaces import Refusal, Spaces
-from vecexec._random.global_rng import Streams
+from vecexec._engine.spaces import Refusal, Spaces, outline
+from vecexec._random import generators, seeding
+from vecexec._random.streams import SPARE, Streams
 from vecexec._sync import mirror
+from vecexec._sync.usage import TooMuch, Usage
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array
@@ -27,28 +32,37 @@ from vecexec.errors import USER_ERRORS, EnvError
 Rows = list[int] | Array
 Seeds = Sequence[int | None] | Array
 
+_MOST_FOLLOWED = 100_000  # parts of the data that envs name
 
-def agree(descriptions: Sequence[Description], starts: Iterable[int]) -> Description:
-    """Check that the shards' envs have the same outlines, and keep each warning once."""
-    first = descriptions[0].outlines[0]
-    for description, start in zip(descriptions, starts):
-        for index, found in enumerate(description.outlines, start):
-            if found != first:
-                raise EnvError(
-                    f"has spaces of shapes {found}, but the first env has {first}.", index
-                )
+
+def agree(descriptions: Sequence[Description], alike: bool) -> Description:
+    """Join those of the shards. All envs must have the same shapes, and with `alike`, actions."""
     notes = dict.fromkeys(note for each in descriptions for note in each.warnings)
     spaces_from: dict[int, Spaces] = {}
     for description in descriptions:
         for index, spaces in description.spaces_from.items():
             note_if_different(spaces_from, index, spaces)
-    return descriptions[0]._replace(warnings=list(notes), spaces_from=spaces_from)
+    first, *_ = spaces_from.values()
+    for index, spaces in spaces_from.items():
+        if spaces.shapes() != first.shapes():
+            raise EnvError(
+                f"has spaces of shapes {spaces.shapes()}, but the first env has {first.shapes()}.",
+                index,
+            )
+        if alike and outline(spaces.action) != outline(first.action):
+            raise EnvError(
+                f"has {spaces.action} for actions, but the first env has {first.action}.", index
+            )
+    draws = any(description.constructors_draw for description in descriptions)
+    return descriptions[0]._replace(
+        warnings=list(notes), spaces_from=spaces_from, constructors_draw=draws
+    )
 
 
 def note_if_different(spaces_from: dict[int, Spaces], index: int, spaces: Spaces) -> None:
     """Extend a `Description.spaces_from`."""
     last = next(reversed(spaces_from.values()), None)
-    if last is None or not spaces.is_exactly(last):
+    if last is None or spaces.outlines() != last.outlines():
         spaces_from[index] = spaces
 
 
@@ -60,7 +74,7 @@ def warn(description: Description) -> None:
 class Envs(abc.ABC):
     """Calls the envs `share`, and writes what they return into `results`.
 
-    Rows count from the first of them. The shard has borrowed `np.random` around every method.
+    Rows count from the first of them. The shard has borrowed the generators around every method.
     """
 
     results: Results
@@ -77,6 +91,7 @@ class Envs(abc.ABC):
         self.first_seeds: dict[int, int] = {}
         # What tasks have made of rows' spaces, until the shard has reported it.
         self.new_spaces: dict[int, Spaces] = {}
+        self.constructors_draw = False
 
     @abc.abstractmethod
     def build(self, key: int) -> Description:
@@ -104,10 +119,56 @@ class Envs(abc.ABC):
         self.observations = observations
         self.actions = actions
 
+    def allow_new_tasks(self, rows: Iterable[int]) -> None:  # noqa: B027
+        """The user is about to reach these envs, and may give them other tasks by hand."""
+
     def classes(self) -> list[type]:
         """Those of the envs and their wrappers."""
         layers = (layer for env in self.envs for layer in gym_compat.layers(env))
         return list(dict.fromkeys(map(type, layers)))
+
+    def follow_code(self) -> set[int]:
+        """Tell the streams which generators the envs' code names. Return the ids of those."""
+        roots = [*map(self.factory.maker, self.share), self.factory.hooks(), *self.classes()]
+        try:
+            usage = Usage((("", root) for root in roots), _MOST_FOLLOWED)
+        except TooMuch:
+            return set()
+        if "torch" in usage.libraries and importlib.util.find_spec("torch"):
+            importlib.import_module("torch")  # which may be due in the very call that draws
+        self.streams.count_as_used(usage.libraries, usage.generators)
+        return {id(generator) for _, generator in usage.generators}
+
+    def construct(self, row: int, key: int, make: Callable[[], Any]) -> None:
+        """Add `make()` to the envs. What it draws follows from `key` and the env's index.
+
+        Interchangeable envs all draw the same. The generators that they have seeded from those
+        draws then get other seeds, or all would play the same noise.
+        """
+        index = self.share[row]
+        with self.calling(row, "its factory", SPARE):
+            maker = self.factory.maker(index)  # which a worker has yet to unpickle
+        is_common = self.factory.interchangeable and not isinstance(maker, Cloner)
+        if row == 0:
+            self._users_generators = self.follow_code() if is_common else set()
+        is_first = row == 0 or maker is not self.factory.maker(index - 1)
+        for is_last_try in (False, True):
+            modules = len(sys.modules)
+            self.streams.start(row, seeding.child(key, index))
+            self.streams.reseed(SPARE, key)
+            with self.calling(row, "its factory", SPARE if is_common else None, watch=True):
+                before = is_first and self.streams.checksums()
+                self.envs.append(make())
+                drew = is_first and self.streams.checksums() != before
+                # An import may have drawn too, as it will not for the next env.
+                if is_last_try or not drew or len(sys.modules) == modules:
+                    break
+                getattr(self.envs.pop(), "close", int)()
+        self.constructors_draw |= drew
+        if is_common and self.constructors_draw:
+            for number, generator in enumerate(generators.held_by(self.envs[-1])):
+                if id(generator) not in self._users_generators:
+                    generators.seed(generator, seeding.branch(key, index, number))
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         """`request` is a pickled `(function, args)`, to be run as `function(env, *args)`."""
@@ -118,28 +179,35 @@ class Envs(abc.ABC):
                 results.append(trees.snapshot(function(self.envs[row], *args)))
         return results
 
-    def close(self) -> None:
-        """A call that is interrupted, or that interrupts another, closes no env a second time."""
+    def close(self) -> EnvError | None:
+        """Return the first failure. However often it is interrupted, it closes each env once."""
+        failures = []
         for row, env in self._unclosed:
             try:
                 with HEARTBEAT.marked(CLOSING, self.share[row] + 1), self.calling(row, "close"):
                     getattr(env, "close", lambda: None)()
             except EnvError as error:
                 logging.getLogger("vecexec").warning("%s", error)
+                failures.append(error)
             except _os.Overdue:
-                continue  # the caller has warned of it
+                advice = "was interrupted in close. Pass a longer close_timeout."
+                failures.append(EnvError(advice, self.share[row]))
             except BaseException:
                 logging.getLogger("vecexec").warning(
                     "The close() of env %d was cut short.", self.share[row]
                 )
                 raise
         self.envs.clear()
+        return failures[0] if failures else None
 
     @contextlib.contextmanager
-    def calling(self, row: int, doing: str) -> Iterator[None]:
-        """Around a call into an env: its own `np.random` stream, and its errors as ours."""
+    def calling(
+        self, row: int, doing: str, stream: int | None = None, watch: bool = False
+    ) -> Iterator[None]:
+        """Around a call into an env: its own streams, or those of `stream`, and errors as ours."""
         try:
-            self.streams.install(0 if self.factory.batched else row)
+            self.streams.expect(doing, watch)
+            self.streams.install(stream or (0 if self.factory.batched else row))
             yield
         except USER_ERRORS as error:
             raise self.blame(row, doing, error) from error

@@ -4,97 +4,23 @@ from __future__ import annotations
 
 import abc
 import functools
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from vecexec._engine import gym_compat
-from vecexec._engine.hooks import Adapter, Hooks
+from vecexec._engine.cloning import Cloner
+from vecexec._engine.hooks import Hooks
 from vecexec._engine.settings import Settings
-from vecexec._random import generators
 from vecexec._sync import mirror, registry
 from vecexec._sync.tracking import ChangeDetector
-from vecexec._sync.usage import EntryPoint, Root, code_in
+from vecexec._sync.usage import EntryPoint, Root
 from vecexec._sync.watch import Watch
-from vecexec._util import checks, pickling
-from vecexec._util.digest import Scan
+from vecexec._util import checks
 from vecexec._util.pickling import LazyPickle, public
 from vecexec.protocols import BatchedEnv
-
-
-def _fresh(kind: Any, bit_generator: Any = None) -> Any:
-    """A generator for a clone, seeded from the clone's own `np.random` stream."""
-    seed = int.from_bytes(np.random.bytes(16), "little")
-    return kind(bit_generator(seed) if bit_generator else seed)
-
-
-def _reseeded(data: bytes) -> Any:
-    """The same for kinds whose constructor takes no seed, or unknown arguments."""
-    generator = mirror.load(data)
-    generators.seed(generator, int.from_bytes(np.random.bytes(8), "little"))
-    return generator
-
-
-class _Pickler(pickling.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if not generators.is_generator(value) or generators.process_wide_name(value):
-            return super().reducer_override(value)
-        if isinstance(value, np.random.Generator):
-            return _fresh, (type(value), type(value.bit_generator))
-        if isinstance(value, np.random.RandomState):
-            return _fresh, (type(value), np.random.MT19937)
-        if type(value) is random.Random:
-            return _fresh, (random.Random,)
-        return _reseeded, (pickling.dumps(value),)
-
-
-def fingerprint(env: Any) -> dict[str, Any]:
-    """A digest of each attribute of each layer, by names such as "PointEnv.goal"."""
-    return {
-        f"{type(layer).__name__}.{name}": Scan(value, objects=False).digest
-        for layer in gym_compat.layers(env)
-        for name, value in getattr(layer, "__dict__", {}).items()
-        # Random streams are meant to differ, and `gymnasium.make` adds the spec afterwards.
-        if not name.startswith("_np_random") and name != "spec"
-    }
-
-
-class Cloner:
-    """A factory that gives copies of `env` as it is now, each with its own random streams."""
-
-    is_constant = True  # so `_sync` need not watch it
-    ADVICE = "Pass a factory instead, as in `lambda: MyEnv(...)`."
-
-    def __init__(self, env: Any) -> None:
-        try:
-            self._data = _Pickler.dumps(env)
-        except Exception as error:
-            raise TypeError(
-                f"env is an instance, which must be picklable to be cloned, but pickling it "
-                f"raised {type(error).__name__}: {error}. {self.ADVICE}"
-            ) from error
-        self._original = fingerprint(env)
-        self.code = code_in(env)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "code": []}
-
-    def __call__(self) -> Any:
-        return mirror.load(self._data)
-
-    def complaints(self, clone: Any) -> list[str]:
-        found = fingerprint(clone)
-        lost = [name for name, digest in self._original.items() if found.get(name) != digest]
-        if not lost:
-            return []
-        return [
-            f"Clones of the env instance differ from it in {', '.join(lost)}, because its class "
-            f"does not pickle all of its state. {self.ADVICE}"
-        ]
 
 
 class Capabilities(NamedTuple):
@@ -157,7 +83,7 @@ class EnvFactory:
     """Makes the envs of all shards. `size` is their number.
 
     With `native`, observations keep the dtype that the env gives them. With `alike`, all envs must
-    have the same spaces but for bounds, and not just the same shapes.
+    have the same action space. `interchangeable` ones make the same draws in their constructors.
     """
 
     def __init__(
@@ -166,26 +92,27 @@ class EnvFactory:
         size: int,
         settings: Settings,
         *,
-        adapter: Adapter | None = None,
         native: bool = False,
         alike: bool = False,
+        interchangeable: bool = False,
     ) -> None:
         self.batched = isinstance(env, Batched)
         # Each single env has a random stream of 2.5 kB, and some objects of ours.
         checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
-        hooks = settings.hooks(adapter)
+        hooks = settings.hooks()
         hooks.check(self.batched, isinstance(env, ForeignBatched) and env.has_states)
         self.size = size
         self.limit = settings.max_path_length
         self.native = native and not self.batched
         self.capabilities = env.capabilities if isinstance(env, ForeignBatched) else Capabilities()
         self.alike = alike
+        self.interchangeable = interchangeable
         if isinstance(env, list | tuple):
             entries = enumerate(checks.sequence("env", env, size))
             makers = [_maker(entry, f"env[{index}]") for index, entry in entries]
         else:
             makers = [env if self.batched else _maker(env, "env")]
-        name = "env and each hook" if any(hooks[:3]) else "env"
+        name = "env and each hook" if any(hooks) else "env"
         self._parts = LazyPickle([hooks, *makers], name)
         self._watch = -1
 
@@ -196,7 +123,7 @@ class EnvFactory:
         self._watch = watch.number
         return watch
 
-    def change_detector(self, classes: list[str]) -> ChangeDetector:
+    def change_detector(self, classes: Sequence[str]) -> ChangeDetector:
         """`classes` are those of a `Description`."""
         found = [(name, EntryPoint(name)) for name in classes]
         return ChangeDetector([("env", self._parts.open()), *self._cloned_code(), *found])

@@ -35,12 +35,18 @@ def layers(env: Any) -> Iterator[Any]:
         env = _own(env, "env", _own(env, "_wrapped_env"))
 
 
-def owner(env: Any, name: str) -> Any:
-    """The outermost layer that itself has the attribute `name`, or None."""
+def find(env: Any, *names: str) -> tuple[Any, str]:
+    """The outermost layer that itself has one of these attributes, and which. Or None and ""."""
     for layer in layers(env):
-        if hasattr(type(layer), name) or _own(layer, name, _MISSING) is not _MISSING:
-            return layer
-    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
+        for name in names:
+            if hasattr(type(layer), name) or _own(layer, name, _MISSING) is not _MISSING:
+                return layer, name
+    forwarded = ((layer, name) for layer in layers(env) for name in names if hasattr(layer, name))
+    return next(forwarded, (None, ""))
+
+
+def owner(env: Any, name: str) -> Any:
+    return find(env, name)[0]
 
 
 def attribute(env: Any, name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import itertools
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,22 +11,22 @@ import numpy as np
 
 from vecexec._data.flat_space import Unusable
 from vecexec._engine import gym_compat
-from vecexec._random import generators, seeding
-from vecexec._util import checks
+from vecexec._engine.spaces import Refusal
+from vecexec._random import generators
+from vecexec._random.swap import Seeded, installed
+from vecexec._util import checks, trees
+from vecexec._util.digest import digest
 from vecexec.protocols import GetState, InitState, TaskHook
 
 INIT_STATE = "init_state"  # the reset option that carries one
 STATE = "vecexec.state"  # the info key under which a step's starting state travels
-
-# (env, what would be called for it) -> what to call `reset` and `step` on
-Adapter = Callable[[Any, Any], Any]
+UNKNOWN = object()
 
 
 class Hooks(NamedTuple):
     set_task: TaskHook | None = None
     init_state: InitState | None = None
     get_state: GetState | None = None
-    adapter: Adapter | None = None  # an executor's own
 
     def check(self, batched: bool, has_states: bool) -> None:
         """`has_states`: the batched env does what the hooks of `vecexec.states` do."""
@@ -48,7 +48,27 @@ class Hooks(NamedTuple):
                 )
 
     def give_task(self, env: Any, task: Any) -> Any:
-        """Return the env to use from now on."""
+        """Return the env to use from now on.
+
+        Meanwhile its `np_random` is `np.random`, or its draws would depend on earlier episodes.
+        """
+        *_, inner = gym_compat.layers(env)
+        name = "_np_random" if hasattr(inner, "_np_random") else "np_random"
+        own = getattr(inner, name, False)
+        if own is not None and not generators.is_generator(own):
+            return self._give_task(env, task)
+        is_legacy = isinstance(own, np.random.RandomState)
+        lent = (
+            generators.process_wide("np.random") if is_legacy else np.random.Generator(installed())
+        )
+        setattr(inner, name, lent)
+        try:
+            return self._give_task(env, task)
+        finally:
+            if getattr(inner, name) is lent:
+                setattr(inner, name, own)
+
+    def _give_task(self, env: Any, task: Any) -> Any:
         if self.set_task is None:
             _task_setter(env)(task)
             return env
@@ -63,15 +83,13 @@ class Hooks(NamedTuple):
     def adapt(self, env: Any) -> Any:
         """What to call `reset` and `step` on. For most envs that is the env itself."""
         has_states = callable(self.init_state) or self.get_state is not None
-        adapted = _WithStates(env, self) if has_states else gym_compat.adapt(env)
-        return adapted if self.adapter is None else self.adapter(env, adapted)
+        return _WithStates(env, self) if has_states else gym_compat.adapt(env)
 
 
 def _task_setter(env: Any) -> Any:
-    for name in ("set_task", "reset_task"):
-        owner = gym_compat.owner(env, name)
-        if owner is not None:
-            return getattr(owner, name)
+    owner, name = gym_compat.find(env, "set_task", "reset_task")
+    if owner is not None:
+        return getattr(owner, name)
     raise AttributeError(
         f"{env} has no set_task or reset_task, nor has any env under it. Pass set_task=hook, where "
         "hook(env, task) applies a task: vecexec.tasks.set_attributes, for example."
@@ -87,13 +105,60 @@ def sample_tasks(env: Any, key: int, *args: Any) -> Any:
     if not gym_compat.accepts(method, *args):
         form = "sample_tasks(n)" if len(args) == 1 else "sample_tasks(n, seed), as a seed was given"
         raise TypeError(f"it must be callable as {form}, but is {inspect.signature(method)}")
-    owner = gym_compat.owner(env, "sample_tasks")
-    getattr(owner, "np_random", None)  # Gymnasium makes it on first use
-    attributes = [getattr(layer, "__dict__", {}).values() for layer in gym_compat.layers(env)]
-    held = filter(generators.is_generator, itertools.chain(*attributes))
-    own = [each for each in held if not generators.process_wide_name(each)]
-    keys = [(each, seeding.child(key, i)) for i, each in enumerate([*own, *generators.shared()])]
-    return generators.Seeded().run(lambda: method(*args), key, keys)
+    return draw_tasks(key, method, *args)
+
+
+def draw_tasks(key: int, function: Callable[..., Any], *args: Any) -> Any:
+    """Call it with generators that follow from `key`: the process's, and its env's."""
+    env = getattr(function, "__self__", None)
+    if not gym_compat.is_env(env):
+        return Seeded().run(key, (), function, *args)
+    getattr(env, "np_random", None)  # Gymnasium makes it on first use
+    return Seeded().run(key, generators.held_by(env), function, *args)
+
+
+class TaskGuard:
+    """Notices a reset that replaces the task, where the env has a `get_task`."""
+
+    def __init__(self, env: Any) -> None:
+        self._get_task = getattr(gym_compat.owner(env, "get_task"), "get_task", None)
+        self.task = self._read()
+
+    def _read(self) -> Any:
+        try:
+            return _comparable(self._get_task()) if self._get_task else UNKNOWN
+        except Exception:  # it has no task yet, or the method is a base class's placeholder
+            return UNKNOWN
+
+    def note(self, task: Any) -> None:
+        """After `set_task`. Some envs take a task on only in their next reset."""
+        before, self.task = self.task, self._read()
+        if self.task is not UNKNOWN and self.task == before != _comparable(task):
+            self.task = UNKNOWN
+
+    def check(self) -> None:
+        """After a reset."""
+        found = self._read()
+        if self.task is UNKNOWN:
+            self.task = found
+        elif found != self.task:
+            raise Refusal(
+                f"has replaced its task in reset: get_task() gave {reprlib.repr(self.task)}, and "
+                f"then {reprlib.repr(found)}. Remove the wrapper, or the code, that draws tasks."
+            )
+
+
+def _comparable(task: Any) -> Any:
+    """A copy for `==`. It is several times quicker than a digest."""
+    kind = type(task)
+    if kind is np.ndarray and not task.dtype.hasobject:
+        is_small = task.size <= 64 and not trees.has_nan(task)
+        return task.tolist() if is_small else task.tobytes()
+    if kind is dict:
+        return {key: _comparable(value) for key, value in task.items()}
+    if kind is list or kind is tuple:
+        return list(map(_comparable, task))
+    return task if kind in trees.IMMUTABLE and task == task else digest(task)
 
 
 class _WithStates:

@@ -41,10 +41,10 @@ class Description(NamedTuple):
     action_space: Space[Any] | None
     metadata: dict[str, Any]
     render_mode: str | None
-    outlines: list[Any]  # of each env's spaces: what must agree between envs
     warnings: list[str]
     spaces_from: dict[int, Spaces]  # by env: the first one's, and where they differ from the last
-    classes: list[str]  # of the envs and their wrappers, as "module:name"
+    classes: Sequence[str] = ()  # of the envs and their wrappers, as "module:name"
+    constructors_draw: bool = False
 
     def spaces_as_built(self, index: int) -> Spaces:
         return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
@@ -58,9 +58,6 @@ class BufferSlice(NamedTuple):
     share: range
 
 
-# Where `np.random` starts for a `set_task`: a seed, a generator's state, or None for where it is.
-Start = int | dict[str, Any] | None
-
 # A value for an env: its pickle, or an array of numbers that nobody changes.
 Frozen = bytes | Array
 
@@ -69,14 +66,14 @@ def thaw(data: Frozen) -> Any:
     return data.copy() if isinstance(data, np.ndarray) else mirror.load(data)
 
 
-# A row, the name of an attribute or None for the task, the value, and its start. There can
-# be thousands in a message, and a plain tuple pickles four times quicker than a named one.
-Edit = tuple[int, str | None, Frozen, Start]
+# A row, the name of an attribute or None for the task, the value, and the seed of what
+# `set_task` draws, or None if it must not. There can be thousands in a message, and a plain tuple
+# pickles four times quicker than a named one.
+Edit = tuple[int, str | None, Frozen, int | None]
 
 
 class Edited(NamedTuple):
     swapped: list[int]  # rows that have another env now
-    starts: dict[int, Start]  # of the rows whose `set_task` had none, and drew from `np.random`
     spaces: dict[int, Spaces]  # of the rows where they have changed
 
 

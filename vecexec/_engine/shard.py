@@ -40,9 +40,10 @@ from vecexec._engine.messages import (
 )
 from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.spaces import Spaces
-from vecexec._random import generators, global_rng, seeding
+from vecexec._random import generators, seeding
+from vecexec._random.streams import Streams
+from vecexec._random.swap import RngSwap
 from vecexec._sync import mirror
-from vecexec._sync.usage import generators_of
 from vecexec._util import machine, trees
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._util.trees import Array
@@ -79,7 +80,7 @@ class Shard:
     """The envs `share`, all in one process. Rows count from the first of them."""
 
     def __init__(self, factory: EnvFactory, share: range, root: int, generation: int) -> None:
-        self._streams = global_rng.Streams()
+        self._streams = Streams()
         self.envs: Envs = (BatchedRows if factory.batched else SingleEnvs)(
             factory, share, self._streams
         )
@@ -90,9 +91,7 @@ class Shard:
         self._safe_steps = 0  # no env reaches the limit within so many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
         self._lost: set[int] = set()  # rows whose episode went with the shard before this one
-        self._swap = global_rng.RngSwap()  # for `handler`
-        self._process_key = seeding.branch(root, seeding.PROCESSES, share.start, generation)
-        self.seed_process()
+        self._swap = RngSwap()  # for `handler`
         crowded = machine.CROWDED.set(in_worker() or len(share) < factory.size)
         try:
             key = seeding.branch(root, seeding.CONSTRUCTORS)
@@ -104,13 +103,12 @@ class Shard:
         finally:
             machine.CROWDED.reset(crowded)
         classes = [f"{cls.__module__}:{cls.__qualname__}" for cls in self.envs.classes()]
-        self._description = description._replace(classes=classes)
-        self.seed_process()
-        if in_worker() and (share.start or generation):
-            # With copies of a generator that all envs share, workers would repeat each other.
-            code = [factory.maker(share.start), factory.hooks(), *self.envs.classes()]
-            for generator in generators_of(code):
-                generators.seed(generator, generators.branch(generator, self._process_key))
+        self._description = description._replace(
+            classes=classes, constructors_draw=self.envs.constructors_draw
+        )
+        self.envs.follow_code()
+        if in_worker():
+            generators.seed_worker(seeding.branch(root, seeding.PROCESSES, share.start, generation))
 
     # Stepping
 
@@ -128,7 +126,7 @@ class Shard:
         return functools.partial(self._streams.lend, self._step, self._order(command))
 
     def handler(self, command: bytes) -> Callable[[], Answer]:
-        """`prepare` in a worker, where nobody else wants `np.random` before `rest`."""
+        """`prepare` in a worker, where nobody else wants the generators before `rest`."""
         self._streams.borrow(self._swap)
         return functools.partial(self._step, self._order(StepCommand.decode(command)))
 
@@ -323,12 +321,8 @@ class Shard:
 
     # Everything else
 
-    def seed_process(self) -> None:
-        """Called again after anything that may have imported torch."""
-        if in_worker():
-            global_rng.seed_process(self._process_key)
-
     def env_objects(self) -> list[Any]:
+        self.envs.allow_new_tasks(range(self._size))
         return list(self.envs.envs)
 
     def describe(self) -> Description:
@@ -416,5 +410,5 @@ class Shard:
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         return self._streams.lend(self.envs.apply, rows, doing, request)
 
-    def close(self) -> None:
-        self._streams.lend(self.envs.close)
+    def close(self) -> EnvError | None:
+        return self._streams.lend(self.envs.close)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import DictPacker, InfoPacker, Infos
-from vecexec._engine import gym_compat
+from vecexec._engine import episode_statistics, gym_compat
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
-from vecexec._engine.factory import Cloner
+from vecexec._engine.hooks import UNKNOWN, TaskGuard
 from vecexec._engine.messages import Description, Edit, Edited, Frozen, thaw
 from vecexec._engine.spaces import Spaces
-from vecexec._random import seeding
+from vecexec._random.streams import SPARE
 from vecexec._sync import registry
 from vecexec._util import checks, trees
 from vecexec._util.codegen import FunctionWriter
 from vecexec._util.heartbeat import BEATS, HEARTBEAT, in_worker
 from vecexec._util.trees import Array
-from vecexec.errors import USER_ERRORS
+from vecexec.errors import USER_ERRORS, DrawnTask, EnvError
 
 _ALL = slice(None)
 
@@ -29,12 +30,13 @@ _ALL = slice(None)
 class _Slot:
     """What the loops need of one env."""
 
-    __slots__ = ("env", "row", "view")
+    __slots__ = ("env", "guard", "row", "view")
 
     def __init__(self, row: int, env: Any, view: Any) -> None:
         self.row = row
         self.env = env  # adapted, so that it has Gymnasium's `reset` and `step`
         self.view = view  # of its observation, or None if that takes the general writer
+        self.guard: TaskGuard | None = None  # once it has a task
 
 
 class SingleEnvs(Envs):
@@ -107,6 +109,8 @@ class SingleEnvs(Envs):
                     self._convert(slot, observation)
                 if info:
                     infos[row] = self._reset_packer.pack(info)
+                if slot.guard is not None:
+                    slot.guard.check()
         except USER_ERRORS as error:
             raise self.blame(streams.row, "reset", error) from error
         if self._new_tasks:  # some envs take a task on only in their next reset
@@ -124,30 +128,25 @@ class SingleEnvs(Envs):
         self._outlines: list[Any] = []
         self._new_tasks: set[int] = set()  # rows that have not been reset under their task yet
         self._owners: dict[int, int] = {}  # rows, by the id of their innermost env
-        warnings, comparable = [], []
+        warnings = []
         spaces_from: dict[int, Spaces] = {}
         for row, index in enumerate(self.share):
-            self.streams.add(seeding.child(key, index))
-            with self.calling(row, "its factory"):
-                self._hooks = self.factory.hooks()
-                maker, env = self.factory.maker(index), self._make(row)
-                self.envs.append(env)
+            self.construct(row, key, functools.partial(self._make, row))
+            with self.calling(row, "describing itself"):
+                env = self.envs[row]
                 spaces = Spaces.of(env)
                 self._outlines.append(spaces.outlines())
                 note_if_different(spaces_from, index, spaces)
-                comparable.append(spaces.outlines() if self.factory.alike else spaces.shapes())
                 warnings += self.limit_warnings(gym_compat.time_limit(env))
-                if isinstance(maker, Cloner) and (row == 0 or maker is not self.factory.maker(0)):
-                    warnings += maker.complaints(env)
             if row == 0:  # before the others are built
                 Results.check_size(FlatSpace(spaces.observation), self.factory.size)
-        first = self.envs[0]
+        first, self._hooks = self.envs[0], self.factory.hooks()
         with self.calling(0, "describing itself"):
             metadata = dict(getattr(first, "metadata", None) or {})
-            facts = trees.snapshot((metadata, getattr(first, "render_mode", None)))
+            metadata, mode = trees.snapshot((metadata, getattr(first, "render_mode", None)))
             spaces_from = trees.snapshot(spaces_from)
-        firsts = spaces_from[self.share.start]
-        return Description._make((*firsts, *facts, comparable, warnings, spaces_from, []))
+        observations, actions = spaces_from[self.share.start]
+        return Description(observations, actions, metadata, mode, warnings, spaces_from)
 
     def _make(self, row: int) -> Any:
         env = registry.build(self.factory.maker(self.share[row]))
@@ -178,7 +177,7 @@ class SingleEnvs(Envs):
         self._in_worker = in_worker()
         self._all = list(range(len(self.envs)))
         self._slots = [
-            _Slot(row, self._hooks.adapt(env), flat_view(observations, results.observations, row))
+            _Slot(row, self._adapt(row, env), flat_view(observations, results.observations, row))
             for row, env in enumerate(self.envs)
         ]
         self._step_packer = InfoPacker()
@@ -186,42 +185,58 @@ class SingleEnvs(Envs):
         self._dict_packer = DictPacker()
         self.streams.be_lazy()
 
-    def close(self) -> None:
+    def close(self) -> EnvError | None:
         for slot in getattr(self, "_slots", ()):
             slot.env = None  # a loop that a signal handler has interrupted must not go on
-        super().close()
+        return super().close()
 
     def edit(self, edits: Sequence[Edit]) -> Edited:
-        edited = Edited([], {}, {})
-        for row, name, data, start in edits:
+        edited = Edited([], {})
+        for row, name, data, seed in edits:
             if name is not None:
                 self._set_attribute(row, name, data)
-                continue
-            if start is not None:
-                self.streams.reseed(row, start)
-            watch = start is None and self._in_worker  # for the day that the worker is lost
-            if self._set_task(row, data, watch):
+            elif self._set_task(row, data, seed):
                 edited.swapped.append(row)
-            if watch and self.streams.watched is not None:
-                edited.starts[row] = self.streams.watched
         return edited
 
+    def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
+        self.allow_new_tasks(rows)
+        return super().apply(rows, doing, request)
+
+    def allow_new_tasks(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            if guard := self._slots[row].guard:
+                guard.task = UNKNOWN
+
     def _set_attribute(self, row: int, name: str, data: Frozen) -> None:
+        self.allow_new_tasks([row])
         with self.calling(row, f"setting {name}"):
             gym_compat.set_attribute(self.envs[row], name, thaw(data))
             self._use(row, self.envs[row])
 
-    def _set_task(self, row: int, data: Frozen, watch: bool) -> bool:
+    def _set_task(self, row: int, data: Frozen, seed: int | None) -> bool:
         """Return whether the row has another env now."""
-        old = self.envs[row]
-        with self.calling(row, "set_task"):
-            if watch:
-                self.streams.watch(row)
-            env = registry.call(self._hooks.give_task, old, thaw(data))
+        old, streams, slot = self.envs[row], self.streams, self._slots[row]
+        streams.reseed(SPARE, seed or 0)
+        with self.calling(row, "set_task", SPARE, watch=seed is None):
+            task, guard, slot.guard = thaw(data), slot.guard or TaskGuard(old), None
+            before = seed is None and streams.checksums()
+            env = registry.call(self._hooks.give_task, old, task)
+            has_drawn = seed is None and streams.checksums() != before
             if env is not old:
+                streams.install(row)
                 self._swap(row, env)
+                guard = TaskGuard(env)
             elif self._hooks.set_task is not None:
                 self._use(row, env)
+            guard.note(task)
+        if has_drawn:
+            raise DrawnTask(
+                "has drawn a task of its own for the task None, so its paths would not say which "
+                "ran. Draw the tasks yourself, and pass those as tasks.",
+                self.share[row],
+            )
+        slot.guard = guard
         self._note_spaces(row)
         self._new_tasks.add(row)
         return env is not old
@@ -237,18 +252,26 @@ class SingleEnvs(Envs):
             self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
 
     def _note_spaces(self, row: int) -> None:
-        with self.calling(row, "describing itself"):
+        try:
             found = Spaces.of(self.envs[row])
             outlines = found.outlines()
             if outlines != self._outlines[row]:
                 found.check_fit(self.observations, self.actions)
                 self.new_spaces[row] = trees.snapshot(found)
                 self._outlines[row] = outlines
+        except USER_ERRORS as error:
+            raise self.blame(row, "describing itself", error) from error
 
     def _use(self, row: int, env: Any) -> None:
         """Also for the same env again, whose `reset` may take other arguments now."""
         self.envs[row] = env
-        self._slots[row].env = self._hooks.adapt(env)
+        self._slots[row].env = self._adapt(row, env)
+
+    def _adapt(self, row: int, env: Any) -> Any:
+        adapted, steps, limit = self._hooks.adapt(env), self.results.steps, self.factory.limit
+        if limit is None:
+            return adapted
+        return episode_statistics.adapt(env, adapted, lambda: steps.item(row) + 1 >= limit)
 
 
 def as_reward(reward: Any) -> float:

@@ -14,22 +14,21 @@ from vecexec._engine import gym_compat
 
 
 class Refusal(Exception):
-    """A task has changed a space in a way that we cannot follow. The catcher knows whose."""
+    """An env has done something that we cannot follow. The catcher knows whose."""
 
 
-def outline(space: Any, bounds: bool = False) -> Any:
-    """A space in plain data, with or without the `bounds` of a `Box`."""
+def outline(space: Any) -> Any:
+    """A space as plain data that can be a key."""
     if isinstance(space, spaces.Box):
-        limits = (space.low.tobytes(), space.high.tobytes()) if bounds else ()
-        return "Box", space.shape, space.dtype.str, *limits
+        return "Box", space.shape, space.dtype.str, space.low.tobytes(), space.high.tobytes()
     if isinstance(space, spaces.Discrete):
         return "Discrete", int(space.n), int(space.start)
     if isinstance(space, spaces.MultiDiscrete):
-        return "MultiDiscrete", space.nvec.tolist(), space.start.tolist()
+        return "MultiDiscrete", space.shape, space.nvec.tobytes(), space.start.tobytes()
     if isinstance(space, spaces.Dict):
-        return {key: outline(each, bounds) for key, each in space.items()}
+        return frozenset((key, outline(each)) for key, each in space.items())
     if isinstance(space, spaces.Tuple):
-        return tuple(outline(each, bounds) for each in space)
+        return tuple(outline(each) for each in space)
     if isinstance(space, spaces.Sequence):
         return "Sequence", outline(space.feature_space)
     if isinstance(space, spaces.MultiBinary | spaces.Text):
@@ -40,8 +39,8 @@ def outline(space: Any, bounds: bool = False) -> Any:
 def batch_each(each: Sequence[Any], as_tuple: bool) -> Any:
     """Spaces of different kinds or dtypes become a `Tuple`, or else all count as the first."""
     distinct = {id(space): space for space in each}.values()
-    first = outline(each[0], bounds=True)
-    if all(outline(space, bounds=True) == first for space in distinct):
+    first = outline(each[0])
+    if all(outline(space) == first for space in distinct):
         return batch_space(each[0], len(each))
     try:
         return batch_differing_spaces(each)
@@ -63,11 +62,8 @@ class Spaces(NamedTuple):
     def shapes(self) -> dict[str, Any]:
         return {name: FlatSpace(space).shapes for name, space in self._asdict().items()}
 
-    def outlines(self) -> dict[str, Any]:
-        return {"observation": outline(self.observation), "action": outline(self.action)}
-
-    def is_exactly(self, other: Spaces) -> bool:
-        return all(outline(a, True) == outline(b, True) for a, b in zip(self, other))
+    def outlines(self) -> tuple[Any, Any]:
+        return outline(self.observation), outline(self.action)
 
     def check_fit(self, observations: FlatSpace, actions: FlatSpace) -> None:
         """Raise unless buffers for these flat spaces can hold the values of our spaces."""

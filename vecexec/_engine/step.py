@@ -26,7 +26,6 @@ from vecexec._engine.messages import (
     StepCommand,
     StepReply,
 )
-from vecexec._random import global_rng
 from vecexec._util import trees
 from vecexec._util.trees import Array
 from vecexec._workers.handles import Handle, LocalHandle, RemoteCall
@@ -218,7 +217,6 @@ class PendingStep:
     def wait(self, supervisor: Supervisor, meanwhile: Callable[[], None]) -> Step:
         """Run the local part, call `meanwhile` if there are others too, and wait for those."""
         if self.local is None:
-            global_rng.drop_cached_gaussian()
             answers = supervisor.gather(self.remote)
         elif self.remote:
             answers = [self.local()]
@@ -336,7 +334,6 @@ def wait_for_some(
 
     Return the parts that are done as one step, its answers, and what is still pending.
     """
-    global_rng.drop_cached_gaussian()
     finished = [(pending.parts[0], pending.local()) for pending in steps if pending.local]
     remote: dict[Any, Part] = {}
     for pending in steps:

@@ -6,7 +6,7 @@ share lies beside them.
 
 import sys
 
-from vecexec._os.files import Amendment, replacing
+from vecexec._os.files import Amendment, before_termination, replacing
 from vecexec._os.handlers import Overdue, before_exit, raised_by_handler, signal_name, undisturbed
 from vecexec._os.mp_compat import (
     WaitTimeout,
@@ -22,6 +22,7 @@ from vecexec._os.mp_compat import (
     working_folder,
 )
 from vecexec._os.network import same_host
+from vecexec._os.objects import fields_of
 from vecexec._os.pipes import Channel, Poller
 
 if sys.platform == "win32":

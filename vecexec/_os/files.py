@@ -10,7 +10,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,9 +28,9 @@ def replacing(target: Path) -> Iterator[IO[bytes]]:
     mode = target.stat().st_mode & 0o777 if target.exists() else 0o666
     unnamed = _open_unnamed(target.parent, mode)
     with contextlib.ExitStack() as stack:
-        stack.callback(draft.unlink, missing_ok=True)
+        remove = stack.callback(functools.partial(draft.unlink, missing_ok=True))
         if unnamed is None:
-            stack.enter_context(_removed_if_ended(draft))
+            stack.enter_context(before_termination(remove))
         with unnamed or open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as stream:
             yield stream
             stream.flush()
@@ -51,15 +51,15 @@ def _open_unnamed(folder: Path, mode: int) -> IO[bytes] | None:
 
 
 @contextlib.contextmanager
-def _removed_if_ended(draft: Path) -> Iterator[None]:
-    """A TERM or HUP that nobody traps still ends the process, but removes `draft` first.
+def before_termination(clear_up: Callable[[], None]) -> Iterator[None]:
+    """A TERM or HUP that nobody traps still ends the process, but calls `clear_up` first.
 
     USR1 and USR2 are left alone. Programs give them to `faulthandler`, which `getsignal` does not
     show, so we would take that handler away for good.
     """
 
     def end(number: int, frame: object) -> None:
-        draft.unlink(missing_ok=True)
+        clear_up()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

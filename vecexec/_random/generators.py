@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
+import gc
 import pickle
 import random
 import sys
+import types
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from vecexec import _os
 from vecexec._random import seeding
-from vecexec._random.global_rng import Streams
-
-T = TypeVar("T")
 
 _KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_CODE = (type, types.ModuleType, types.FunctionType)
+_MOST_HELD = 10_000  # objects that `held_by` looks at
+
+# Every step saves, replaces and restores the state of `random`. Its methods take 13 µs for that,
+# and a copy of its memory, which holds nothing but numbers, takes 0.3.
+_RANDOM: Any = random.random.__self__  # type: ignore[attr-defined]
+_RANDOM_FIELDS = _os.fields_of(_RANDOM, type(_RANDOM).__mro__[1])
+
+_worker_key = 0
+
+
+class Stateless:
+    """Marks a generator that only passes draws on to another."""
 
 
 def is_torch_generator(value: Any) -> bool:
@@ -28,15 +40,16 @@ def is_torch_generator(value: Any) -> bool:
 def is_generator(value: Any) -> bool:
     """Of those that have a state."""
     if issubclass(type(value), _KINDS):
-        return not isinstance(value, random.SystemRandom)
+        return not issubclass(type(value), random.SystemRandom | Stateless)
     return is_torch_generator(value)
 
 
 def process_wide(name: str) -> Any:
     """The generator behind a library's functions, such as `np.random.uniform`."""
-    functions: dict[str, Any] = {"np.random": np.random.random, "random": random.random}
-    if name in functions:
-        return functions[name].__self__
+    if name == "random":
+        return _RANDOM
+    if name == "np.random":
+        return np.random.random.__self__  # type: ignore[attr-defined]
     if name == "bit generator":
         return np.random.get_bit_generator()  # type: ignore[attr-defined]
     import torch
@@ -57,6 +70,8 @@ def process_wide_name(generator: Any) -> str | None:
 
 
 def get_state(generator: Any) -> Any:
+    if generator is _RANDOM:
+        return _RANDOM_FIELDS.tobytes(), generator.gauss_next
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.BitGenerator):
@@ -65,20 +80,20 @@ def get_state(generator: Any) -> Any:
         return generator.get_state(legacy=False)
     if isinstance(generator, random.Random):
         return generator.getstate()
-    return generator.get_state().numpy()
+    return generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+    if generator is _RANDOM:
+        _RANDOM_FIELDS[:], generator.gauss_next = state
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
-        generator.set_state(sys.modules["torch"].from_numpy(state))
+        generator.set_state(state)
 
 
 def seed(generator: Any, key: int) -> None:
@@ -104,39 +119,40 @@ def checksum(generator: Any) -> int:
 def _flatten(state: Any) -> list[bytes]:
     if isinstance(state, dict):
         return [piece for value in state.values() for piece in _flatten(value)]
-    return [state.tobytes() if isinstance(state, np.ndarray) else pickle.dumps(state, 5)]
+    return [np.asarray(state).tobytes() if hasattr(state, "shape") else pickle.dumps(state, 5)]
 
 
-def branch(generator: Any, key: int) -> int:
-    """A key for a copy of a generator, which follows from its state and `key`."""
-    return seeding.child(key, checksum(generator))
+def seed_worker(key: int) -> None:
+    """For the draws that we do not catch, and for `diverge`."""
+    global _worker_key
+    _worker_key = key
+    for index, generator in enumerate(shared()):
+        seed(generator, seeding.child(key, index))
+
+
+def diverge(generator: Any) -> None:
+    """Keep a worker's copy of a generator from repeating those of other workers."""
+    if _worker_key:
+        seed(generator, seeding.child(_worker_key, checksum(generator)))
 
 
 def shared() -> list[Any]:
     """Those of the whole process, but for NumPy's."""
-    found = [process_wide("random")]
+    found = [_RANDOM]
     if torch := sys.modules.get("torch"):
         found += [torch.default_generator, *torch.cuda.default_generators]
     return found
 
 
-class Seeded:
-    """Runs users' code with seeded generators, and afterwards restores those."""
-
-    def __init__(self) -> None:
-        self._streams = Streams()
-        self._streams.add(0)
-
-    def run(self, function: Callable[[], T], key: int, others: Iterable[tuple[Any, int]]) -> T:
-        """`key` is for `np.random`. `others` are more generators, each with its key."""
-
-        def call() -> T:
-            self._streams.reseed(0, key)
-            self._streams.install(0)
-            return function()
-
-        with contextlib.ExitStack() as stack:
-            for generator, its_key in others:
-                stack.callback(set_state, generator, get_state(generator))
-                seed(generator, its_key)
-            return self._streams.lend(call)
+def held_by(env: Any) -> list[Any]:
+    """Those among an object's attributes, theirs and so on, but for the process-wide ones."""
+    queue, seen, found = collections.deque([env]), {id(env)}, []
+    while queue:
+        value = queue.popleft()
+        if is_generator(value):
+            found += [] if process_wide_name(value) else [value]
+        elif len(seen) < _MOST_HELD and not issubclass(type(value), _CODE):
+            parts = {id(part): part for part in gc.get_referents(value)[:_MOST_HELD]}
+            queue += [part for key, part in parts.items() if key not in seen]
+            seen.update(parts)
+    return found

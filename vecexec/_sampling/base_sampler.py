@@ -67,7 +67,8 @@ class BaseSampler(Closeable):
         draws = checks.integer("state['task_draws']", state.get("task_draws", 0), 0)
         seeds = self._seeds
         with seeds.lock:
-            seeds.root, seeds.calls, seeds.task_draws = int(state["seed"]), calls, draws
+            self._runner.reseed(int(state["seed"]))
+            seeds.calls, seeds.task_draws = calls, draws
 
     @property
     def observation_space(self) -> Any:
@@ -92,4 +93,5 @@ class BaseSampler(Closeable):
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
-        self._runner.supervisor.close()
+        if failure := self._runner.supervisor.close():
+            raise failure

@@ -35,6 +35,7 @@ class Episodes:
     Attributes:
         beginnings: it grows whenever some env gets another episode.
         tasks, task, task_id: each env's `Task`, its index in the list, and its id.
+        rank: orders the jobs by task and first trial, whichever envs they are in.
         episode, key, t: the episode's number, the key of its seed and noise, and its steps so far.
         earlier_steps: those of the trial's earlier episodes.
         following: the engine's input "next episodes": the seed of the job's next episode, and the
@@ -55,6 +56,7 @@ class Episodes:
         self.tasks = [Task(0, NO_TASK)] * size
         self.task = np.zeros(size, np.int64)
         self.task_id = np.full(size, NO_TASK, np.int64)
+        self.rank = np.zeros(size, np.int64)
         self.episode = np.full(size, -1, np.int64)
         self.key = np.zeros(size, np.uint64)
         self.t = np.zeros(size, np.int64)
@@ -165,6 +167,7 @@ class Episodes:
                 self.task[(self.task == job.task.index) & (self.task_id != job.task.id)] = UNLISTED
         self.has_job[envs] = True
         self.task[envs], self.task_id[envs] = indices, ids
+        self.rank[envs] = (indices << 32) + firsts
         self._job_key[envs] = seeding.children(np.full(len(envs), key, np.uint64), streams)
         self._jump[envs] = (strides - 1) * self.trial_length + 1
         self._stop[envs] = stops

@@ -12,7 +12,6 @@ from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Autoreset
 from vecexec._engine.step import Step
 from vecexec._random import seeding
 from vecexec._sampling.tasks import NO_TASK, UNLISTED, Task, TaskTable
-from vecexec._util import checks
 from vecexec._util.trees import Array
 
 _DRAWN = 1 << 61  # the ids of a function's tasks are hashes above this, as a seed restarts trials
@@ -58,8 +57,6 @@ class ExecutorTrials:
         step.trial_infos = {"task_id": self._ids[step.rows], "trial_end": trial_ends}
         if not len(ended):
             return
-        if step.infos is not None and step.infos.get("task_id") is not None:
-            checks.warn("An executor with tasks replaces the envs' own info['task_id'] by its ids.")
         self._episodes[ended] += 1
         self._has_ended[ended] = True
         trial_ends[step.ended] = self._episodes[ended] == self._length

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -24,12 +25,13 @@ from vecexec._sampling.rollout_buffer import RolloutBuffer
 from vecexec._sampling.scheduler import Scheduler
 from vecexec._sampling.trials import Checkpoint, Progress
 from vecexec._util import trees
-from vecexec._util.heartbeat import HEARTBEAT, in_worker
+from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
-from vecexec.errors import EnvError, StateError
+from vecexec.errors import EnvError, StateError, VecExecError
 
 _END_DRAW = -2  # policies' draws count up from 1
+_POLICIES = -5  # a child of a plan's key
 _NOBODY = np.empty(0, np.intp)
 
 Watcher = Callable[[Episodes, Any], None]  # called after each step, with the buffer
@@ -51,7 +53,7 @@ class Loop:
         self._engine = engine
         self._scheduler = Scheduler(engine)
         in_workers = settings.policy_in == "workers"
-        self._generators = PolicyGenerators() if in_workers else None
+        self._generators = PolicyGenerators(is_copy=in_workers)
         self._schedule = "lockstep" if in_workers else settings.schedule  # there, nobody waits
         largest = math.ceil(engine.size / 2) if self._schedule == "alternate" else engine.size
         self._fixed_size = largest if settings.fixed_batch else None
@@ -67,8 +69,8 @@ class Loop:
     def describe(self) -> Description:
         return self._engine.description
 
-    def close(self) -> None:
-        self._engine.close()
+    def close(self) -> VecExecError | None:
+        return self._engine.close()
 
     def sample_tasks(self, key: int, *args: Any) -> Any:
         return self._engine.sample_tasks(key, *args)
@@ -81,10 +83,7 @@ class Loop:
             self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
         self._plan = plan
         self._policy.take(plan)
-        if self._generators is not None:
-            self._generators.follow([plan.policies.open(), engine.description.action_space])
-        if in_worker():
-            engine.seed_process()
+        self._generators.follow(plan, engine.description.action_space)
 
     def restore(self, checkpoint: Checkpoint, replay: Replay) -> None:
         """Go back to a `checkpoint`, whose running envs `replay` is for."""
@@ -120,11 +119,8 @@ class Loop:
             self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
         self._chunk, self._watcher = chunk, watcher
         try:
-            if self._generators is None:
-                self._run()
-            else:
-                key = seeding.branch(plan.key, seeding.POLICIES, *chunk.stream)
-                self._generators.run(key, self._run)
+            key = functools.reduce(seeding.child, (_POLICIES, *chunk.stream), plan.key)
+            self._generators.run(key, self._run)
             return Result(self._buffer, self._pause() if chunk.steps else None)
         except BaseException as error:
             engine.expire()

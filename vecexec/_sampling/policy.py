@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from vecexec._data import infos
-from vecexec._data.flat_space import Unusable
+from vecexec._data.flat_space import Unusable, first_nan
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.spaces import outline
-from vecexec._random import generators, seeding
+from vecexec._random.swap import Seeded
 from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
@@ -25,8 +24,6 @@ from vecexec._util import checks, trees
 from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, PolicyError
-
-T = TypeVar("T")
 
 
 def blame(doing: str, error: BaseException) -> PolicyError:
@@ -126,12 +123,16 @@ class PolicyCaller:
                     extras = _tabulate(result.extras, size)
                 result = result.actions
             actions = engine.actions.split_actions(result, size)
+            if size > count:
+                actions = [array[:count] for array in actions]
+            if (row := first_nan(actions)) is not None:
+                raise Unusable(f"actions must be numbers, got NaN in row {row}")
         except USER_ERRORS as error:
             raise blame("its call", error) from error
         HEARTBEAT.beat()
         if size == count:
             return actions, extras
-        return [a[:count] for a in actions], extras and extras.table().take(np.arange(count))
+        return actions, extras and extras.table().take(np.arange(count))
 
     def _regroup(self, acting: Array) -> None:
         groups, old = self._groups(acting), self.states()
@@ -151,14 +152,14 @@ class PolicyCaller:
     def _groups(self, acting: Array) -> list[tuple[int, Array]]:
         """Each policy's number and its envs, in the order of its rows."""
         plan, envs = self._plan, acting
-        if not plan.is_rollout and plan.num_tasks > 1:
-            envs = acting[self._episodes.task[acting].argsort(kind="stable")]
+        if not plan.is_rollout:
+            envs = acting[self._episodes.rank[acting].argsort(kind="stable")]
         if plan.policy_ids is None and not self._engine.spaces:
             return [(0, envs)]
         ids = plan.policy_ids or [0] * plan.num_tasks
-        groups: dict[tuple[int, str], list[int]] = {}
+        groups: dict[tuple[int, Any], list[int]] = {}
         for env, task in zip(envs.tolist(), self._episodes.task[envs].tolist()):
-            space = repr(outline(self._engine.spaces_of(env).action)) if self._engine.spaces else ""
+            space = outline(self._engine.spaces_of(env).action) if self._engine.spaces else None
             groups.setdefault((ids[task] if plan.policy_ids else 0, space), []).append(env)
         return [(policy, np.array(some, np.intp)) for (policy, _), some in groups.items()]
 
@@ -190,33 +191,30 @@ def _tabulate(extras: Any, size: int) -> Infos | None:
 
 
 class PolicyGenerators:
-    """Those that a policy in workers draws from, other than its context.
+    """Those that a policy draws from, other than its context. They are seeded for each chunk.
 
-    Each worker has a copy of those that the policy holds, which would give the same noise in every
-    worker and every call. So they and the process-wide ones are seeded for each chunk. Their states
-    are put back afterwards, since with "auto" this also happens in the caller.
+    Of the ones that it holds, that is needed in a worker, whose copies would give the same noise in
+    every worker and call, and in a call with a seed. Otherwise they are the user's to advance.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_copy: bool) -> None:
+        self._is_copy = is_copy
         self._reachable: Any = None
         self._own: list[Any] = []  # those that it holds, or names in globals
-        self._has_run = False
-        self._seeded = generators.Seeded()
+        self._is_checked = not is_copy
+        self._seeded = Seeded()
 
-    def follow(self, reachable: Any) -> None:
-        """`reachable` is all that the next chunks' calls of the policy can reach."""
-        self._reachable, self._own = reachable, generators_of(reachable)
+    def follow(self, plan: Plan, action_space: Any) -> None:
+        is_needed = self._is_copy or plan.is_fixed
+        self._reachable = [plan.policies.open(), action_space] if is_needed else None
+        self._own = generators_of(self._reachable) if is_needed else []
 
-    def run(self, key: int, function: Callable[[], T]) -> T:
+    def run(self, key: int, function: Callable[[], None]) -> None:
         """Call `function` with generators that follow from `key`."""
-        keys = [(each, seeding.child(key, i)) for i, each in enumerate(generators.shared())]
-        for index, each in enumerate(self._own, start=-len(self._own) - 1):
-            keys.append((each, generators.branch(each, seeding.child(key, index))))
-        result = self._seeded.run(function, seeding.child(key, -1), keys)
-        if not self._has_run and len(generators_of(self._reachable)) > len(self._own):
-            logging.getLogger("vecexec").warning(
-                "The policy has made a random generator while it ran. If that has a fixed seed, "
-                "its noise repeats in each worker and call. Make it beforehand, or use ctx.normal."
+        self._seeded.run(key, self._own, function)
+        if not self._is_checked and len(generators_of(self._reachable)) > len(self._own):
+            raise PolicyError(
+                "The policy has made a random generator while it ran, so each copy of it may give "
+                "the same noise. Make the generator beforehand, or use ctx.normal."
             )
-        self._has_run = True
-        return result
+        self._is_checked = True

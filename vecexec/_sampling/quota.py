@@ -131,7 +131,9 @@ def sample_paths(
     """Inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
     with runner.serving():
         num_tasks = plan.num_tasks if table is None else len(table)
-        plan = plan._replace(key=runner.seeds.key(seed), num_tasks=num_tasks)
+        plan = plan._replace(
+            key=runner.seeds.key(seed), num_tasks=num_tasks, is_fixed=seed is not None
+        )
         _check(runner, plan, quota, table)
         if table is None:
             tasks, sent = [Task(k, k) for k in range(plan.num_tasks)], []

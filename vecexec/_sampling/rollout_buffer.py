@@ -243,7 +243,7 @@ class RolloutBuffer:
         )
         actions = [array.reshape(-1, *array.shape[2:]) for array in self.actions]
         env_infos = self._infos.build(shape)
-        if "success" in env_infos:
+        if not env_infos.keys().isdisjoint(results.SUCCESS_KEYS):
             episodes.setdefault("success", np.zeros(len(episodes["env"]), bool))
         return {
             "observations": _by_step(observations, shape),

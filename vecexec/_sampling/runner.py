@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from vecexec._engine.envs import agree, warn
 from vecexec._engine.factory import Batched, EnvFactory, count_listed
 from vecexec._engine.messages import Description, Replay
 from vecexec._engine.settings import Settings
-from vecexec._random import global_rng, seeding
+from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.loop import Loop, Result
 from vecexec._sampling.plan import Chunk, Plan
@@ -123,7 +124,7 @@ class Runner:
         self.factory, self.settings, self.seeds = factory, settings, Seeds(settings.root)
         self.progress: list[Progress] | None = None
         self.memory = Recycler()
-        self.has_tasks = self._has_warned = False
+        self.has_tasks = False
         self.is_spread = settings.policy_in == "workers" and count_processes(settings.workers) > 0
         self._plan: Plan | None = None  # once every loop has it
         self._calls: list[Call] = []  # submitted, and not yet waited for
@@ -152,7 +153,8 @@ class Runner:
     def of(env: Any, num_envs: int | None, settings: Settings) -> Runner:
         """From a user's arguments."""
         size = checks.integer("num_envs", count_listed(env) if num_envs is None else num_envs)
-        factory = EnvFactory(fastest_form(env, settings), size, settings, alike=True)
+        env = fastest_form(env, settings)
+        factory = EnvFactory(env, size, settings, alike=True, interchangeable=True)
         if not factory.capabilities.seeds_rows and settings.restarts:
             raise ValueError(
                 f"restarts must be 0 with this batched env, got {settings.restarts}: it takes no "
@@ -180,7 +182,6 @@ class Runner:
         """Mend what the last call broke."""
         if self._engine is None:
             self.supervisor.begin(keep_calls=bool(self._calls))
-            global_rng.drop_cached_gaussian()
         else:
             self._engine.begin()
 
@@ -201,18 +202,7 @@ class Runner:
         if self.settings.policy_in == "caller":
             return plan
         self.sync.look_at_policy(plan.policies.open())
-        try:
-            return plan._replace(policies=plan.policies.sealed())
-        except TypeError as error:
-            if self.supervisor.remote:
-                raise
-            if not self._has_warned:
-                self._has_warned = True
-                checks.warn(
-                    f"{error}. Without subprocesses, the policy itself runs in place of a copy. "
-                    'Pass policy_in="caller" instead.'
-                )
-            return plan
+        return plan._replace(policies=plan.policies.sealed())
 
     def _update_workers(self) -> None:
         self._plan, self._calls = None, []
@@ -295,6 +285,20 @@ class Runner:
         self.sync.check_set_up()
         return results
 
+    def reseed(self, root: int) -> None:
+        """Take a checkpoint's root. What the envs' constructors have drawn must follow from it."""
+        is_new = root != self.settings.root and self.factory.interchangeable
+        if is_new and self.description.constructors_draw and not self.supervisor.closed:
+            with self.serving():
+                self._plan, self._calls, self.progress = None, [], None
+                self.settings = dataclasses.replace(self.settings, seed=root)
+                if self._engine is not None:
+                    self._engine.root = root
+                    self._engine.expire()
+                self.begin()
+                self.supervisor.rebuild()
+        self.seeds.root = root
+
     # Recovering
 
     def no_progress(self, trial_length: int, trials: Array) -> list[Progress]:
@@ -332,7 +336,7 @@ class Runner:
         descriptions = self.sync.build(loops, lambda: self._create(loops))
         self._generation += 1
         if not hasattr(self, "description"):
-            self.description = agree(descriptions, (loop.share.start for loop in loops))
+            self.description = agree(descriptions, self.factory.alike)
         self.sync.restore(self.sync.latest, loops)
         self.sync.restore(self._of_policy, loops)
         if self.progress is not None:

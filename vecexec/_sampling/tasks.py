@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from vecexec._engine.messages import thaw
-from vecexec._random import generators, seeding
+from vecexec._random import seeding
+from vecexec._random.swap import Seeded
 from vecexec._sync.usage import code_in, generators_of
 from vecexec._util import checks, pickling, trees
 from vecexec._util.digest import digest, pickles_alike, task_checksum
@@ -32,12 +33,14 @@ _DRAW, _HOOK = -3, -4  # children of a key. Those from 0 on are the streams of e
 class Task:
     """A task as it was when it was drawn. `data` is `Frozen`, or None to leave the env as it is.
 
-    `seed` is for what `set_task` draws.
+    `seed` is for what `set_task` draws, or None if it must not draw.
     """
 
     __slots__ = ("_value", "checksum", "data", "id", "index", "seed")
 
-    def __init__(self, index: int, id: int, data: Any = None, checksum: int = 0, seed: int = 0):
+    def __init__(
+        self, index: int, id: int, data: Any = None, checksum: int = 0, seed: int | None = 0
+    ):
         self.index = index
         self.id = id
         self.data = data
@@ -82,7 +85,7 @@ class TaskTable(Sequence[Any]):
         self._held: dict[int, list[Any]] = {}  # by source: the generators that its function holds
         self._followed: set[str] = set()  # the names of the code in the tasks that were drawn
         self._checked: set[int] = set()  # the sources whose function has proved to be repeatable
-        self._seeded = generators.Seeded() if self._functions else None
+        self._seeded = Seeded() if self._functions else None
         self._ids = np.arange(len(self), dtype=np.int64)
         self._checksums: dict[int, int] = {}  # by index, of the tasks that have run
         self._next_id = len(self)
@@ -170,8 +173,11 @@ class TaskTable(Sequence[Any]):
             return [Task(i, i, value.copy()) for i, value in enumerate(self.listed)]
         pickles = pickling.freeze_each(self.listed, f"each of {self._name}")
         unique = dict(zip(pickles, self.listed))
-        checksums = {data: task_checksum(value, data) for data, value in unique.items()}
-        return [Task(i, i, data, seed=checksums[data]) for i, data in enumerate(pickles)]
+        seeds = {
+            data: None if value is None else task_checksum(value, data)
+            for data, value in unique.items()
+        }
+        return [Task(i, i, data, seed=seeds[data]) for i, data in enumerate(pickles)]
 
     def with_code(self) -> list[Any]:
         """The listed tasks, but for those that plainly use no globals."""
@@ -239,9 +245,7 @@ class TaskTable(Sequence[Any]):
         function = self._sources[source]
         if source not in self._held:
             self._held[source] = generators_of(function)
-        held = [*self._held[source], *generators.shared()]
-        keys = [(each, seeding.child(key, index)) for index, each in enumerate(held)]
-        return self._seeded.run(lambda: function(np.random.default_rng(key)), key, keys)
+        return self._seeded.run(key, self._held[source], function, np.random.default_rng(key))
 
     def weights(self, given: Any) -> Weights:
         if self._functions:

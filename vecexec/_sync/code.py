@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vecexec._util.pickling import SCRIPT
+from vecexec._util.pickling import RESIDENT_CLASSES, SCRIPT
 
 _LIBRARIES = {"vecexec", "gymnasium", "gym", "numpy", "torch"}  # also when run from a checkout
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -63,7 +63,7 @@ def is_followed_class(cls: type) -> bool:
     is_env = hasattr(cls, "step") and hasattr(cls, "reset") and not _FRAMEWORK.match(module)
     if is_env and str(namespace.get("__file__")).endswith(".py"):
         _env_modules.add(module)
-    return is_followed(namespace)
+    return is_followed(namespace) or (not namespace and cls in RESIDENT_CLASSES)
 
 
 Chain = tuple[str, ...]  # attributes that are read one from the other

@@ -60,6 +60,7 @@ class Usage:
         modules, classes: those among them that a worker can find by a name, and by a token.
         imported: the modules that a worker must import. Of the others it may have copies.
         generators: each after the name of the variable that holds it.
+        libraries: the packages of which the code uses or imports something.
         words, set_up: those of `code.Names`, for all the code.
     """
 
@@ -69,6 +70,7 @@ class Usage:
         self.classes: dict[str, type] = {}
         self.imported: dict[str, None] = {}
         self.generators: list[tuple[str, Any]] = []
+        self.libraries: set[str] = set()
         self.words: set[str] = set()
         self.set_up: set[tuple[str, Any]] = set()
         self._parts_left = limit
@@ -102,6 +104,7 @@ class Usage:
         if not values.is_atom(value) and (id(value), chain) not in self._added:
             self._added[id(value), chain] = value
             self._queue.append((value, name, chain))
+            self.libraries.add(_package_of(value))
 
     def _add_part(self, used: Used, key: Any, chain: Chain = ()) -> Any:
         used.keys[key] = None
@@ -154,7 +157,8 @@ class Usage:
     def _visit_opaque(self, used: Used) -> None:
         used.is_whole = True
         scan = Scan(used.value, contents=False)
-        self.generators += [(used.name, generator) for generator in scan.generators]
+        if not issubclass(type(used.value), gymnasium.Space) or "sample" in self.words:
+            self.generators += [(used.name, generator) for generator in scan.generators]
         for found in scan.code:
             self._add(found, used.name)
 
@@ -227,6 +231,7 @@ class Usage:
             full = importlib.util.resolve_name(name, package) if package else name
             for module in (full, full.partition(".")[0]):
                 self._add(sys.modules.get(module), module)
+                self.libraries.add(module)
 
     def _namespace(self, namespace: dict[str, Any]) -> Used:
         used = Used(namespace, str(namespace.get("__name__")), is_namespace=True)
@@ -259,6 +264,15 @@ class Usage:
                 is_data = not callable(member) and not isinstance(member, types.ModuleType)
                 if key in self.words or (is_dynamic and is_data):
                     self._add(module, name, (key,))
+
+
+def _package_of(value: Any) -> str:
+    if type(value) is types.BuiltinFunctionType and value.__module__ is None:
+        value = value.__self__  # as for `random.random`
+    if issubclass(type(value), types.ModuleType):
+        return str(value.__name__).partition(".")[0]
+    is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
+    return str((value if is_code else type(value)).__module__).partition(".")[0]
 
 
 def code_in(value: Any) -> list[Root]:

@@ -48,6 +48,14 @@ def is_numeric(value: Any) -> bool:
     return type(value) in SCALARS or (type(value) is np.ndarray and not value.dtype.hasobject)
 
 
+def has_nan(array: Array) -> bool:
+    """`argmax` finds the first NaN, in a quarter of the time of `isnan` and `any`."""
+    if array.dtype.kind != "f" or not array.size:
+        return False
+    largest = array.item(array.argmax())
+    return bool(largest != largest)
+
+
 def take(tree: Any, index: Any) -> Any:
     return apply(lambda leaf: leaf[index], tree)
 

@@ -78,10 +78,11 @@ class LocalHandle:
     ) -> LocalCall:
         return LocalCall(getattr(self.target, method), args)
 
-    def close(self) -> None:
-        if (target := self.target) is not None:
-            target.close()
+    def close(self) -> Any:
+        """Return what has failed in closing, if anything."""
+        failure = None if (target := self.target) is None else target.close()
         self.target = None
+        return failure
 
 
 class RemoteHandle:

@@ -97,9 +97,9 @@ class WorkerServer:
         self._follower.follow(interpreter_state)
         return None if if_vacant and len(self._objects) > 1 else function(*args)
 
-    def drop(self, key: int) -> None:
-        if key in self._objects:
-            self._objects.pop(key).close()
+    def drop(self, key: int) -> Any:
+        """Return what has failed in closing, if anything."""
+        return self._objects.pop(key).close() if key in self._objects else None
 
     def ping(self) -> None:
         """Its answer shows that all earlier requests are over."""

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from vecexec import _os
+from vecexec._util.heartbeat import CLOSING
 from vecexec._workers import logs
 from vecexec._workers.handles import Call, Handle, LocalCall, LocalHandle, RemoteCall, RemoteHandle
 from vecexec._workers.interpreter import InterpreterState
@@ -30,7 +31,7 @@ from vecexec._workers.transport import (
     transport_of,
 )
 from vecexec._workers.worker import GRACE, Interest, Limits, Request, Worker
-from vecexec.errors import StateError, WorkerLost
+from vecexec.errors import StateError, VecExecError, WorkerLost
 
 log = logging.getLogger("vecexec")
 
@@ -139,8 +140,10 @@ class Supervisor:
         """Have a method let go of memory or descriptors, once no call needs them any more."""
         self._on_close.append(weakref.WeakMethod(method))
 
-    def close(self) -> None:
+    def close(self) -> VecExecError | None:
         """From any thread or signal handler, at any moment. A call under way raises.
+
+        It returns the first failure to close an env, all of which have been logged.
 
         The workers come first, which ends a call that waits for them. The envs in this process are
         closed when another thread's call has ended. A handler cannot wait for the call that it has
@@ -149,7 +152,7 @@ class Supervisor:
         self.closed = True
         resources = self._resources
         if resources.are_inherited or not self._finalizer.alive:
-            return
+            return None
         is_in_call = is_held_here(self.lock)
         try:
             resources.release_workers()
@@ -165,6 +168,8 @@ class Supervisor:
                 method()
             if not self.remote or not is_held_here(self._transport.lock):
                 self._finalizer.detach()
+        failures, resources.failures = list(filter(None, resources.failures)), []
+        return failures[0] if failures else None
 
     # Calling handles
 
@@ -386,6 +391,7 @@ class Resources:
         self.remote: list[RemoteHandle] = []
         self.region: _os.Region | None = None
         self.open_calls: dict[RemoteCall, None] = {}  # those of all handles, oldest first
+        self.failures: list[VecExecError | None] = []  # of closing, or None for each that worked
         self._limits = limits
         self._pid = os.getpid()
         self._drops: list[Request] | None = None
@@ -415,19 +421,24 @@ class Resources:
                 self.release_local()
 
     def release_local(self) -> None:
-        if self.local is not None:
-            _os.before_exit(self.local.close)
+        if (local := self.local) is not None:
+            _os.before_exit(lambda: self.failures.insert(0, local.close()))
 
     def release_workers(self) -> None:
-        transport = self.transport
-        if transport is not None and self.owns_transport:
-            transport.close()
-        elif transport is not None:
-            try:
-                _os.before_exit(lambda: self._leave(transport))
-            except Exception as error:
-                if not transport.closed or _os.raised_by_handler(error):
-                    raise
+        if (transport := self.transport) is None:
+            return
+        try:
+            _os.before_exit(lambda: self._leave(transport))
+        except BaseException as error:
+            is_exit = isinstance(error, SystemExit)  # which has waited
+            for worker in self.workers() if self.owns_transport and not is_exit else ():
+                worker.cut_short()
+            is_late = isinstance(error, Exception) and transport.closed  # for a pool that is gone
+            if not is_late or _os.raised_by_handler(error):
+                raise
+        finally:
+            if self.owns_transport:
+                transport.close()
 
     def release_memory(self) -> None:
         region, self.region = self.region, None
@@ -436,7 +447,7 @@ class Resources:
         self.open_calls.clear()
 
     def _leave(self, transport: Transport) -> None:
-        """Have the workers of a shared pool close our objects.
+        """Have the workers close our objects.
 
         We wait while they do that, but only briefly for other users' work that lies ahead. The
         requests stay in their queues, so the envs are closed in any case.
@@ -459,6 +470,18 @@ class Resources:
                 deadline = time.monotonic() + self._limits.to_stop
             elif time.monotonic() > deadline:
                 break
-        self._drops = []
+        drops, self._drops = self._drops, []
+        self.failures += map(_failure_of, drops, (handle.share for handle in self.remote))
         transport.remove_client(self.key)
         logs.hand_on()
+
+
+def _failure_of(drop: Request, share: range) -> VecExecError | None:
+    if drop.reply is not None:
+        _, failure = pickle.loads(drop.reply)
+        return failure if isinstance(failure, VecExecError) else None
+    if drop.worker.fault is None or drop.worker.cells[CLOSING] <= 0:
+        return None
+    fault = copy.copy(drop.worker.fault)
+    fault.env_indices = tuple(share)
+    return fault

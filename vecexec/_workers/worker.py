@@ -19,7 +19,7 @@ from vecexec.errors import WorkerDied, WorkerLost, WorkerTimeout
 
 # Seconds that work which nobody awaits any more may stay silent.
 GRACE = 3.0
-_CLOSE_TIMEOUT = 10.0
+_CLOSE_TIMEOUT = 60.0
 
 
 class Limits(NamedTuple):
@@ -179,6 +179,12 @@ class Worker(abc.ABC):
         self.pending.clear()
         self.kill()
 
+    def cut_short(self) -> None:
+        """The user will not wait for it to close."""
+        if self.fault is None and self.clients:
+            log.warning("close() was cut short. The worker with %s is killed.", self.envs())
+            self.lose(WorkerDied("was killed, as close() was cut short."))
+
     # Silence
 
     def watch(self) -> None:
@@ -261,8 +267,7 @@ def shut_down_all(workers: Iterable[Worker]) -> None:
         _os.before_exit(lambda: _wait_until_gone(staying))
     except BaseException:
         for worker in staying:
-            if worker.fault is None and worker.clients:
-                log.warning("close() was cut short. The worker with %s is killed.", worker.envs())
+            worker.cut_short()
         raise
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecexec._internal import Adapter, as_table, gym_compat
-from vecexec.adapters import sb3_monitor
+from vecexec._internal import as_table, gym_compat
 from vecexec.errors import EnvError
 from vecexec.executor import Executor
 
@@ -21,10 +19,6 @@ __all__ = ["SB3VecEnv"]
 
 class _ListExecutor(Executor):
     """It also gives results as a `VecEnv` does, with a dict of infos for each env."""
-
-    def _adapter(self) -> Adapter | None:
-        limit = self.max_path_length
-        return None if limit is None else functools.partial(sb3_monitor.adapt, limit)
 
     def reset_each(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, list[Any]]:
         with self._engine.serving():
@@ -46,6 +40,8 @@ class _ListExecutor(Executor):
             info["TimeLimit.truncated"] = cut
         for name, values in (step.trial_infos or {}).items():
             for info, value in zip(infos, values.tolist()):
+                if name in info:
+                    info[f"own_{name}"] = info[name]
                 info[name] = value
         finals = self._final_observations(step)
         for row, info in zip(

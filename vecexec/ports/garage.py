@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from vecexec._internal import (
     Plan,
     Quota,
     TaskTable,
-    generators_of,
+    draw_tasks,
     policies,
     port_runner,
     sample_paths,
@@ -50,33 +51,28 @@ def _summary(paths: Paths, discount: float) -> dict[str, float]:
         "MinReturn": float(returns.min()),
         "TerminationRate": float(paths.terminated.mean()),
     }
-    if "success" in paths.env_infos:
-        summary["SuccessRate"] = float(paths.successes().mean())
+    if (rate := paths.summary().get("success_rate")) is not None:
+        summary["SuccessRate"] = rate
     return summary
 
 
-def _needs_seed(sample_tasks: Callable[..., Any]) -> bool:
-    """Whether it takes one, and has neither a seed nor a generator of its own to go by."""
-    parameter = _seed_parameter(sample_tasks)
-    return parameter is not None and parameter.default is None and not generators_of(sample_tasks)
-
-
-def _seed_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+def _takes_seed(function: Callable[..., Any]) -> bool:
     try:
-        return inspect.signature(function).parameters.get("seed")
+        return "seed" in inspect.signature(function).parameters
     except ValueError:  # a built-in without a signature
-        return None
+        return False
 
 
 def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any:
     """The tasks that `seed` stands for."""
-    if _seed_parameter(sample_tasks) is not None:
-        return sample_tasks(count, seed=seed)
-    first, second = (checks.sequence("sample_tasks(n)", sample_tasks(count)) for _ in range(2))
+    key = seeding.branch(seed, seeding.TASKS)
+    if _takes_seed(sample_tasks):
+        return draw_tasks(key, functools.partial(sample_tasks, seed=seed), count)
+    first, second = (draw_tasks(key, sample_tasks, count) for _ in range(2))
     if digest(first) != digest(second):
         raise ValueError(
-            "With a seed, sample_tasks must take an argument seed or always give the same tasks, "
-            f"got {checks.shown(first)} and then {checks.shown(second)}."
+            "With a seed, sample_tasks must give the same tasks for the same random numbers, got "
+            f"{checks.shown(first)} and then {checks.shown(second)}. Have it take an argument seed."
         )
     return first
 
@@ -112,9 +108,6 @@ class MetaEvaluator(BaseSampler):
     ) -> None:
         checks.function("sample_tasks", sample_tasks, "sample_tasks(n)")
         self._sample_tasks = sample_tasks
-        # Programs under "batch" seed `np.random` for their tasks, and must keep getting those.
-        is_seeded = protocol != "batch" and settings.get("seed") is not None
-        self._seeds_tasks = is_seeded and _needs_seed(sample_tasks)
         self._num_tasks = checks.integer("n_test_tasks", n_test_tasks)
         self._explorations = checks.integer("n_exploration_eps", n_exploration_eps)
         self._tests = checks.integer("n_test_episodes", n_test_episodes)
@@ -141,7 +134,8 @@ class MetaEvaluator(BaseSampler):
         count = self._num_tasks
         seeds: Iterator[int | None]
         if seed is None:
-            tasks, seeds = self._next_tasks(), itertools.repeat(None)
+            tasks = draw_tasks(self._seeds.task_key(), self._sample_tasks, count)
+            seeds = itertools.repeat(None)
         else:
             root = checks.integer("seed", seed, 0)
             tasks = _fixed_tasks(self._sample_tasks, count, root)
@@ -154,12 +148,6 @@ class MetaEvaluator(BaseSampler):
         with self._seeds.attempt():
             run = self._run_trials if is_recurrent else self._adapt_and_test
             return self._figures(run(algo, TaskTable(tasks), seeds), names, discount)
-
-    def _next_tasks(self) -> Any:
-        if not self._seeds_tasks:
-            return self._sample_tasks(self._num_tasks)
-        key = seeding.branch(self._seeds.root, seeding.TASKS, self.calls)
-        return self._sample_tasks(self._num_tasks, seed=seeding.env_seed(key))
 
     def _figures(self, outcome: _Outcome, names: list[str], discount: float) -> dict[str, float]:
         labels = np.array(names)

@@ -28,6 +28,7 @@ from vecexec._internal import (
     as_table,
     policies,
     run_jobs,
+    sample_tasks,
 )
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
@@ -256,7 +257,11 @@ class MetaSampler(BaseSampler):
     def update_tasks(self) -> None:
         """Give the envs new tasks from `env.sample_tasks`."""
         instance = hasattr(self.env, "sample_tasks") and not isinstance(self.env, type)
-        tasks = (self.env if instance else self.vec_env).sample_tasks(self.meta_batch_size)
+        if instance:
+            tasks = sample_tasks(self.env, self._seeds.task_key(), self.meta_batch_size)
+            self._seeds.task_draws += 1
+        else:
+            tasks = self.sample_tasks(self.meta_batch_size)
         self.vec_env.set_tasks(
             checks.sequence("sample_tasks(n)", tasks, self.meta_batch_size, "task")
         )

@@ -18,6 +18,7 @@ from vecexec._internal import (
     Runner,
     TaskTable,
     Workers,
+    draw_tasks,
     policies,
     port_runner,
     sample_paths,
@@ -42,10 +43,8 @@ def check_states(states: Any, hook: Any, length: int | None = None) -> list[Any]
 
 
 def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
-    return [
-        randomizer(np.random.default_rng(seeding.branch(key, seeding.DOMAINS, index)))
-        for index in range(count)
-    ]
+    keys = (seeding.branch(key, seeding.DOMAINS, index) for index in range(count))
+    return [draw_tasks(each, randomizer, np.random.default_rng(each)) for each in keys]
 
 
 @public

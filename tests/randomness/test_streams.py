@@ -8,7 +8,7 @@ import pytest
 from zoo import Script
 
 from vecexec import Executor
-from vecexec._random import global_rng, seeding
+from vecexec._random import seeding, streams
 
 R = np.random
 SPECIAL = {
@@ -40,18 +40,18 @@ def use(name):
 
 
 def test_this_numpy_takes_the_quick_way():
-    assert global_rng.stand_in_works()
+    assert streams.stand_in_works()
 
 
 @pytest.mark.parametrize("name", sorted({*R.mtrand.__all__, *SPECIAL} - SKIP))
 def test_the_first_use_draws_from_the_envs_own_stream(name):
     def script(t, k):
-        return {"info": {"drawn": [use(name), R.normal()]}} if k and t > 1 else {}
+        return {"info": {"drawn": [use(name), R.normal()]}} if k and t > 60 else {}
 
     with Executor(lambda: Script(script), 4) as ex:
         ex.set_tasks([0, 1, 0, 1])
         ex.reset(seed=10)
-        drawn = [ex.step([0] * 4)[4].get("drawn") for _ in range(2)][1]
+        drawn = [ex.step([0] * 4)[4].get("drawn") for _ in range(61)][60]
     for row in (1, 3):
         R.seed(seeding.env_seed(seeding.child(10 + row, 0)))
         np.testing.assert_equal(drawn[row], [use(name), R.normal()])
