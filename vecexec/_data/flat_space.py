@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,13 +55,16 @@ class Leaf(NamedTuple):
     def array(self, value: Any, whole: str, rows: tuple[int, ...], column: bool = False) -> Array:
         """`value` as a numeric array of the right shape, in its own dtype.
 
-        With `column`, a batch of scalars may also have the shape (rows, 1).
+        With `column`, a batch of scalars may also have the shape (rows, 1). Without it, a number
+        may stand for the shape (1,).
         """
         assert self.shape is not None
         try:
             array = trees.to_numpy(value)
         except ValueError:
             array = trees.objects(value)
+        if array.dtype.hasobject and all(isinstance(each, Real | np.bool_) for each in array.flat):
+            array = np.array(array.tolist())  # as a row of pandas may be
         if array.dtype.kind not in "biuf":
             raise Unusable(
                 f"{self.name(whole)} must be numbers of shape {rows + self.shape}, "
@@ -68,6 +72,8 @@ class Leaf(NamedTuple):
             )
         if column and not self.shape and array.shape == (*rows, 1):
             return array[:, 0]
+        if not column and self.shape == (1,) and array.shape == rows:
+            return array[..., None]
         if array.shape != rows + self.shape:
             raise Unusable(
                 f"{self.name(whole)} must have shape {rows + self.shape}, got {array.shape}"
@@ -84,8 +90,9 @@ class Leaf(NamedTuple):
         if self.stacks:
             return array.copy()[()]
         if array.dtype != self.dtype and self.dtype.kind != "f":
-            cast = None if array.dtype.kind == "f" else array.astype(self.dtype)
-            if cast is None or (cast != array).any():
+            with np.errstate(invalid="ignore"):
+                is_exact = (array.astype(self.dtype) == array).all()
+            if not is_exact:
                 raise Unusable(
                     f"{self.name('the observation')} must fit dtype {self.dtype}, "
                     f"got {array.dtype} values {checks.shown(value)}"

@@ -20,7 +20,7 @@ from vecexec.protocols import GetState, InitState, TaskHook
 
 INIT_STATE = "init_state"  # the reset option that carries one
 STATE = "vecexec.state"  # the info key under which a step's starting state travels
-UNKNOWN = object()
+_UNKNOWN = object()
 
 
 class Hooks(NamedTuple):
@@ -122,42 +122,48 @@ class TaskGuard:
 
     def __init__(self, env: Any) -> None:
         self._get_task = getattr(gym_compat.owner(env, "get_task"), "get_task", None)
-        self.task = self._read()
+        self._hold(self._read())
 
     def _read(self) -> Any:
         try:
-            return _comparable(self._get_task()) if self._get_task else UNKNOWN
+            return self._get_task() if self._get_task else _UNKNOWN
         except Exception:  # it has no task yet, or the method is a base class's placeholder
-            return UNKNOWN
+            return _UNKNOWN
 
-    def note(self, task: Any) -> None:
+    def _hold(self, task: Any) -> None:
+        self._key = task if task is _UNKNOWN else _comparable(task)
+
+    def forget(self) -> None:
+        self._key = _UNKNOWN
+
+    def note(self, given: Any) -> None:
         """After `set_task`. Some envs take a task on only in their next reset."""
-        before, self.task = self.task, self._read()
-        if self.task is not UNKNOWN and self.task == before != _comparable(task):
-            self.task = UNKNOWN
+        before = self._key
+        self._hold(self._read())
+        if before is not _UNKNOWN and self._key == before != _comparable(given):
+            self.forget()
 
     def check(self) -> None:
         """After a reset."""
-        found = self._read()
-        if self.task is UNKNOWN:
-            self.task = found
-        elif found != self.task:
+        if self._key is _UNKNOWN:
+            self._hold(self._read())
+        elif _comparable(found := self._read()) != self._key:
             raise Refusal(
-                f"has replaced its task in reset: get_task() gave {reprlib.repr(self.task)}, and "
-                f"then {reprlib.repr(found)}. Remove the wrapper, or the code, that draws tasks."
+                f"has replaced its task in reset: get_task() now gives {reprlib.repr(found)}. "
+                "Remove the wrapper, or the code, that draws tasks."
             )
 
 
 def _comparable(task: Any) -> Any:
-    """A copy for `==`. It is several times quicker than a digest."""
+    """A copy for `==`, many times quicker than a digest. A list equals an array of its numbers."""
     kind = type(task)
     if kind is np.ndarray and not task.dtype.hasobject:
-        is_small = task.size <= 64 and not trees.has_nan(task)
-        return task.tolist() if is_small else task.tobytes()
+        return task.tobytes()
     if kind is dict:
         return {key: _comparable(value) for key, value in task.items()}
     if kind is list or kind is tuple:
-        return list(map(_comparable, task))
+        is_flat = all(isinstance(each, int | float) for each in task)
+        return _comparable(np.array(task)) if is_flat else list(map(_comparable, task))
     return task if kind in trees.IMMUTABLE and task == task else digest(task)
 
 

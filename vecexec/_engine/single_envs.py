@@ -13,7 +13,7 @@ from vecexec._data.infos import DictPacker, InfoPacker, Infos
 from vecexec._engine import episode_statistics, gym_compat
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
-from vecexec._engine.hooks import UNKNOWN, TaskGuard
+from vecexec._engine.hooks import TaskGuard
 from vecexec._engine.messages import Description, Edit, Edited, Frozen, thaw
 from vecexec._engine.spaces import Spaces
 from vecexec._random.streams import SPARE
@@ -206,7 +206,7 @@ class SingleEnvs(Envs):
     def allow_new_tasks(self, rows: Iterable[int]) -> None:
         for row in rows:
             if guard := self._slots[row].guard:
-                guard.task = UNKNOWN
+                guard.forget()
 
     def _set_attribute(self, row: int, name: str, data: Frozen) -> None:
         self.allow_new_tasks([row])

@@ -22,8 +22,8 @@ _MOST_HELD = 10_000  # objects that `held_by` looks at
 
 # Every step saves, replaces and restores the state of `random`. Its methods take 13 µs for that,
 # and a copy of its memory, which holds nothing but numbers, takes 0.3.
-_RANDOM: Any = random.random.__self__  # type: ignore[attr-defined]
-_RANDOM_FIELDS = _os.fields_of(_RANDOM, type(_RANDOM).__mro__[1])
+RANDOM: Any = random.random.__self__  # type: ignore[attr-defined]
+RANDOM_FIELDS = _os.fields_of(RANDOM, type(RANDOM).__mro__[1])
 
 _worker_key = 0
 
@@ -47,7 +47,7 @@ def is_generator(value: Any) -> bool:
 def process_wide(name: str) -> Any:
     """The generator behind a library's functions, such as `np.random.uniform`."""
     if name == "random":
-        return _RANDOM
+        return RANDOM
     if name == "np.random":
         return np.random.random.__self__  # type: ignore[attr-defined]
     if name == "bit generator":
@@ -70,22 +70,22 @@ def process_wide_name(generator: Any) -> str | None:
 
 
 def get_state(generator: Any) -> Any:
-    if generator is _RANDOM:
-        return _RANDOM_FIELDS.tobytes(), generator.gauss_next
+    if generator is RANDOM:
+        return RANDOM_FIELDS.tobytes(), generator.gauss_next
+    if not isinstance(generator, _KINDS):  # torch's
+        return generator.get_state()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state()
+    return generator.getstate()
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if generator is _RANDOM:
-        _RANDOM_FIELDS[:], generator.gauss_next = state
+    if generator is RANDOM:
+        RANDOM_FIELDS[:], generator.gauss_next = state
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.BitGenerator):
@@ -138,7 +138,7 @@ def diverge(generator: Any) -> None:
 
 def shared() -> list[Any]:
     """Those of the whole process, but for NumPy's."""
-    found = [_RANDOM]
+    found = [RANDOM]
     if torch := sys.modules.get("torch"):
         found += [torch.default_generator, *torch.cuda.default_generators]
     return found

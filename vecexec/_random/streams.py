@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vecexec._random import generators, seeding, swap
+from vecexec._random.generators import RANDOM, RANDOM_FIELDS
 from vecexec._random.swap import RngSwap, install, installed
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class _Shared:
 
     def install(self, row: int, seed: int, borrowing: RngSwap) -> None:
         generator, state = self.generator, self.states.get(row)
-        if generator not in borrowing.states:
+        if generator not in borrowing.states:  # for `random`, that is its quiet state
             borrowing.states[generator] = generators.get_state(generator)
         if state is None:
             generators.seed(generator, seeding.child(seed, self._salt))
@@ -73,7 +74,7 @@ class Streams:
       that row's stream before anything is drawn.
     - The others have no such hook. They count as used if the envs' code names them, or if their
       state moves in the first calls of each kind, which are all eager. In other loops, `random` has
-      the stream of row 0, so a first draw there still follows from our seed, and is noticed.
+      a state from the seed of row 0, so a first draw there is repeatable, and is noticed.
     """
 
     def __init__(self) -> None:
@@ -85,8 +86,10 @@ class Streams:
         self._seeds: dict[int, int] = collections.defaultdict(int)
         self._unseeded: set[int] = set()  # rows whose bit generator has yet to take its seed
         self._fresh_keys: dict[int, int] = {}  # the last of each row's
-        self._random = _Shared(generators.process_wide("random"), "0")
-        self._shared = {self._random.generator: self._random}
+        self._random = _Shared(RANDOM, "0")
+        self._quiet: bytearray | None = None  # its state in loops that are not eager
+        self._given: bytearray | None = None  # the same, as of `borrow`
+        self._shared = {RANDOM: self._random}
         self._used: list[_Shared] = []
         self._active: Collection[_Shared] = ()  # those that `install` sets in this loop
         self._loop = ""
@@ -105,6 +108,7 @@ class Streams:
         """From its next `install` on, the row's streams follow from `seed`."""
         self._seeds[row] = seed
         self._unseeded.add(row)
+        self._quiet = self._quiet if row else None
         self._fresh_keys.pop(row, None)
         for shared in self._shared.values():
             shared.states.pop(row, None)
@@ -157,21 +161,30 @@ class Streams:
     def borrow(self, borrowing: RngSwap) -> None:
         borrowing.begin(self._fresh_key)
         self._borrowing = borrowing
-        self._random.install(0, self._seeds[0], borrowing)
+        if self._quiet is None:
+            RANDOM.seed(seeding.child(self._seeds[0], -3))
+            self._quiet = bytearray(RANDOM_FIELDS)
+        self._given = RANDOM_FIELDS[:] = self._quiet
+        RANDOM.gauss_next = None
 
     def give_back(self, borrowing: RngSwap) -> None:
         """Safe to repeat."""
         self.armed_for = ""
-        self._random.put_away()
-        if self._active or self._random.is_used:
+        if self._active:
             self._put_away()
-            self._active = ()
+        given, self._given = self._given, None
+        if given is not None and given != RANDOM_FIELDS and not self._random.is_used:
+            self._random.is_used = True
+            self._used.append(self._random)
         borrowing.end()
 
     def _put_away(self) -> None:
         for shared in self._shared.values():
             shared.put_away()
         self._used = [shared for shared in self._shared.values() if shared.is_used]
+        self._active = ()
+        if RANDOM in self._borrowing.states:
+            generators.set_state(RANDOM, self._borrowing.states.pop(RANDOM))
 
     # Around the calls of envs
 
@@ -184,7 +197,6 @@ class Streams:
         """Get ready for calls of the kind `loop`. With `watch`, as if they were the first."""
         if self._active:
             self._put_away()
-            self._random.install(0, self._seeds[0], self._borrowing)
         self._loop, self._active = loop, self._used
         if watch or self._calls[loop] < _WATCHED_CALLS:
             self._process_wide()

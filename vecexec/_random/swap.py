@@ -7,7 +7,8 @@ import itertools
 import secrets
 import threading
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from threading import get_ident
 from typing import Any, TypeVar
 
 import gymnasium
@@ -15,6 +16,7 @@ import numpy as np
 
 from vecexec import _os
 from vecexec._random import generators, seeding
+from vecexec._random.generators import RANDOM, RANDOM_FIELDS, get_state, set_state
 
 T = TypeVar("T")
 
@@ -35,40 +37,45 @@ def _spare_normal() -> memoryview:
     return fields[place - 8 : place + 8]
 
 
-_SPARE_NORMAL = _spare_normal()
+SPARE_NORMAL = _spare_normal()
 
 
 class RngSwap:
-    """One borrowing, and what it displaced: `np.random`, and the states of other generators.
+    """One borrowing, and what it displaced: `np.random`, `random`, and other generators' states.
 
     Within a thread, swaps nest, and each puts back what it displaced. Those of two threads can end
     in the other order. The later swap then holds a stream of the earlier one's, and would leave
     that installed for good. So a swap that ends early hands what it displaced on to the next.
     Making threads wait for each other instead would let one hung env block every executor.
+
+    Attributes:
+        states: by generator. Whoever changes another than those two adds its state first.
+        fresh_key: gives the seeds of generators that this thread makes without one.
     """
 
-    __slots__ = ("bit_generator", "fresh_key", "spare_normal", "states", "thread")
+    __slots__ = ("displaced", "fresh_key", "states", "thread")
 
     def begin(self, fresh_key: Callable[[], int]) -> None:
-        """`fresh_key` gives the seeds of generators that this thread makes without one."""
-        self.fresh_key, self.thread = fresh_key, threading.get_ident()
-        self.states: dict[Any, Any] = {}  # by generator. Whoever changes one adds it first.
+        self.fresh_key, self.thread = fresh_key, get_ident()
+        self.states: dict[Any, Any] = {}
         with lock:
-            self.bit_generator, self.spare_normal = installed(), _SPARE_NORMAL.tobytes()
+            fields = SPARE_NORMAL.tobytes(), RANDOM_FIELDS.tobytes()
+            self.displaced = installed(), RANDOM.gauss_next, fields
             _swaps.append(self)
 
     def end(self) -> None:
         """Safe to repeat."""
         with lock:
             if _swaps and _swaps[-1] is self:
-                install(self.bit_generator)
-                _SPARE_NORMAL[:] = self.spare_normal
                 for generator, state in self.states.items():
-                    generators.set_state(generator, state)
+                    set_state(generator, state)
+                bit_generator, RANDOM.gauss_next, fields = self.displaced
+                install(bit_generator)
+                SPARE_NORMAL[:], RANDOM_FIELDS[:] = fields
                 _swaps.pop()
             elif self in _swaps:
                 later = _swaps[_swaps.index(self) + 1]
-                later.bit_generator, later.spare_normal = self.bit_generator, self.spare_normal
+                later.displaced = self.displaced
                 later.states |= self.states
                 _swaps.remove(self)
 
@@ -86,24 +93,55 @@ def _forget_swaps() -> None:
 _os.after_fork(_forget_swaps)
 
 
+_Left = tuple[bytes, dict[Any, Any]]  # by a run: the spare normal, and each generator's state
+
+
 class Seeded:
     """Runs a policy, or a function that draws tasks, with all generators following from a key."""
 
     def __init__(self) -> None:
         catch_unseeded_generators()
         self._bit_generator = np.random.MT19937(0)
+        self._left: _Left | None = None
+
+    def _fresh_key(self) -> int:
+        return seeding.child(self._key, next(self._counter))
 
     def run(self, key: int, own: Iterable[Any], function: Callable[..., T], *args: Any) -> T:
         """`own` are the generators to seed besides the process-wide ones."""
-        swap, counter = RngSwap(), itertools.count(-2, -1)
+        self._key, self._counter = key, itertools.count(-2, -1)
+        return self._lend([*own, *generators.shared()], None, function, args)
+
+    def can_go_on(self) -> bool:
+        """Whether the last run ended well, and torch has no new generators."""
+        return self._left is not None and len(self._left[1]) == len(generators.shared())
+
+    def go_on(self, function: Callable[[], T]) -> T:
+        """As `run`, from where the last one has left the generators. That is quicker."""
+        assert self._left is not None
+        return self._lend(self._left[1], self._left, function, ())
+
+    def _lend(
+        self, each: Collection[Any], left: _Left | None, function: Callable[..., T], args: Any
+    ) -> T:
+        swap, self._left = RngSwap(), None
         try:
-            swap.begin(lambda: seeding.child(key, next(counter)))
+            swap.begin(self._fresh_key)
             install(self._bit_generator)
-            seed_numpy(key)
-            for index, generator in enumerate([*own, *generators.shared()]):
-                swap.states.setdefault(generator, generators.get_state(generator))
-                generators.seed(generator, seeding.child(key, index))
-            return function(*args)
+            if left is None:
+                seed_numpy(self._key)
+            else:
+                SPARE_NORMAL[:] = left[0]
+            for index, generator in enumerate(each):
+                if generator is not RANDOM:
+                    swap.states.setdefault(generator, get_state(generator))
+                if left is None:
+                    generators.seed(generator, seeding.child(self._key, index))
+                else:
+                    set_state(generator, left[1][generator])
+            result = function(*args)
+            self._left = SPARE_NORMAL.tobytes(), dict(zip(each, map(get_state, each)))
+            return result
         finally:
             try:
                 swap.end()
@@ -121,7 +159,7 @@ def seed_numpy(key: int) -> None:
 
 
 def _of_this_thread() -> RngSwap | None:
-    return next((swap for swap in _swaps[::-1] if swap.thread == threading.get_ident()), None)
+    return next((swap for swap in _swaps[::-1] if swap.thread == get_ident()), None)
 
 
 class _OfSpaces(np.random.Generator, generators.Stateless):

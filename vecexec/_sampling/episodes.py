@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,12 +77,10 @@ class Episodes:
         self._options: dict[int, Any] = {}
 
     def copy(self) -> Episodes:
-        twin = copy.copy(self)
-        for name, value in vars(self).items():
-            if name in ("prev_actions", "finals"):
-                setattr(twin, name, [array.copy() for array in value])
-            elif type(value) is not int:
-                setattr(twin, name, value.copy())
+        twin = object.__new__(Episodes)
+        twin.__dict__ = {k: v if type(v) is int else v.copy() for k, v in vars(self).items()}
+        twin.prev_actions = [array.copy() for array in self.prev_actions]
+        twin.finals = [array.copy() for array in self.finals]
         return twin
 
     # What can be read off

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import math
 from collections.abc import Callable
@@ -31,7 +30,6 @@ from vecexec._util.trees import Array
 from vecexec.errors import EnvError, StateError, VecExecError
 
 _END_DRAW = -2  # policies' draws count up from 1
-_POLICIES = -5  # a child of a plan's key
 _NOBODY = np.empty(0, np.intp)
 
 Watcher = Callable[[Episodes, Any], None]  # called after each step, with the buffer
@@ -95,6 +93,7 @@ class Loop:
         self._engine.expire()
         self._engine.begin()
         self._episodes, self._diverged = episodes, _NOBODY
+        self._generators.restart()
         self._policy = PolicyCaller(self._engine, episodes, self._fixed_size, states)
 
     def replay_of(self, share: range, progress: Progress) -> Replay:
@@ -119,8 +118,7 @@ class Loop:
             self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
         self._chunk, self._watcher = chunk, watcher
         try:
-            key = functools.reduce(seeding.child, (_POLICIES, *chunk.stream), plan.key)
-            self._generators.run(key, self._run)
+            self._generators.run(plan, chunk.stream, self._run)
             return Result(self._buffer, self._pause() if chunk.steps else None)
         except BaseException as error:
             engine.expire()

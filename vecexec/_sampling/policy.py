@@ -14,6 +14,7 @@ from vecexec._data.flat_space import Unusable, first_nan
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.spaces import outline
+from vecexec._random import seeding
 from vecexec._random.swap import Seeded
 from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
@@ -24,6 +25,8 @@ from vecexec._util import checks, trees
 from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, PolicyError
+
+_POLICIES = -5  # a child of a plan's key
 
 
 def blame(doing: str, error: BaseException) -> PolicyError:
@@ -125,8 +128,8 @@ class PolicyCaller:
             actions = engine.actions.split_actions(result, size)
             if size > count:
                 actions = [array[:count] for array in actions]
-            if (row := first_nan(actions)) is not None:
-                raise Unusable(f"actions must be numbers, got NaN in row {row}")
+            if any(map(trees.has_nan, actions)):
+                raise Unusable(f"actions must be numbers, got NaN in row {first_nan(actions)}")
         except USER_ERRORS as error:
             raise blame("its call", error) from error
         HEARTBEAT.beat()
@@ -191,7 +194,7 @@ def _tabulate(extras: Any, size: int) -> Infos | None:
 
 
 class PolicyGenerators:
-    """Those that a policy draws from, other than its context. They are seeded for each chunk.
+    """Those that a policy draws from, other than its context. They are seeded for each run.
 
     Of the ones that it holds, that is needed in a worker, whose copies would give the same noise in
     every worker and call, and in a call with a seed. Otherwise they are the user's to advance.
@@ -203,14 +206,23 @@ class PolicyGenerators:
         self._own: list[Any] = []  # those that it holds, or names in globals
         self._is_checked = not is_copy
         self._seeded = Seeded()
+        self._goes_on = False
+
+    def restart(self) -> None:
+        """The episodes do not go on from the last run, so neither do the generators."""
+        self._goes_on = False
 
     def follow(self, plan: Plan, action_space: Any) -> None:
         is_needed = self._is_copy or plan.is_fixed
         self._reachable = [plan.policies.open(), action_space] if is_needed else None
         self._own = generators_of(self._reachable) if is_needed else []
 
-    def run(self, key: int, function: Callable[[], None]) -> None:
-        """Call `function` with generators that follow from `key`."""
+    def run(self, plan: Plan, stream: tuple[int, ...], function: Callable[[], None]) -> None:
+        """Call `function`. A collector in the caller has one stream through all of its calls."""
+        if self._goes_on and self._seeded.can_go_on():
+            self._seeded.go_on(function)
+            return
+        key = functools.reduce(seeding.child, (_POLICIES, *stream), plan.key)
         self._seeded.run(key, self._own, function)
         if not self._is_checked and len(generators_of(self._reachable)) > len(self._own):
             raise PolicyError(
@@ -218,3 +230,4 @@ class PolicyGenerators:
                 "the same noise. Make the generator beforehand, or use ctx.normal."
             )
         self._is_checked = True
+        self._goes_on = plan.is_rollout and not self._is_copy

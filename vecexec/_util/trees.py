@@ -21,7 +21,9 @@ _NARROW_FLOATS = ("torch.bfloat16", "torch.float8")
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Call `function` on each leaf, with the same leaf of the others. None stays None."""
-    if isinstance(tree, Mapping):
+    if type(tree) is np.ndarray:  # asking for a `Mapping` is slow
+        return function(tree, *others)
+    if isinstance(tree, (dict, Mapping)):
         return {key: apply(function, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, tuple | list):
         items = [apply(function, *parts) for parts in zip(tree, *others, strict=True)]
@@ -30,7 +32,7 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, Mapping | tuple | list):
+    if type(tree) is not np.ndarray and isinstance(tree, (tuple, list, Mapping)):
         parts = tree.values() if isinstance(tree, Mapping) else tree
         return [leaf for part in parts for leaf in leaves(part)]
     return [] if tree is None else [tree]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from vecexec._util import checks
+from vecexec._util import checks, trees
 
 
 class TaskFamily:
@@ -32,7 +31,7 @@ class TaskFamily:
 
     def get_task(self) -> Any:
         """The task that the env holds."""
-        return copy.deepcopy(self._task)
+        return trees.snapshot(self._task)
 
 
 def about_row(row: int, error: ValueError) -> ValueError:
