@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecexec._data import results
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description, Replay
@@ -79,7 +80,7 @@ class Loop:
         if not is_resuming:
             flat_spaces = engine.observations, engine.actions
             self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
-        self._plan = plan
+        self._plan, self._ends_episodes = plan, plan.ends_episodes
         self._policy.take(plan)
         self._generators.follow(plan, engine.description.action_space)
 
@@ -228,7 +229,7 @@ class Loop:
         if left is not None:
             left[where] -= 1
             episodes.add_to_totals(where, step)
-        if self._plan.end_probability or self._plan.lengths is not None:
+        if self._ends_episodes:
             self._cut_short(step)
         self._make_ready(self._end_episodes(step) if len(step.ended) else envs)
         if self._rounds == self._next_check:
@@ -249,6 +250,10 @@ class Loop:
         if plan.end_probability:
             draws = seeding.uniform(episodes.key[step.rows], t, _END_DRAW, ())
             step.truncated |= draws < plan.end_probability
+        if plan.success_ends_from is not None and step.infos is not None:
+            counts = episodes.episode[step.rows] % plan.trial_length >= plan.success_ends_from
+            successes = results.successes_in(step.infos)
+            step.terminated |= False if successes is None else successes & counts
         over = step.terminated | step.truncated
         if plan.lengths is not None:
             long_enough = t >= plan.lengths[episodes.task[step.rows]]

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     lengths: Array | None = None  # truncate there
     trial_length: int = 1
     end_probability: float = 0.0  # of truncation after each step
+    success_ends_from: int | None = None  # the position in a trial from which a success terminates
     ignore_done: bool = False  # only `lengths` ends an episode
     eval: bool = False
     agent_info: Any = None
@@ -33,6 +34,12 @@ class Plan(NamedTuple):
     is_rollout: bool = False  # a collector's: rows stay in the order of the envs
     # An env that holds a job's task need not get it again while this stays the same.
     globals_edition: int | None = None
+
+    @property
+    def ends_episodes(self) -> bool:
+        """Whether it has reasons of its own for that, which shards do not know."""
+        has_rule = self.lengths is not None or self.success_ends_from is not None
+        return has_rule or self.end_probability > 0
 
 
 class Job(NamedTuple):

@@ -93,6 +93,6 @@ class Scheduler:
         depends on that. So its resets wait while they may coincide with those of new jobs.
         """
         factory = self._engine.factory
-        if plan.end_probability or plan.lengths is not None or episodes.have_options:
+        if plan.ends_episodes or episodes.have_options:
             return False
         return factory.capabilities.seeds_rows and not (factory.batched and self.queue)

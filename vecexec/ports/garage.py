@@ -25,6 +25,7 @@ from vecexec._internal import (
 from vecexec._util import checks, pickling
 from vecexec._util.digest import digest
 from vecexec._util.pickling import public
+from vecexec._util.trees import Array
 from vecexec.paths import Paths
 
 _PROTOCOLS = ("batch", "sequential", "recurrent")
@@ -54,6 +55,11 @@ def _summary(paths: Paths, discount: float) -> dict[str, float]:
     if (rate := paths.summary().get("success_rate")) is not None:
         summary["SuccessRate"] = rate
     return summary
+
+
+def _successes(paths: Paths) -> Array:
+    """Some envs report only the successes, and an earlier call may have had none."""
+    return paths.successes() if "success_rate" in paths.summary() else np.zeros(len(paths), bool)
 
 
 def _takes_seed(function: Callable[..., Any]) -> bool:
@@ -89,6 +95,7 @@ class MetaEvaluator(BaseSampler):
         protocol: "batch" explores, adapts once and tests. "sequential" adapts after each
             exploration episode, to all of them so far, as PEARL does. "recurrent" runs one trial
             of exploration and test episodes, through which the policy keeps its state, as in RL².
+        terminate_on_success: a test episode ends with its first success, as in Meta-World's papers.
         env, max_path_length, settings: as for `Sampler`.
     """
 
@@ -104,6 +111,7 @@ class MetaEvaluator(BaseSampler):
         prefix: str = "MetaTest",
         task_names: Sequence[str] | Callable[[Any], str] | None = None,
         protocol: Literal["batch", "sequential", "recurrent"] = "batch",
+        terminate_on_success: bool = False,
         **settings: Any,
     ) -> None:
         checks.function("sample_tasks", sample_tasks, "sample_tasks(n)")
@@ -114,6 +122,7 @@ class MetaEvaluator(BaseSampler):
         if protocol not in _PROTOCOLS:
             raise ValueError(f"protocol must be one of {list(_PROTOCOLS)}, got {protocol!r}.")
         self._protocol = protocol
+        self._ends_at_success = checks.flag("terminate_on_success", terminate_on_success)
         self._prefix = prefix
         self._names: Any = range(n_test_tasks) if task_names is None else task_names
         if not callable(self._names):
@@ -152,12 +161,15 @@ class MetaEvaluator(BaseSampler):
     def _figures(self, outcome: _Outcome, names: list[str], discount: float) -> dict[str, float]:
         labels = np.array(names)
         groups = {name: labels == name for name in names} | {"Average": np.ones(len(names), bool)}
-        curves = [paths.returns() for paths in outcome.by_position]
+        curves = {"Return": [paths.returns() for paths in outcome.by_position]}
+        if "success_rate" in outcome.tested.summary():
+            curves["Success"] = list(map(_successes, outcome.by_position))
         figures: dict[str, float] = {}
         for name, has_task in groups.items():
             summary = _summary(outcome.tested[has_task[outcome.tested.task_ids]], discount)
-            for position, returns in enumerate(curves):
-                summary[f"ReturnAtPosition/{position}"] = float(returns[has_task].mean())
+            for figure, curve in curves.items():
+                for position, values in enumerate(curve):
+                    summary[f"{figure}AtPosition/{position}"] = float(values[has_task].mean())
             figures |= {f"{self._prefix}/{name}/{key}": value for key, value in summary.items()}
         return figures
 
@@ -165,6 +177,9 @@ class MetaEvaluator(BaseSampler):
         length = self._explorations + self._tests
         policy = _own_copy(algo.get_exploration_policy())
         plan = Plan(policies((policy, None)), trial_length=length, eval=True)
+        plan = plan._replace(
+            success_ends_from=self._explorations if self._ends_at_success else None
+        )
         paths = sample_paths(self._runner, plan, Quota(1), tasks, next(seeds))
         by_position = [paths[paths.positions == position] for position in range(length)]
         return _Outcome(paths[paths.positions >= self._explorations], by_position)
@@ -183,7 +198,7 @@ class MetaEvaluator(BaseSampler):
                 for paths in Paths.concatenate(explored).by_task().values()
             ]
             plan = Plan(policies(*adapted), policy_ids=range(len(tasks)))
-        plan = plan._replace(eval=True)
+        plan = plan._replace(eval=True, success_ends_from=0 if self._ends_at_success else None)
         tested = sample_paths(self._runner, plan, Quota(self._tests), tasks, next(seeds))
         if not is_sequential:
             return _Outcome(tested, [])

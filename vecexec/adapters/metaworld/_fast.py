@@ -1,0 +1,211 @@
+"""Subclasses of Meta-World's 50 classes that give the same bits sooner.
+
+Each class keeps its own code for rewards and resets. That code runs with other globals, in which it
+finds the functions of `_maths`. What all classes share is replaced by the methods of `_Base`.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import pickle
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import metaworld
+import mujoco
+import numpy as np
+from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+from metaworld.sawyer_xyz_env import SawyerXYZEnv
+from metaworld.utils import reward_utils
+
+from vecexec._util.trees import Array
+from vecexec.adapters.metaworld import _maths, _models
+
+_UPRIGHT = np.array([1.0, 0.0, 1.0, 0.0])  # the orientation that the hand is held in
+_GOALS = 50  # of each class in a benchmark
+
+
+class _Base(SawyerXYZEnv):  # type: ignore[misc]
+    """Comes after a task's class in the order of bases, and before Meta-World's own."""
+
+    _prev_obs: Array
+    _skips_settling = 0  # so many of the next times
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._renders = kwargs.get("render_mode") is not None
+        super().__init__(**kwargs)
+
+    def _initialize_simulation(self) -> tuple[Any, Any]:
+        if self._renders:
+            model, data = super()._initialize_simulation()
+        else:
+            model = copy.copy(_models.undrawn(self.fullpath))
+            data = mujoco.MjData(model)
+        self._follow(model, data)
+        return model, data
+
+    def _follow(self, model: Any, data: Any) -> None:
+        """Keep views of the simulation's memory, as each look-up by name makes new objects."""
+        self._settler = _models.Settler(model, data)
+        self.get_body_com = body = functools.cache(lambda name: data.body(name).xpos)
+        self._site = functools.cache(lambda name: data.site(name).xpos)
+        self._hand, self._claws = body("hand"), (body("rightclaw"), body("leftclaw"))
+        self._fingers = self._site("rightEndEffector"), self._site("leftEndEffector")
+        self._pads = data.geom("leftpad_geom").id, data.geom("rightpad_geom").id
+        self._inputs = data.mocap_pos[0], data.mocap_quat[0], data.ctrl
+
+    @property
+    def tcp_center(self) -> Array:
+        right, left = self._fingers
+        center: Array = (right + left) / 2.0
+        return center
+
+    def _get_site_pos(self, site_name: str) -> Any:
+        return self._site(site_name).copy()
+
+    def touching_object(self, object_geom_id: int) -> Any:
+        contacts, forces = self.data.contact, dict.fromkeys(self._pads, 0)
+        for index, geoms in enumerate(contacts.geom.tolist()):
+            if object_geom_id in geoms:
+                for pad in forces.keys() & geoms:
+                    forces[pad] += self.data.efc_force[contacts.efc_address[index]]
+        left, right = forces.values()
+        return left > 0 and right > 0
+
+    def _get_curr_obs_combined_no_goal(self) -> Array:
+        positions, quaternions = self._get_pos_objects(), self._get_quat_objects()
+        right, left = self._claws
+        frame = np.zeros(18)
+        frame[:3] = self._hand
+        frame[3] = min(_maths.norm(right - left) / 0.1, 1.0)
+        frame[4:7], frame[7:11] = positions[:3], quaternions[:4]
+        if len(positions) > 3 and len(quaternions) > 4:
+            frame[11:14], frame[14:] = positions[3:], quaternions[4:]
+        return frame
+
+    def _get_obs(self) -> Array:
+        observation = np.zeros(39)
+        observation[18:36] = self._prev_obs
+        observation[:18] = self._prev_obs = self._get_curr_obs_combined_no_goal()
+        if not self._partially_observable:
+            observation[36:] = self._get_pos_goal()
+        return observation
+
+    def step(self, action: Any) -> Any:
+        """The stock step also moves the sites of goals, which `mj_forward` then moves back."""
+        is_usual = type(action) is np.ndarray and action.shape == (4,) and self._set_task_called
+        if (
+            not is_usual
+            or self._did_see_sim_exception
+            or self.curr_path_length >= self.max_path_length
+        ):
+            return super().step(action)
+        position, orientation, controls = self._inputs
+        position += action[:3].clip(-1, 1) * self.action_scale
+        position.clip(self.mocap_low, self.mocap_high, out=position)
+        orientation[:] = _UPRIGHT
+        controls[0], controls[1] = action[3], -action[3]
+        mujoco.mj_step(self.model, self.data, self.frame_skip)
+        mujoco.mj_forward(self.model, self.data)
+        self.curr_path_length += 1
+        space = self.sawyer_observation_space
+        observation = self._last_stable_obs = self._get_obs().clip(space.low, space.high)
+        reward, info = self.evaluate_state(observation, action)
+        is_last = self.curr_path_length == self.max_path_length
+        return observation.copy(), reward, False, is_last, info
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        """The stock reset lays the scene out twice, and of the first time only the model stays."""
+        if self._settler.model is not self.model or self._settler.data is not self.data:
+            self._follow(self.model, self.data)
+        self._skips_settling = max(self._skips_settling, 1)
+        return super().reset(seed=seed, options=options)
+
+    def _reset_hand(self, steps: int = 50) -> None:
+        if self._skips_settling:
+            self._skips_settling -= 1
+            super()._reset_hand(0)
+            return
+        position, orientation, controls = self._inputs
+        position[:], orientation[:], controls[:] = self.hand_init_pos, _UPRIGHT, (-1, 1)
+        self._settler.advance((steps - 1) * self.frame_skip)
+        super()._reset_hand(1)
+
+
+def _with(module: types.ModuleType, **replaced: Any) -> Any:
+    other = types.ModuleType(module.__name__)
+    vars(other).update(vars(module) | replaced)
+    return other
+
+
+def _rebound(function: Any, replaced: Mapping[str, Any]) -> Any:
+    """A copy of the function that finds these globals in place of its module's."""
+    if isinstance(function, staticmethod):
+        return staticmethod(_rebound(function.__func__, replaced))
+    if function.__code__.co_name == "inner":  # it only checks for a task, as `step` has done
+        function = function.__closure__[0].cell_contents
+    namespace = function.__globals__ | replaced
+    defaults, closure = function.__defaults__, function.__closure__
+    return types.FunctionType(function.__code__, namespace, None, defaults, closure)
+
+
+@functools.cache
+def env_class(name: str) -> Any:
+    stock = ALL_V3_ENVIRONMENTS[name]
+    fast = type(stock.__name__, (stock, _Base), {"__module__": __name__})
+    replaced = {
+        stock.__name__: fast,  # some call their static methods through it
+        "np": _with(np, linalg=_with(np.linalg, norm=_maths.norm)),
+        "reward_utils": _with(reward_utils, tolerance=_maths.tolerance),
+        "tolerance": _maths.tolerance,
+        "Rotation": _maths.rotation(),
+    }
+    shared = {"_gripper_caging_reward": vars(SawyerXYZEnv)["_gripper_caging_reward"]}
+    for key, member in (shared | vars(stock)).items():
+        if isinstance(member, types.FunctionType | staticmethod) and not key.startswith("__"):
+            setattr(fast, key, _rebound(member, replaced))
+    return fast
+
+
+class _GoalDrawer:
+    """For an env that is only to say which goals it would draw. No physics has a part in that."""
+
+    _last_rand_vec: Array
+    reset_model: Any
+
+    def draw_goals(self, generator: Any) -> list[Array]:
+        self._freeze_rand_vec, self.seeded_rand_vec, self.np_random = False, True, generator
+        self._skips_settling = 2 * _GOALS
+        goals = []
+        for _ in range(2 * _GOALS):  # a stock reset draws twice, and keeps the second
+            self.reset_model()
+            goals.append(self._last_rand_vec)
+        return goals[1::2]
+
+    def set_state(self, qpos: Array, qvel: Array) -> None:
+        pass
+
+    def _get_obs(self) -> None:
+        pass
+
+
+def _make_tasks(classes: Any, args_kwargs: Any, override: Any, seed: int | None = None) -> Any:
+    """In place of Meta-World's function of this name, with the same bytes in each task."""
+    generator = np.random if seed is None else np.random.RandomState(seed)
+    tasks = []
+    for name, arguments in args_kwargs.items():
+        drawer = type(name, (_GoalDrawer, env_class(name)), {})()
+        rest = {key: value for key, value in arguments["kwargs"].items() if key != "task_id"}
+        for goal in drawer.draw_goals(generator):
+            data = {**rest, "rand_vec": goal, "env_cls": classes[name], **override}
+            tasks.append(metaworld.Task(name, pickle.dumps(data)))
+    return tasks
+
+
+def benchmark(kind: Any, **arguments: Any) -> Any:
+    """`kind(**arguments)`, where that is one of Meta-World's benchmarks."""
+    suite = object.__new__(kind)
+    _rebound(kind.__init__, {"_make_tasks": _make_tasks})(suite, **arguments)
+    return suite

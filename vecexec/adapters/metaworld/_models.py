@@ -1,0 +1,84 @@
+"""Meta-World's MuJoCo models: each compiled once, and the states in which its hand has settled."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from vecexec._util.trees import Array
+
+_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+_MOST_STATES = 4096  # of 3 kB each. MT50 has 2,500 tasks.
+
+# Arrays that move nothing in these models: what is drawn, names, sites, and what follows from a
+# mesh's vertices. A goal is a site, so tasks that differ only in their goals share a state.
+_INERT = ("tex_", "mat_", "light_", "cam_", "name", "paths", "site_", "bvh_", "mesh_")
+_ALSO = ("mesh_vert",)
+
+
+@functools.cache
+def undrawn(path: str) -> Any:
+    """The model for an env that does not render, in an eighth of the memory. It is to be copied.
+
+    It has no textures, and a dot for each mesh that has no name, no contacts and no mass. So it has
+    the same bodies and geoms, under the same numbers.
+    """
+    spec = mujoco.MjSpec.from_file(path)
+    lightest, heaviest = spec.compiler.inertiagrouprange
+    for geom in spec.geoms:
+        matters = (
+            geom.name or geom.contype or geom.conaffinity or lightest <= geom.group <= heaviest
+        )
+        if geom.meshname and not matters:
+            geom.type, geom.meshname, geom.size = mujoco.mjtGeom.mjGEOM_SPHERE, "", [1e-3, 0, 0]
+    for material in spec.materials:
+        material.textures = [""] * len(material.textures)
+    needed = {"", *(geom.meshname for geom in spec.geoms)}
+    for asset in [*spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in needed)]:
+        spec.delete(asset) if hasattr(spec, "delete") else asset.delete()
+    return spec.compile()
+
+
+@functools.cache
+def _public(kind: type) -> list[str]:
+    return [name for name in dir(kind) if isinstance(getattr(kind, name), property)]
+
+
+class Settler:
+    """Runs a simulation forward, or jumps to where the same model once got from the same state."""
+
+    _reached: collections.OrderedDict[bytes, Array] = collections.OrderedDict()  # for the process
+
+    def __init__(self, model: Any, data: Any) -> None:
+        self.model, self.data = model, data
+        names = (name for name in _public(mujoco.MjModel) if not name.startswith(_INERT))
+        arrays = [getattr(model, name) for name in (*names, *_ALSO)]
+        of_bodies = model.body_bvhnum.sum()
+        start = model.body_bvhadr[model.body_bvhadr >= 0].min()
+        arrays.append(model.bvh_aabb[start : start + of_bodies])
+        self._arrays = [array for array in arrays if type(array) is np.ndarray and array.size]
+
+    def _state(self) -> Array:
+        state = np.empty(mujoco.mj_stateSize(self.model, _STATE))
+        mujoco.mj_getState(self.model, self.data, state, _STATE)
+        return state
+
+    def advance(self, steps: int) -> None:
+        """As `mj_step`, but afterwards only the state is up to date, not what follows from it."""
+        options = [getattr(self.model.opt, name) for name in _public(mujoco.MjOption)]
+        numbers = np.hstack([steps, self.model.stat.meaninertia, *options, self._state()])
+        key = hashlib.sha1(b"".join([numbers, *self._arrays])).digest()  # type: ignore[list-item]
+        state = self._reached.pop(key, None)
+        if state is None:
+            mujoco.mj_step(self.model, self.data, steps)
+            state = self._state()
+        else:
+            mujoco.mj_setState(self.model, self.data, state, _STATE)
+        self._reached[key] = state
+        if len(self._reached) > _MOST_STATES:
+            self._reached.popitem(last=False)
