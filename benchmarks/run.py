@@ -10,6 +10,7 @@ import logging
 import re
 from pathlib import Path
 
+import adapters
 import loops
 import sampling
 import stepping
@@ -22,6 +23,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(suite.meta_batch, suite.robots, suite.small, suite.ants),
+        *(adapters.ml10, adapters.metaworld_costs, adapters.jax_envs),
         *(loops.loops, loops.cache),
         *(stepping.stepping, stepping.crowded, stepping.batched, stepping.sb3),
         *(stepping.start_up, stepping.model),
@@ -65,8 +67,8 @@ def main() -> None:
         parser.error(f"SECTION must be one of {', '.join(SECTIONS)}, got {unknown.pop()!r}")
     logging.getLogger("vecexec").setLevel(logging.ERROR)
     args.out.mkdir(parents=True, exist_ok=True)
-    texts = {"environment": timing.environment()}
-    print(texts["environment"])
+    environment, texts = timing.environment(), {}
+    print(environment)
     for name in args.sections or SECTIONS:
         table = SECTIONS[name](args.rounds)
         if not table:
@@ -74,11 +76,13 @@ def main() -> None:
             continue
         texts[name] = timing.markdown(table)
         print(f"\n{name}: {SECTIONS[name].__doc__ or ''}\n{texts[name]}", flush=True)
-        (args.out / f"{name}.md").write_text(f"{texts['environment']}\n\n{texts[name]}\n")
+        (args.out / f"{name}.md").write_text(f"{environment}\n\n{texts[name]}\n")
         if name == "stepping":
             draw(table, (DOCS if args.docs else args.out) / "speed.png")
     if args.docs:
         page = (DOCS / "performance.md").read_text()
+        if not args.sections:  # some need a virtual environment of their own
+            texts["environment"] = environment
         for name, text in texts.items():
             page = re.sub(rf"(?s)(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{text}\n\2", page)
         (DOCS / "performance.md").write_text(page)

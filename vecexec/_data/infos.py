@@ -116,6 +116,7 @@ Pack = Callable[[Any], bytes | dict[Any, Any]]
 _STRUCT_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _STRUCT_CODES |= dict(zip(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"), "bhiqBHIQ"))
 _MAX_KEYS = 256
+_MOST_MIXED, _FEW_ROWS, _PAUSE = 8, 32, 256
 _MAX_SCHEMAS = 32  # per packer. An env with more has no regular infos to speak of.
 
 
@@ -214,15 +215,23 @@ class InfoPacker:
     """Call `pack(info)` for each info of a batch that is not empty, and then `finish`.
 
     It packs those of the schema that it has last seen in a first row, and copies the others.
+    For a few rows, joining the two kinds takes thrice as long as copying all. So if that keeps
+    happening, as when envs are of different classes, it pauses.
     """
 
     def __init__(self) -> None:
         self.pack: Pack = copy_info
         self._schema: InfoSchema | None = None
         self._signatures: set[Any] = set()
+        self._mixed = 0  # the last batches that had both kinds
+        self._pause = 0  # batches until it tries to pack again
 
     def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
         """The infos of `rows`. `packed` has some of them, by row and in the same order."""
+        if self._pause and len(packed) == len(rows):
+            self._pause -= 1
+            return Table.of_rows(list(packed.values()))
+        self._pause, mixed, self._mixed = 0, self._mixed, 0
         if self._schema is not None and len(packed) == len(rows):
             try:
                 return Records(self._schema, len(rows), b"".join(packed.values()))
@@ -240,6 +249,9 @@ class InfoPacker:
             pieces.append((list(regular), records))
         if others:
             pieces.append((list(others), Table.of_rows(list(others.values()))))
+        self._mixed = mixed + 1
+        if self._mixed >= _MOST_MIXED and len(rows) <= _FEW_ROWS:
+            self.pack, self._pause = copy_info, _PAUSE
         return arrange(sorted(pieces, key=lambda piece: piece[0][0]), rows)
 
     def _learn(self, info: dict[Any, Any]) -> bool:

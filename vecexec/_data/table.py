@@ -29,7 +29,7 @@ _MAX_SHAPES = 4
 Columns = dict[Key, tuple[bytearray, Any]]
 
 _ABSENT: Any = type("Absent", (), {})()
-_PERMUTE_IN_PLACE = 1 << 21  # bytes
+_PERMUTE_IN_PLACE = 1 << 24  # bytes
 
 
 def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
@@ -89,11 +89,13 @@ def _pick(key: Key, count: int, data: Any, index: Array, consume: bool) -> Any:
         picked = bytearray(len(index) * rows.strides[0])
         rows.take(index, 0, np.ndarray((len(index), rows.shape[1]), rows.dtype, picked), "clip")
         return picked
-    width = math.ceil(rows.shape[1] / 8)  # a stripe at a time, so as not to double the memory
-    for start in range(0, rows.shape[1], width):
-        stripe = rows[:, start : start + width]
-        stripe[: len(index)] = stripe.take(index, 0) if rows.shape[1] == 1 else stripe[index]
-    size = len(index) * rows.strides[0]
+    # A stripe at a time, so as not to double the memory. NumPy moves whole items the quickest.
+    row_size = rows.strides[0]
+    width = rows.itemsize * math.ceil(rows.shape[1] / 8)
+    for start in range(0, row_size, width):
+        stripe = np.ndarray(count, f"V{min(width, row_size - start)}", data, start, row_size)
+        stripe[: len(index)] = stripe[index]
+    size = len(index) * row_size
     del rows, stripe
     del data[size:]
     return data

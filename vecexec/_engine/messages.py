@@ -14,6 +14,7 @@ from vecexec._data.infos import Infos
 from vecexec._engine.buffers import Buffers
 from vecexec._engine.spaces import Spaces
 from vecexec._sync import mirror
+from vecexec._util import trees
 from vecexec._util.trees import Array
 from vecexec._workers.server import RAW
 
@@ -58,12 +59,12 @@ class BufferSlice(NamedTuple):
     share: range
 
 
-# A value for an env: its pickle, or an array of numbers that nobody changes.
-Frozen = bytes | Array
+# A value for an env: its pickle, an array of numbers that nobody changes, or what nobody can.
+Frozen = bytes | Array | Any
 
 
 def thaw(data: Frozen) -> Any:
-    return data.copy() if isinstance(data, np.ndarray) else mirror.load(data)
+    return mirror.load(data) if type(data) is bytes else trees.snapshot(data)
 
 
 # A row, the name of an attribute or None for the task, the value, and the seed of what

@@ -79,8 +79,7 @@ class ExecutorTrials:
         tasks = table.draw(keys, envs, trials, engine.size)
         if engine.supervisor.remote and (values := table.with_new_code(tasks)):
             engine.update_workers(values, globals_only=True)
-        pickles = [task.data or b"" for task in tasks]
-        engine.edit(envs.tolist(), None, pickles, [task.seed for task in tasks])
+        engine.edit(envs.tolist(), None, [t.for_env for t in tasks], [t.seed for t in tasks])
         table.remember(tasks)
         hashes = seeding.children(seeding.children(keys, envs), trials).tolist()
         for env, task, its_hash in zip(envs.tolist(), tasks, hashes):

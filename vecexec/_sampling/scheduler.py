@@ -55,7 +55,7 @@ class Scheduler:
         envs = [env for env in envs if episodes.tasks[env].data is not None]
         if envs:
             tasks = [episodes.tasks[env] for env in envs]
-            self._engine.edit(envs, None, [t.data for t in tasks], [t.seed for t in tasks])
+            self._engine.edit(envs, None, [t.for_env for t in tasks], [t.seed for t in tasks])
 
     def _choose_envs(self, jobs: list[Job], free: list[int]) -> list[int]:
         """Where possible, single envs that hold the jobs' tasks already."""

@@ -33,24 +33,25 @@ _DRAW, _HOOK = -3, -4  # children of a key. Those from 0 on are the streams of e
 class Task:
     """A task as it was when it was drawn. `data` is `Frozen`, or None to leave the env as it is.
 
+    `for_env` is the same, or the task itself if nothing can edit it, as JAX is slow to unpickle.
     `seed` is for what `set_task` draws, or None if it must not draw.
     """
 
-    __slots__ = ("_value", "checksum", "data", "id", "index", "seed")
+    __slots__ = ("_value", "checksum", "data", "for_env", "id", "index", "seed")
 
     def __init__(
         self, index: int, id: int, data: Any = None, checksum: int = 0, seed: int | None = 0
     ):
         self.index = index
         self.id = id
-        self.data = data
+        self.data = self.for_env = data
         self.checksum = checksum
         self.seed = seed
 
     @property
     def value(self) -> Any:
         if not hasattr(self, "_value"):
-            self._value = None if self.data is None else thaw(self.data)
+            self._value = None if self.data is None else thaw(self.for_env)
         return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -161,16 +162,21 @@ class TaskTable(Sequence[Any]):
         checksum = task_checksum(value, data)
         is_edited = self._checksums.get(index, checksum) != checksum
         edited_id = EDITED + (checksum << _INDEX_BITS) + index
-        return Task(index, edited_id if is_edited else int(self._ids[index]), data, checksum)
+        task = Task(index, edited_id if is_edited else int(self._ids[index]), data, checksum)
+        if trees.is_frozen(value):
+            task.for_env = value
+        return task
 
     def each(self, for_batched: bool = False) -> list[Task]:
         """All of a sampler's, whose ids are their indices.
 
         A batched env takes no seeds for its tasks, so arrays need no pickles. With thousands of
-        them, as in bandits, those would take a fifth of the call.
+        them, those would take a fifth of a call for bandits, and half of it for JAX's arrays.
         """
         if for_batched and all(type(v) is np.ndarray and trees.is_numeric(v) for v in self.listed):
             return [Task(i, i, value.copy()) for i, value in enumerate(self.listed)]
+        if for_batched and all(map(trees.is_frozen, self.listed)):
+            return [Task(i, i, value) for i, value in enumerate(self.listed)]
         pickles = pickling.freeze_each(self.listed, f"each of {self._name}")
         unique = dict(zip(pickles, self.listed))
         seeds = {
@@ -181,7 +187,8 @@ class TaskTable(Sequence[Any]):
 
     def with_code(self) -> list[Any]:
         """The listed tasks, but for those that plainly use no globals."""
-        return list(itertools.filterfalse(trees.is_numeric, self.listed))
+        others = itertools.filterfalse(trees.is_numeric, self.listed)
+        return list({type(v) if trees.is_frozen(v) else id(v): v for v in others}.values())
 
     def with_new_code(self, tasks: list[Task]) -> list[Any]:
         """The values of these tasks if they hold classes or functions that no earlier one had."""

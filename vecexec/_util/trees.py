@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -137,4 +138,18 @@ def snapshot(value: Any) -> Any:
         return {k: v if type(v) in IMMUTABLE else snapshot(v) for k, v in value.items()}
     if kind is list or kind is tuple:
         return kind(map(snapshot, value))
-    return pickling.loads(pickling.dumps(value))
+    return value if is_frozen(value) else pickling.loads(pickling.dumps(value))
+
+
+def is_frozen(value: Any) -> bool:
+    """Whether it is a JAX array, or a frozen dataclass of those. Nothing can edit such a value."""
+    kind: Any = type(value)
+    if _is_frozen_record(kind):
+        return all(map(is_frozen, vars(value).values()))
+    return bool(kind.__name__ == "ArrayImpl" and kind.__module__.startswith("jaxlib"))
+
+
+@functools.lru_cache(64)
+def _is_frozen_record(kind: type) -> bool:
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return is_frozen and not hasattr(kind, "__slots__") and pickling.is_importable(kind)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import pickle
 import types
 from collections.abc import Mapping
@@ -59,7 +60,7 @@ class _Base(SawyerXYZEnv):  # type: ignore[misc]
     @property
     def tcp_center(self) -> Array:
         right, left = self._fingers
-        center: Array = (right + left) / 2.0
+        center: Array = (right + left) * 0.5
         return center
 
     def _get_site_pos(self, site_name: str) -> Any:
@@ -79,7 +80,8 @@ class _Base(SawyerXYZEnv):  # type: ignore[misc]
         right, left = self._claws
         frame = np.zeros(18)
         frame[:3] = self._hand
-        frame[3] = min(_maths.norm(right - left) / 0.1, 1.0)
+        gap = right - left
+        frame[3] = min(math.sqrt(gap.dot(gap)) / 0.1, 1.0)
         frame[4:7], frame[7:11] = positions[:3], quaternions[:4]
         if len(positions) > 3 and len(quaternions) > 4:
             frame[11:14], frame[14:] = positions[3:], quaternions[4:]
@@ -103,7 +105,7 @@ class _Base(SawyerXYZEnv):  # type: ignore[misc]
         ):
             return super().step(action)
         position, orientation, controls = self._inputs
-        position += action[:3].clip(-1, 1) * self.action_scale
+        position += action[:3].clip(-1.0, 1.0) * self.action_scale
         position.clip(self.mocap_low, self.mocap_high, out=position)
         orientation[:] = _UPRIGHT
         controls[0], controls[1] = action[3], -action[3]
@@ -157,7 +159,7 @@ def env_class(name: str) -> Any:
     fast = type(stock.__name__, (stock, _Base), {"__module__": __name__})
     replaced = {
         stock.__name__: fast,  # some call their static methods through it
-        "np": _with(np, linalg=_with(np.linalg, norm=_maths.norm)),
+        "np": _with(np, linalg=_with(np.linalg, norm=_maths.norm), hstack=_maths.hstack),
         "reward_utils": _with(reward_utils, tolerance=_maths.tolerance),
         "tolerance": _maths.tolerance,
         "Rotation": _maths.rotation(),

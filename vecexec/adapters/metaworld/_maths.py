@@ -44,8 +44,15 @@ def tolerance(
 def norm(x: Any, ord: Any = None, **others: Any) -> Any:
     is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.strides == (8,)
     if is_vector and not others and ord in (None, 2):
-        return np.sqrt(x.dot(x))
+        return np.float64(math.sqrt(x.dot(x)))
     return np.linalg.norm(x, ord, **others)
+
+
+def hstack(parts: Any) -> Any:
+    if all(type(part) is np.float64 for part in parts):
+        return np.array(parts)
+    is_flat = all(type(part) is np.ndarray and part.ndim == 1 for part in parts)
+    return np.concatenate(parts) if is_flat else np.hstack(parts)
 
 
 class _Rotation:

@@ -1,0 +1,137 @@
+import functools
+import logging
+
+import numpy as np
+import pytest
+from helpers import assert_same
+
+from vecexec import Collector, EnvError, Executor, Sampler, random_policy
+
+jax = pytest.importorskip("jax")
+xminigrid = pytest.importorskip("xminigrid")
+gymnax = pytest.importorskip("gymnax")
+
+import jax.numpy as jnp  # noqa: E402
+from xminigrid.core.constants import TILES_REGISTRY, Colors, Tiles  # noqa: E402
+from xminigrid.core.goals import AgentHoldGoal, AgentNearGoal  # noqa: E402
+from xminigrid.core.rules import AgentNearRule, EmptyRule  # noqa: E402
+from xminigrid.types import RuleSet  # noqa: E402
+from xminigrid.wrappers import DirectionObservationWrapper, GymAutoResetWrapper  # noqa: E402
+
+from vecexec.adapters import gymnax as gymnax_adapter  # noqa: E402
+from vecexec.adapters import xminigrid as xland_adapter  # noqa: E402
+
+
+def ruleset(goal, colour):
+    ball, key = (TILES_REGISTRY[tile, colour] for tile in (Tiles.BALL, Tiles.KEY))
+    rules = [AgentNearRule(tile=key, prod_tile=ball).encode(), EmptyRule().encode()]
+    return RuleSet(goal(tile=ball).encode(), jnp.stack(rules), jnp.stack([ball, key, key]))
+
+
+RULESETS = [ruleset(AgentNearGoal, Colors.RED), ruleset(AgentHoldGoal, Colors.BLUE)]
+XLAND = xminigrid.make("XLand-MiniGrid-R1-9x9", max_steps=30)
+
+
+def same_step(path, t, observation, reward):
+    assert_same(
+        jax.tree.map(lambda a: a[t], path["next_observations"]), jax.device_get(observation)
+    )
+    assert path["rewards"][t] == float(reward)
+
+
+def test_xland_gives_the_paths_of_a_direct_loop_on_any_layout():
+    env, params = DirectionObservationWrapper(XLAND[0]), XLAND[1]
+
+    def sample(**layout):
+        batched = xland_adapter.batched(env, params)
+        with Sampler(batched, random_policy, max_path_length=None, seed=0, **layout) as sampler:
+            return sampler.sample(30, tasks=RULESETS)
+
+    paths = sample(num_envs=40)
+    assert_same(sample(num_envs=3, workers=1, policy_in="workers").padded(), paths.padded())
+    assert paths.terminated.any() and paths.truncated.any()
+    reset, step = jax.jit(env.reset), jax.jit(env.step)
+    for path, seed in zip(paths, paths.seeds.tolist()):
+        its = params.replace(ruleset=RULESETS[path["task_id"]])
+        timestep = reset(its, jax.random.key(seed))
+        assert_same(path["observations"]["img"][0], np.asarray(timestep.observation["img"]))
+        for t, action in enumerate(path["actions"].tolist()):
+            assert not timestep.last()
+            timestep = step(its, timestep, action)
+            same_step(path, t, timestep.observation, timestep.reward)
+        assert timestep.last() and path["terminated"] == (timestep.discount == 0)
+        assert path["truncated"] != path["terminated"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tasks"),
+    [
+        ("CartPole-v1", [{"length": 0.3}, {"gravity": 3, "max_steps_in_episode": 9}]),
+        ("Pendulum-v1", [{"m": 0.5, "max_steps_in_episode": 9}]),
+        ("GaussianBandit-misc", [{"max_steps_in_episode": 9}]),
+        ("MetaMaze-misc", [{"max_steps_in_episode": 9}]),
+    ],
+)
+def test_gymnax_gives_the_paths_of_a_direct_loop(name, tasks):
+    env, params = gymnax.make(name)
+
+    def sample(num_envs):
+        batched = gymnax_adapter.batched(env, params)
+        with Sampler(batched, random_policy, max_path_length=None, num_envs=num_envs, seed=0) as it:
+            return it.sample(10, tasks=tasks)
+
+    paths = sample(19)
+    assert_same(sample(1).padded(), paths.padded())
+    for path, seed in zip(paths, paths.seeds.tolist()):
+        its, key = params.replace(**tasks[path["task_id"]]), jax.random.key(seed)
+        observation, state = env.reset(key, its)
+        assert_same(path["observations"][0], np.asarray(observation))
+        for t, action in enumerate(path["actions"]):
+            _, state, reward, *ends, info = env.step(jax.random.fold_in(key, t), state, action, its)
+            same_step(path, t, info["final_observation"], reward)
+        assert ends == [path["terminated"], path["truncated"]]
+
+
+def test_each_function_compiles_once_however_many_rows_run(caplog, keep):
+    batched = xland_adapter.batched(*XLAND)
+    settings = {"num_envs": 40, "trial_length": 2, "tasks": RULESETS, "seed": 0}
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        collector = keep(Collector(batched, random_policy, **settings))
+        rollouts = [collector.collect(steps) for steps in (1, 70)]
+    assert len(set(rollouts[1].episodes["length"])) > 3
+    for name in ("_reset_rows", "_step_rows"):
+        assert sum(text.startswith(f"Compiling jit({name})") for text in caplog.messages) == 1
+
+
+def test_an_executor_steps_them_with_trials_and_its_seeds_go_on(keep):
+    batched = gymnax_adapter.batched(*gymnax.make("CartPole-v1"))
+
+    def trace(workers):
+        tasks = [{"length": 0.2}, {"length": 0.9}]
+        envs = keep(Executor(batched, 3, 1, 2, tasks=tasks, trial_length=2, workers=workers))
+        return [envs.reset(seed=5)[0], *(envs.step(np.zeros(3, int))[0] for _ in range(6))]
+
+    found = trace(0)
+    assert_same(trace(2), found)
+    assert len(np.unique(found[::2])) == 4 * 3 * 4
+
+
+def test_what_cannot_be_right_is_refused(keep):
+    with pytest.raises(TypeError, match="leave resets to us"):
+        xland_adapter.batched(GymAutoResetWrapper(XLAND[0]), XLAND[1])
+    envs = keep(Executor(xland_adapter.batched(*XLAND), 2))
+    envs.set_tasks(RULESETS)
+    with pytest.raises(EnvError, match="task must give params of the shapes"):
+        envs.set_tasks([XLAND[1].ruleset] * 2)
+    envs.reset()
+    with pytest.raises(EnvError, match=r"each action must be in Discrete\(6\)"):
+        envs.step([0, 6])
+    envs = keep(Executor(gymnax_adapter.batched(*gymnax.make("Pendulum-v1"))))
+    refused = functools.partial(pytest.raises, EnvError)
+    for task, message in [
+        ({"mass": 1}, "task must be a dict with some of"),
+        ({"max_steps_in_episode": 2.5}, "must be int"),
+        ({"max_torque": 1}, "must keep the actions"),
+    ]:
+        with refused(match=message):
+            envs.set_tasks([task])

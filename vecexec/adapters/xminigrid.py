@@ -1,0 +1,59 @@
+"""XLand-MiniGrid's envs as batched envs, whose tasks are rule sets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import spaces
+from xminigrid import wrappers
+from xminigrid.environment import Environment
+from xminigrid.types import RuleSet
+
+from vecexec._internal import Batched
+from vecexec._util import checks
+from vecexec.adapters._jax import JaxEnv
+
+__all__ = ["batched"]
+
+
+class _XLand(JaxEnv):
+    def __init__(self, env: Any, params: Any) -> None:
+        super().__init__(env, params)
+        self.action_space = spaces.Discrete(env.num_actions(params))
+        self.max_episode_steps = params.max_steps
+
+    def with_task(self, task: Any) -> Any:
+        if isinstance(task, Mapping) and task.keys() == {"goal", "rules", "init_tiles"}:
+            task = RuleSet(**task)  # as a file of paths gives it back
+        if not isinstance(task, RuleSet):
+            raise TypeError(f"task must be a RuleSet, got {checks.shown(task)}.")
+        if not hasattr(self.params, "ruleset"):
+            raise TypeError(f"Only XLand's envs take tasks, got {type(self.env).__name__}.")
+        return self.params.replace(ruleset=task)
+
+    def reset(self, params: Any, key: Any) -> tuple[Any, Any]:
+        timestep = self.env.reset(params, key)
+        return timestep, timestep.observation
+
+    def step(self, params: Any, state: Any, action: Any) -> tuple[Any, tuple[Any, ...]]:
+        timestep = self.env.step(params, state, action)
+        terminated = timestep.last() & (timestep.discount == 0)
+        truncated = timestep.last() & ~terminated
+        return timestep, (timestep.observation, timestep.reward, terminated, truncated, {})
+
+
+def batched(env: Any, params: Any) -> Batched:
+    """The `env` and `params` of `xminigrid.make`, for a sampler, a collector or an executor.
+
+    A task is a `RuleSet`, and all must have the same shapes, as those of one benchmark do. An
+    episode with the seed `s` starts from `env.reset(params, jax.random.key(s))`.
+    """
+    if not isinstance(env, Environment):
+        raise TypeError(f"env must come from xminigrid.make, got {checks.shown(env)}.")
+    layer = env
+    while isinstance(layer, wrappers.Wrapper):
+        if isinstance(layer, wrappers.GymAutoResetWrapper | wrappers.DmEnvAutoResetWrapper):
+            raise TypeError(f"env must leave resets to us, got one in {type(layer).__name__}.")
+        layer = vars(layer)["_env"]
+    return _XLand(env, params)
