@@ -22,7 +22,6 @@ from vecexec._util.pickling import LazyPickle
 from vecexec.cli import timing
 from vecexec.cli.timing import Ratio
 from vecexec.envs import batched
-from vecexec.envs.family import quiet_mujoco
 
 TASKS, EPISODES, STEPS = 20, 4, 200
 CHEETAH = "vecexec/HalfCheetahVel-v1"
@@ -75,7 +74,7 @@ def meta_batch(rounds: int) -> Table:
     shapes = [(17, 64), (64, 64), (64, 6)]
     weights = [rng.normal(0, 0.1, (TASKS, *shape)).astype(np.float32) for shape in shapes]
     tasks = vecexec.envs.split(CHEETAH)[0][:TASKS]
-    with contextlib.ExitStack() as stack, quiet_mujoco():
+    with contextlib.ExitStack() as stack:
         stock = functools.partial(gymnasium.make_vec, "HalfCheetah-v5", size)
         peers = {
             "Gymnasium sync": stock("sync", {"copy": False}),

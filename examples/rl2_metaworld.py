@@ -15,7 +15,7 @@ import vecexec
 from vecexec.adapters import metaworld
 
 ENVS, STEPS, EPISODES = 40, 100, 2  # Meta-World's papers run 500 steps, and 10 episodes a trial
-SEEN = 18  # of the 39 observed numbers. The others are the last frame and the hidden goal.
+SEEN = 18  # of the 39 observed numbers: 4 of the hand, then 14 of the objects
 INPUTS, MEMORY, WIDTH = SEEN + 4 + 3, 64, 96
 CHUNK = 20  # gradients flow back through so many steps
 EPOCHS, MINIBATCHES, RATE, CLIP = 5, 4, 1.5e-3, 0.2
@@ -49,8 +49,9 @@ class Agent(nn.Module):
 class Policy:
     """Its state also has the reward before the last, since it is the change that shows the way."""
 
-    def __init__(self, agent):
+    def __init__(self, agent, sees_objects):
         self.agent = agent
+        self.mask = (np.arange(SEEN) < 4) | sees_objects
 
     def initial_state(self, n):
         return torch.zeros(n, MEMORY), np.zeros(n)
@@ -59,11 +60,11 @@ class Policy:
     def __call__(self, obs, ctx):
         agent, (memory, earlier), reward = self.agent, ctx.state, ctx.prev_reward
         change = np.tanh(5 * (reward - earlier)) * (ctx.t > 1)
-        seen = agent.normalizer(obs)[:, :SEEN]
+        seen = agent.normalizer(obs)[:, :SEEN] * self.mask
         inputs = np.column_stack([seen, ctx.prev_action, reward / 5, change, ctx.prev_done])
         inputs = torch.as_tensor(inputs, dtype=torch.float32)
         means, values, after = agent(inputs[None], memory)
-        noise = 0 if ctx.eval else torch.as_tensor(ctx.normal(4), dtype=torch.float32)
+        noise = torch.as_tensor(ctx.normal(4), dtype=torch.float32)  # in tests too: it explores
         drawn = means[0] + agent.log_std.exp() * noise
         extras = {"inputs": inputs, "memory": memory, "drawn": drawn, "values": values[0]}
         extras["log_probs"] = agent.log_probs(means[0], drawn)
@@ -125,11 +126,13 @@ def main():
     suite = metaworld.benchmark(name, env_name=env_name, seed=args.seed)
     classes = [[t for t in suite.train_tasks if t.env_name == each] for each in suite.train_classes]
     agent, scaler = Agent(), vecexec.RewardScaler(DISCOUNT)
+    # In reach, the puck is of no use, but would tell the agent which of its 50 goals it is in.
+    policy = Policy(agent, sees_objects=args.ml10)
     optimizer = torch.optim.Adam(agent.parameters(), RATE)
     curve, collecting, start = [], 0.0, time.perf_counter()
     with vecexec.Collector(
         metaworld.make,
-        Policy(agent),
+        policy,
         num_envs=ENVS,
         max_path_length=STEPS,
         trial_length=EPISODES,
@@ -157,7 +160,7 @@ def main():
     axes.plot(np.arange(1, len(curve) + 1) * ENVS * EPISODES * STEPS / 1e6, curve)
     axes.set(xlabel="million steps", ylabel="success rate in training", title=name)
     figure.savefig("rl2_metaworld.png")
-    first, last = success_by_episode(Policy(agent), suite.test_tasks)
+    first, last = success_by_episode(policy, suite.test_tasks)
     print(f"success on held-back tasks: {first:.2f} in the first episode, {last:.2f} in the last")
 
 

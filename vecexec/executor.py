@@ -197,6 +197,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         if seed is not None and np.ndim(seed) == 0:  # type: ignore[arg-type]
             first = checks.integer("seed", seed, 0)
             seeds = range(first, first + size)
+            VectorEnv.reset(self, seed=first)
         elif seed is not None:
             given = checks.sequence("seed", seed, size)
             seeds = [checks.optional_integer("each seed", each, 0) for each in given]
@@ -366,13 +367,14 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
 
     @property  # type: ignore[misc]
     def np_random(self) -> Any:
-        """A copy of each env's generator."""
-        return self.get_attr("np_random")
+        """A copy of each env's generator. Over a batched env, the executor's own."""
+        return super().np_random if self._engine.factory.batched else self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> Any:
-        """The seed of each env's generator."""
-        return self.get_attr("np_random_seed")
+        """The seed of each of those."""
+        is_batched = self._engine.factory.batched
+        return super().np_random_seed if is_batched else self.get_attr("np_random_seed")
 
     def close_extras(self, **kwargs: Any) -> None:
         """Gymnasium's name for `close`."""
@@ -386,9 +388,6 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         self.closed = True
         if hasattr(self, "_engine"):
             super().close()
-
-    def __del__(self) -> None:
-        """Older Gymnasium closes here. Our finalizer does that, and knows about forks."""
 
 
 def _add_info(infos: dict[str, Any], name: str, values: Array) -> None:

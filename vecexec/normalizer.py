@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,16 +20,26 @@ _EPSILON = 1e-8
 _BLOCK = 1 << 16  # so many numbers are converted at once
 
 
-def _leaves(tree: Any, name: str = "batch") -> dict[str, Array]:
-    """By their place, as in `batch['at'][0]`."""
-    if isinstance(tree, Mapping | tuple):
-        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-        parts = [_leaves(value, f"{name}[{key!r}]") for key, value in items]
-        return {place: leaf for part in parts for place, leaf in part.items()}
+def _is_text(value: Any) -> bool:
+    """Also a batch of it, which is a tuple or an array of objects."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        value = tuple(value.flat)
+    is_batch = isinstance(value, tuple | list) and len(value) > 0
+    return all(isinstance(each, str) for each in (value if is_batch else [value]))
+
+
+def _map(function: Callable[[str, Array], Any], tree: Any, place: str = "batch") -> Any:
+    """Over the arrays, each with its place, as in `batch['at'][0]`. Text stays as it is."""
+    if _is_text(tree):
+        return tree
+    if isinstance(tree, Mapping):
+        return {key: _map(function, value, f"{place}[{key!r}]") for key, value in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(_map(function, value, f"{place}[{i}]") for i, value in enumerate(tree))
     array = trees.to_numpy(tree)
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
-        raise TypeError(f"{name} must be an array of numbers, got {checks.shown(tree)}.")
-    return {name: array}
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{place} must be an array of numbers, got {checks.shown(tree)}.")
+    return function(place, array)
 
 
 def _saved(statistics: RunningMeanStd) -> dict[str, Any]:
@@ -75,7 +85,8 @@ class Normalizer:
     """Shifts and scales observations to a mean of 0 and a variance of 1, within ±`clip`.
 
     The policy calls it, and the trainer updates it between calls, so paths stay the same on every
-    layout. It takes arrays, and dicts and tuples of them. Until the first update it keeps values.
+    layout. It takes arrays, and dicts and tuples of them. It leaves text as it is, and until the
+    first update, everything.
     """
 
     def __init__(self, clip: float = 10.0) -> None:
@@ -89,13 +100,11 @@ class Normalizer:
         """
         leading = 2 if isinstance(batch, Rollout) else 1
         is_known = isinstance(batch, Rollout | Paths)
-        leaves = _leaves(batch.observations if is_known else batch)
-        self._check_places(leaves)
         rows = {}
-        for place, leaf in leaves.items():
-            shape = leaf.shape[leading:]
-            if place in self._statistics:
-                shape = self._shape(place, leaf)
+        for place, leaf in self._leaves(batch.observations if is_known else batch).items():
+            if place not in self._statistics and leaf.ndim < leading:
+                raise ValueError(f"{place} must have a row for each observation, got one number.")
+            shape = self._shape(place, leaf) if place in self._statistics else leaf.shape[leading:]
             rows[place] = leaf.reshape(-1, *shape)
             if leaf.dtype.kind == "f":
                 _check_finite(place, leaf)
@@ -105,27 +114,30 @@ class Normalizer:
                 self._statistics.setdefault(place, new).update_from_moments(*_moments(values))
 
     def __call__(self, batch: Any) -> Any:
-        """Normalize a `batch` of (..., one observation's shape). Integers become float32."""
-        leaves = _leaves(batch)
-        self._check_places(leaves)
-        results = []
-        for place, leaf in leaves.items():
-            values = leaf
-            if place in self._statistics:
-                self._shape(place, leaf)
-                statistics = self._statistics[place]
-                values = (leaf - statistics.mean) / np.sqrt(statistics.var + _EPSILON)
-                values = np.clip(values, -self.clip, self.clip)
-            results.append(values.astype(leaf.dtype if leaf.dtype.kind == "f" else np.float32))
-        return _rebuilt(batch, iter(results))
+        """Normalize one observation, or a `batch` of any shape. Integers become float32."""
+        self._leaves(batch)
+        return _map(self._normalized, batch)
 
-    def _check_places(self, leaves: dict[str, Array]) -> None:
-        if self._statistics and leaves.keys() != self._statistics.keys():
-            raise ValueError(f"batch must have {list(self._statistics)}, got {list(leaves)}.")
+    def _normalized(self, place: str, leaf: Array) -> Array:
+        values = leaf
+        if place in self._statistics:
+            self._shape(place, leaf)
+            statistics = self._statistics[place]
+            values = (leaf - statistics.mean) / np.sqrt(statistics.var + _EPSILON)
+            values = np.clip(values, -self.clip, self.clip)
+        return values.astype(leaf.dtype if leaf.dtype.kind == "f" else np.float32)
+
+    def _leaves(self, batch: Any) -> dict[str, Array]:
+        leaves: dict[str, Array] = {}
+        _map(leaves.__setitem__, batch)
+        if not leaves or (self._statistics and leaves.keys() != self._statistics.keys()):
+            expected = list(self._statistics) or "numbers"
+            raise ValueError(f"batch must have {expected}, got {list(leaves)}.")
+        return leaves
 
     def _shape(self, place: str, leaf: Array) -> tuple[int, ...]:
         shape: tuple[int, ...] = self._statistics[place].mean.shape
-        if leaf.ndim <= len(shape) or leaf.shape[leaf.ndim - len(shape) :] != shape:
+        if leaf.ndim < len(shape) or leaf.shape[leaf.ndim - len(shape) :] != shape:
             raise ValueError(
                 f"{place} must have rows of shape {shape}, as the first update had, got an array "
                 f"of shape {leaf.shape}. To update from a rollout, pass the Rollout itself."
@@ -146,14 +158,6 @@ class Normalizer:
         clip = checks.number("state['clip']", state.get("clip"), _EPSILON)
         self._statistics = {place: _loaded(each) for place, each in state["statistics"].items()}
         self.clip = clip
-
-
-def _rebuilt(like: Any, leaves: Any) -> Any:
-    if isinstance(like, Mapping):
-        return {key: _rebuilt(value, leaves) for key, value in like.items()}
-    if isinstance(like, tuple):
-        return tuple(_rebuilt(value, leaves) for value in like)
-    return next(leaves)
 
 
 @public

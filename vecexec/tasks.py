@@ -33,18 +33,38 @@ def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dic
     setattr(env, f"_before_{hook}", originals)
     for name in task:
         if name not in originals:
-            originals[name] = copy.deepcopy(getattr(*scaling.split(target, name)))
+            originals[name] = copy.deepcopy(scaling.read(target, name))
     return originals
+
+
+def _in_model(env: Any, name: str) -> tuple[Any, str]:
+    """The MuJoCo model that a dotted name leads through, or None, and the rest of the name."""
+    owner, rest = env, name
+    while "." in rest:
+        first, _, rest = rest.partition(".")
+        owner = getattr(owner, first)
+        if (model := scaling.as_model(owner)) is not None:
+            return model, rest.removeprefix("ptr.")
+    return None, name
 
 
 def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
     """Set attributes of the unwrapped env, as in `{"gravity": 5.0}`, and undo the last task.
 
-    CartPole's `total_mass` and `polemass_length` follow from the new values.
+    CartPole's `total_mass` and `polemass_length` follow from the new values, as does what MuJoCo
+    derives from a field such as `model.body_mass`.
     """
     env = getattr(env, "unwrapped", env)
     originals = _originals(env, "set_attributes", env, task)
-    scaling.assign(env, {**copy.deepcopy(originals), **task})
+    edits: dict[Any, dict[str, Any]] = {}
+    for name, value in {**copy.deepcopy(originals), **task}.items():
+        model, field = _in_model(env, name)
+        if model is None:
+            setattr(*scaling.split(env, name), value)
+        else:
+            edits.setdefault(model, {})[field] = value
+    for model, values in edits.items():
+        scaling.edit(model, values)
     if all(hasattr(env, name) for name in ("masspole", "masscart", "length", "total_mass")):
         if "total_mass" not in task:
             env.total_mass = env.masspole + env.masscart
@@ -56,17 +76,15 @@ def scale_mujoco(env: Any, task: Mapping[str, Any]) -> None:
     """Scale the MuJoCo model of `env` from its original, for a `task` as `{"body_mass": 1.2}`.
 
     Factors are scalars or arrays, and dotted names such as `opt.gravity` work. `body_mass` does
-    not scale `body_inertia`. Older releases of MuJoCo cannot follow a change of geometry, such as
-    `geom_size`, which is then refused.
+    not scale `body_inertia`. A factor that MuJoCo would not follow is refused.
     """
-    import mujoco
-
     env = getattr(env, "unwrapped", env)
-    model = env.model
+    model = scaling.as_model(getattr(getattr(env, "physics", None), "model", None))
+    model = model or scaling.as_model(getattr(env, "model", None))
+    if model is None:
+        raise TypeError(
+            f"scale_mujoco needs an MjModel in env.model or env.physics.model, got none in {env}."
+        )
     originals = _originals(env, "scale_mujoco", model, task)
-    scaled = {
-        name: scaling.times(name, original, task.get(name, 1))
-        for name, original in originals.items()
-    }
-    scaling.assign(model, scaled)
-    mujoco.mj_setConst(model, mujoco.MjData(model))  # on the live data it would overwrite qpos
+    scaled = {name: scaling.times(name, old, task.get(name, 1)) for name, old in originals.items()}
+    scaling.edit(model, scaled)

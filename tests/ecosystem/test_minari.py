@@ -184,3 +184,14 @@ def test_a_first_export_that_is_killed_does_not_block_the_next(number):
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -number
     assert number == signal.SIGKILL or not minari.list_local_datasets()
     assert len(paths.to_minari("cart-v0", sampler)) == 3
+
+
+def test_tasks_outlast_combine_datasets():
+    tasks = [{"goal": (1, 2)}, {"goal": (3, 4)}]
+    with Sampler("vecexec/DarkRoom-v0", vecexec.random_policy, max_path_length=3) as sampler:
+        parts = [
+            sampler.sample(1, tasks=[task]).to_minari(f"part{i}-v0", "vecexec/DarkRoom-v0")
+            for i, task in enumerate(tasks)
+        ]
+    found = minari.combine_datasets(parts, "both-v0").storage.get_episode_metadata([0, 1])
+    np.testing.assert_equal([each["options"]["vecexec"]["task"] for each in found], tasks)

@@ -8,6 +8,7 @@ import pytest
 from helpers import assert_same, assert_same_under
 from zoo import Count, Echo, Script, Walk, zeros
 
+import vecexec
 from vecexec import (
     Act,
     BatchedEnvPool,
@@ -185,3 +186,9 @@ def test_a_task_with_a_torch_tensor_as_a_key_is_refused_for_a_file(tmp_path):
     sampler = Sampler(Count, zeros, max_path_length=2, set_task=lambda env, task: None)
     with pytest.raises(TypeError, match=r"tasks has the key Tensor.*drop=\['tasks'\]"):
         sampler.sample(1, tasks=[{(torch.ones(2), 0): 1}]).save(tmp_path / "paths.npz")
+
+
+def test_ale_may_not_report_an_end_that_no_reset_follows():
+    pytest.importorskip("ale_py")
+    with pytest.raises(ValueError, match="life_loss_info must be False"):
+        vecexec.BatchedGymnasium("ALE/Breakout-v5", life_loss_info=True)

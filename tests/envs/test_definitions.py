@@ -9,7 +9,6 @@ import pytest
 
 import vecexec
 from vecexec.envs import batched, split
-from vecexec.envs.family import quiet_mujoco
 
 
 def make(name, task, **kwargs):
@@ -88,9 +87,8 @@ def test_a_robot_agrees_with_gymnasiums(name):
     stock_id, reward_of, observation_of = ROBOTS[name]
     task = split(f"vecexec/{name}")[0][1]
     ours = make(name, task)
-    with quiet_mujoco():
-        settings = {"xml_file": "walker2d.xml"} if "Walker" in name else {}
-        stock = gym.make(stock_id, **settings).unwrapped
+    settings = {"xml_file": "walker2d.xml"} if "Walker" in name else {}
+    stock = gym.make(stock_id, **settings).unwrapped
     if "RandParams" in name:
         stock.model.opt.timestep = 0.004
         for field, factors in task.items():

@@ -18,7 +18,6 @@ import vecexec
 from vecexec import Executor, states
 from vecexec._util import scaling
 from vecexec.envs import Robot, batched, catalog
-from vecexec.envs.family import quiet_mujoco
 
 HAS_BATCH = importlib.util.find_spec("mujoco.batch") is not None
 needs_batch = pytest.mark.skipif(not HAS_BATCH, reason="it needs mujoco.batch")
@@ -286,15 +285,14 @@ def test_scaled_geometry_has_the_right_contacts_or_is_refused(name, scaled):
         compiled = mujoco.MjModel.from_xml_string(BALL.format(*scaled))
         assert contacts(env.model) == pytest.approx(contacts(compiled)) == [pytest.approx(-0.1)]
     else:
-        with pytest.raises(ValueError, match=f"'{name}' cannot be scaled on MuJoCo 3"):
+        with pytest.raises(ValueError, match=f"'{name}' cannot be changed on MuJoCo 3"):
             vecexec.tasks.scale_mujoco(env, task)
         assert env.model.geom_size[1, 0] == 0.1
 
 
 @pytest.mark.parametrize(("env_id", "forces"), [("Ant-v5", 78), ("Humanoid-v5", 78)])
 def test_set_mujoco_gives_the_contact_forces_of_its_state(env_id, forces):
-    with quiet_mujoco():
-        env, other = gym.make(env_id), gym.make(env_id)
+    env, other = gym.make(env_id), gym.make(env_id)
     env.reset(seed=0)
     for _ in range(200):  # until it has come to rest
         expected = env.step(np.zeros(env.action_space.shape))[0][-forces:]

@@ -3,10 +3,11 @@
 import os
 import signal
 import threading
+import time
 
 import pytest
 from helpers import alive, assert_same, eventually, run
-from zoo import Count, Trap, Walk, noisy
+from zoo import Count, Trap, Walk, noisy, zeros
 
 from vecexec import Executor, RayPool, Sampler
 from vecexec._workers.ray_connection import confined
@@ -120,3 +121,39 @@ def test_a_pool_joins_an_address_and_leaves_that_cluster_running(cluster):
     with confined():
         assert "(1, 4)" in run(code, cluster.address)[0]
     assert any(node["Alive"] for node in ray.nodes())
+
+
+def test_a_private_ray_leaves_sigterm_to_the_trainer():
+    code = """
+        import os, signal, vecexec
+        signals = []
+        signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+        with vecexec.RayPool(1) as pool, vecexec.Sampler(
+            "CartPole-v1", vecexec.random_policy, max_path_length=5, workers=pool
+        ) as sampler:
+            for pid in (*pool.worker_pids, os.getpid()):
+                os.kill(pid, signal.SIGTERM)
+            print(len(sampler.sample(3)), len(sampler.sample(3)), len(signals))
+    """
+    assert run(code)[0].split() == ["3", "3", "1"]
+
+
+def test_an_actor_outlives_sigterm(cluster):
+    with RayPool(1) as pool, Sampler(Count, zeros, max_path_length=2, workers=pool) as sampler:
+        for _ in range(3):
+            os.kill(pool.worker_pids[0], signal.SIGTERM)
+            time.sleep(0.3)
+            assert len(sampler.sample(2)) == 2
+
+
+def test_ray_client_is_refused_in_the_environment_too():
+    code = """
+        import os, ray, vecexec
+        os.environ["RAY_ADDRESS"] = "ray://127.0.0.1:1"
+        ray.init = lambda *args, **kwargs: exit("connected")
+        try:
+            vecexec.RayPool(1, "auto")
+        except ValueError as error:
+            print(error)
+    """
+    assert "got 'ray://127.0.0.1:1'" in run(code)[0]

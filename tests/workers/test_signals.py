@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from helpers import OWN_TERMINAL, alive, eventually, posix_only, run, start
@@ -234,3 +235,20 @@ def test_a_signal_during_a_save_leaves_the_old_file_and_no_other(name, unnamed_f
     assert trainer.returncode == -signal.Signals[f"SIG{name}"]
     assert os.listdir(tmp_path) == ["paths.npz"]
     assert len(vecexec.Paths.load(tmp_path / "paths.npz")) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a terminal")
+def test_a_worker_may_print_under_tostop():
+    code = """
+        import os, pty, sys, termios, vecexec, zoo
+        pid, terminal = pty.fork()
+        if not pid:
+            settings = termios.tcgetattr(0)
+            settings[3] |= termios.TOSTOP
+            termios.tcsetattr(0, termios.TCSANOW, settings)
+            make = lambda: print("hello", flush=True) or zoo.Count()
+            vecexec.Executor(make, workers=1, start_timeout=20).close()
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1], os.read(terminal, 99).split())
+    """
+    assert run(code)[0].strip() == "0 [b'hello']"

@@ -110,7 +110,7 @@ def _fill(storage: Any, paths: Episodes, first_id: int = 0) -> None:
     _check_fit("observations", paths.observations, storage.observation_space)
     _check_fit("actions", paths.actions, storage.action_space)
     metadata = list(_episode_metadata(paths, first_id))
-    storage.update_episodes(_episodes(paths))
+    storage.update_episodes(_episodes(paths, metadata))
     storage.update_episode_metadata(metadata)
 
 
@@ -150,7 +150,7 @@ def _check_fit(name: str, values: Any, space: Any) -> None:
         raise ValueError(f"{name} must have the dataset's shapes {expected}, got {found}.")
 
 
-def _episodes(paths: Episodes) -> Iterator[Any]:
+def _episodes(paths: Episodes, metadata: list[dict[str, Any]]) -> Iterator[Any]:
     """One at a time, so that they take little memory."""
     from minari.data_collector import EpisodeBuffer
 
@@ -181,6 +181,7 @@ def _episodes(paths: Episodes) -> Iterator[Any]:
         )
         yield EpisodeBuffer(
             seed=seed if seed >= 0 else None,
+            options={"vecexec": metadata[index]},  # `combine_datasets` keeps no other metadata
             observations=observations,
             actions=trees.apply(listed, path["actions"]),
             rewards=path["rewards"],

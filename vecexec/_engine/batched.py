@@ -72,9 +72,9 @@ class BatchedRows(Envs):
                 )
         return Edited([], {})
 
-    def blame(self, row: int, doing: str, error: BaseException) -> EnvError:
+    def blame(self, row: int, doing: str, error: BaseException, hint: str = "") -> EnvError:
         """`row` is only the call's first, unless the error says which it is about."""
-        return super().blame(getattr(error, "vecexec_row", row), doing, error)
+        return super().blame(getattr(error, "vecexec_row", row), doing, error, hint)
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         (found,) = super().apply([0], doing, request)

@@ -214,14 +214,14 @@ class Envs(abc.ABC):
         finally:
             HEARTBEAT.beat()
 
-    def blame(self, row: int, doing: str, error: BaseException) -> EnvError:
+    def blame(self, row: int, doing: str, error: BaseException, hint: str = "") -> EnvError:
         index = self.share[row]
         if type(error) is Refusal:
             return EnvError(str(error), index)
         if isinstance(error, Unusable):
             blamed = EnvError(f"returned something unusable from {doing}: {error}.", index)
         else:
-            blamed = EnvError(f"failed in {doing}", index).caused_by(error)
+            blamed = EnvError(f"failed in {doing}{hint}", index).caused_by(error)
         blamed.doing = doing
         return blamed
 

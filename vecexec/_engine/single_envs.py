@@ -78,8 +78,15 @@ class SingleEnvs(Envs):
                 if info:
                     infos[row] = pack(info)
         except USER_ERRORS as error:
-            raise self.blame(streams.row, "step", error) from error
+            raise self.blame(streams.row, "step", error, self._hint(actions, error)) from error
         return packer.finish(infos, chosen) if infos else None, ended
+
+    def _hint(self, actions: list[Array], error: BaseException) -> str:
+        """A space's `contains` looks at the dtype too, and a bare `assert` says nothing."""
+        for leaf, array in zip(self.actions.leaves, actions):
+            if isinstance(error, AssertionError) and not np.can_cast(array.dtype, leaf.dtype):
+                return f", on an action of {array.dtype} where its space has {leaf.dtype}"
+        return ""
 
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
         streams, infos = self.streams, {}
@@ -157,6 +164,10 @@ class SingleEnvs(Envs):
         """Check that `env` is an env, and no other row's."""
         if not gym_compat.is_env(env):
             raise Unusable(f"expected an env with reset and step, got {checks.shown(env)}")
+        if hasattr(type(env), "max_num_agents"):
+            raise Unusable(
+                f"expected one agent and one reward, got PettingZoo's {checks.shown(env)}"
+            )
         *_, inner = gym_compat.layers(env)
         other = self._owners.get(id(inner), row)
         if other != row and any(inner is layer for layer in gym_compat.layers(self.envs[other])):

@@ -7,7 +7,14 @@ share lies beside them.
 import sys
 
 from vecexec._os.files import Amendment, before_termination, replacing
-from vecexec._os.handlers import Overdue, before_exit, raised_by_handler, signal_name, undisturbed
+from vecexec._os.handlers import (
+    Overdue,
+    before_exit,
+    keeping_sigterm,
+    raised_by_handler,
+    signal_name,
+    undisturbed,
+)
 from vecexec._os.mp_compat import (
     WaitTimeout,
     authentication_key,
@@ -29,9 +36,9 @@ if sys.platform == "win32":
     from vecexec._os.windows.limits import cores, cores_of_thread, memory
     from vecexec._os.windows.process import Process, after_fork, start_as_worker
     from vecexec._os.windows.shared_memory import Arena, Region
-    from vecexec._os.windows.signals import interrupt_main, on_interrupt
+    from vecexec._os.windows.signals import interrupt_main, leave_to_trainer, on_interrupt
 else:
     from vecexec._os.posix.limits import cores, cores_of_thread, memory
     from vecexec._os.posix.process import Process, after_fork, start_as_worker
     from vecexec._os.posix.shared_memory import Arena, Region
-    from vecexec._os.posix.signals import interrupt_main, on_interrupt
+    from vecexec._os.posix.signals import interrupt_main, leave_to_trainer, on_interrupt

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import inspect
 import itertools
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -49,6 +50,18 @@ def _signals_handled_in(frame: FrameType, interrupted: FrameType) -> list[int]:
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     installed = [n for n, h in handlers.items() if getattr(h, "__code__", None) is frame.f_code]
     return [*given, *installed]
+
+
+@contextlib.contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """Around a library that installs a handler, in place of one that the user may have."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        is_users = handler not in (None, signal.SIG_DFL)
+        if is_users and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def before_exit(function: Callable[[], None]) -> None:

@@ -1,10 +1,10 @@
-"""Fields of an object by dotted names, and scaling those of a MuJoCo model."""
+"""Fields by dotted names, and the one way in which we edit a MuJoCo model."""
 
 from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,58 @@ def split(target: Any, name: str) -> tuple[Any, str]:
     return owner, last
 
 
-def assign(target: Any, values: Mapping[str, Any]) -> None:
+def read(target: Any, name: str) -> Any:
+    return getattr(*split(target, name))
+
+
+def as_model(value: Any) -> Any:
+    """The `MjModel` that `value` is, or that dm_control has wrapped in it. Otherwise None."""
+    candidates = value, getattr(value, "ptr", None)
+    return next((each for each in candidates if type(each).__name__ == "MjModel"), None)
+
+
+def edit(model: Any, values: Mapping[str, Any], scratch: Any = None) -> None:
+    """Set fields of a model, and compute all that MuJoCo derives from them, or refuse.
+
+    `scratch` is an `MjData` to overwrite.
+    """
+    import mujoco
+
     for name, value in values.items():
-        setattr(*split(target, name), value)
+        _check_geometry(model, name, value)
+    for name, value in values.items():
+        setattr(*split(model, name), value)
+    mujoco.mj_setConst(model, scratch or mujoco.MjData(model))
+    for name, value in values.items():
+        if not np.allclose(read(model, name), value):
+            raise ValueError(f"{name!r} cannot be changed, as MuJoCo derives it from other fields.")
+
+
+def derive_after(model: Any, function: Callable[[Any], None]) -> None:
+    """Have `function` edit the model as it likes, and then do as `edit` does."""
+    before = {name: read(model, name).copy() for name in _GEOMETRY}
+    function(model)
+    after = {name: read(model, name).copy() for name in _GEOMETRY}
+    for name, value in before.items():
+        setattr(model, name, value)
+    edit(model, after)
+
+
+def _check_geometry(model: Any, name: str, value: Any) -> None:
+    import mujoco
+
+    if name not in _GEOMETRY or not (changed := (read(model, name) != value).any(1)).any():
+        return
+    if not _follows_geometry():
+        raise ValueError(
+            f"{name!r} cannot be changed on MuJoCo {mujoco.__version__}, which would miss contacts "
+            "of the changed shapes. MuJoCo 4.2 can. Or compile a model for each task in a hook."
+        )
+    if name == "geom_size" and len(meshes := (changed & (model.geom_dataid >= 0)).nonzero()[0]):
+        raise ValueError(
+            f"geom_size must stay as it is for the geoms {meshes.tolist()}, whose size MuJoCo "
+            "takes from their meshes or height fields."
+        )
 
 
 @functools.cache
@@ -44,35 +93,36 @@ def _follows_geometry() -> bool:
 
 
 def times(name: str, nominal: Any, factor: Any) -> Any:
-    """A field of a MuJoCo model, scaled."""
+    """A field of a model, scaled."""
     factor = np.asarray(factor)
     if factor.dtype.kind not in "biuf" or not np.isfinite(factor).all():
         raise ValueError(f"the factor for {name!r} must be finite numbers, got {factor!r}.")
-    if name in _GEOMETRY and (factor != 1).any() and not _follows_geometry():
-        import mujoco
-
-        raise ValueError(
-            f"{name!r} cannot be scaled on MuJoCo {mujoco.__version__}, which would miss contacts "
-            "of the changed shapes. MuJoCo 4.2 can. Or compile a model for each task in a hook."
-        )
     try:
-        return nominal * np.broadcast_to(factor, np.shape(nominal))
+        factors = np.broadcast_to(factor, np.shape(nominal))
     except ValueError:
         raise ValueError(
             f"the factor for {name!r} must broadcast to {np.shape(nominal)}, "
             f"got shape {factor.shape}."
         ) from None
+    if (factor != 1).any() and not np.any(nominal * (factors != 1)):
+        raise ValueError(
+            f"the factor for {name!r} would change nothing, as all that it scales is 0 in the "
+            "model. Give the field a value first."
+        )
+    return nominal * factors
 
 
 def scaled(nominal: Any, factors: Mapping[str, Any], others: Iterable[str]) -> dict[str, Any]:
-    """The values of a model's fields under `factors`, and the nominal ones of the `others`."""
+    """The values of a robot's fields under `factors`, and the nominal ones of the `others`."""
     try:
-        fields = {name: getattr(*split(nominal, name)) for name in (*factors, *others)}
+        fields = {name: read(nominal, name) for name in (*factors, *others)}
     except AttributeError as error:
         raise ValueError(f"task must name fields of the model, but {error}") from None
+    values = {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}
     for name, factor in factors.items():
         if np.asarray(fields[name]).dtype.kind != "f" or name in _FIXED:
             raise ValueError(f"task must not scale {name}, which must be the same in all tasks.")
-        if name in _POSITIVE and not (times(name, np.ones_like(fields[name]), factor) > 0).all():
+        if name in _POSITIVE and np.min(factor) <= 0:
             raise ValueError(f"the factor for {name!r} must be positive, got {factor}.")
-    return {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}
+        _check_geometry(nominal, name, values[name])
+    return values

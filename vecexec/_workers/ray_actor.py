@@ -60,6 +60,7 @@ class Mailbox:
 
 class Actor:
     def __init__(self, mailbox: Mailbox, cores: int) -> None:
+        _os.leave_to_trainer()
         machine.own_cores(cores)
         self._records: list[bytes] = []
         self._server = WorkerServer(self._records.append)

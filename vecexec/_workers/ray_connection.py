@@ -43,11 +43,14 @@ def join(
     """Connect if need be, and return the options that the pool's actors get."""
     if address is not None and not isinstance(address, str):
         raise TypeError(f"address must be a string or None, got {address!r}.")
+    if address == "auto" and not ray.is_initialized():
+        address = os.environ.get("RAY_ADDRESS") or address  # as Ray would
     _refuse_client(ray, address)
     runtime_env = dict(options.get("runtime_env") or {})
     uploads = {key: runtime_env.pop(key) for key in _UPLOADED if _is_local(runtime_env.get(key))}
     if not ray.is_initialized():
-        _ours[:] = [_connect(ray, address, cores, uploads)]
+        with _os.keeping_sigterm():
+            _ours[:] = [_connect(ray, address, cores, uploads)]
     else:
         _check_address(ray, address)
         if uploads and not (_ours and uploads.items() <= _ours[0].uploads.items()):
@@ -68,7 +71,8 @@ def leave(ray: Any, pool_id: int) -> None:
         _ours[0].pools.remove(pool_id)
         if not _ours[0].pools:
             _ours.clear()
-            ray.shutdown()
+            with _os.keeping_sigterm():
+                ray.shutdown()
 
 
 def _connect(ray: Any, address: str | None, cores: int, uploads: dict[str, Any]) -> _Connection:

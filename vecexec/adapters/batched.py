@@ -72,6 +72,11 @@ class BatchedGymnasium(ForeignBatched):
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
         self._spec, self._kwargs = registry.find(env_id), kwargs
+        if {**self._spec.kwargs, **kwargs}.get("life_loss_info"):
+            raise ValueError(
+                "life_loss_info must be False, as ALE then reports an end and goes on without a "
+                "reset, got True. Pass episodic_life=True instead."
+            )
         if self._spec.vector_entry_point is None:
             raise ValueError(f"env_id must have a vector_entry_point, but {env_id!r} has none.")
 

@@ -70,7 +70,12 @@ class _Gymnax(JaxEnv):
         observation, state, reward, terminated, info = self.env.step_env(
             step_key, state, action, params
         )
-        truncated = self.env.is_truncated(state, params)
+        if hasattr(self.env, "is_truncated"):
+            truncated = self.env.is_truncated(state, params)
+        else:  # before gymnax 1.0, the time limit counts as termination
+            truncated = state.time >= params.max_steps_in_episode
+            endless = params.replace(max_steps_in_episode=np.iinfo(np.int32).max)
+            terminated &= ~truncated | self.env.is_terminal(state, endless)
         return (state, key, count + 1), (observation, reward, terminated, truncated, info)
 
 
@@ -84,6 +89,4 @@ def batched(env: Any, params: Any) -> Batched:
         raise TypeError(
             f"env must come from gymnax.make, without wrappers, got {checks.shown(env)}."
         )
-    if not hasattr(env, "is_truncated"):
-        raise ImportError("gymnax must be 1.1 or later, to tell truncation from termination.")
     return _Gymnax(env, params)

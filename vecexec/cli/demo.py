@@ -18,7 +18,6 @@ from vecexec._sampling.context import Context
 from vecexec._sync import registry
 from vecexec._workers.transport import Workers
 from vecexec.envs import catalog
-from vecexec.envs.family import quiet_mujoco
 from vecexec.sampler import Sampler
 
 DEFAULT = "vecexec/HalfCheetahVel-v1"
@@ -37,16 +36,8 @@ def mlp(obs: Any, ctx: Context) -> Any:
     return np.clip(x.reshape(-1, *space.shape), space.low, space.high).astype(space.dtype)
 
 
-def make_quietly(factory: Any) -> Any:
-    if importlib.util.find_spec("mujoco") is None:
-        return factory()
-    with quiet_mujoco():
-        return factory()
-
-
 def factory_of(env: Any) -> Any:
-    make = functools.partial(gymnasium.make, registry.find(env)) if isinstance(env, str) else env
-    return functools.partial(make_quietly, make)
+    return functools.partial(gymnasium.make, registry.find(env)) if isinstance(env, str) else env
 
 
 def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:

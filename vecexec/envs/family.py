@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -56,16 +54,6 @@ def fields(task: Any, known: Mapping[str, float]) -> dict[str, float]:
     return {name: float(task.get(name, default)) for name, default in known.items()}
 
 
-@contextlib.contextmanager
-def quiet_mujoco() -> Iterator[None]:
-    """While loading Gymnasium's models, about which MuJoCo warns and writes a log file."""
-    import mujoco
-
-    previous = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda message: None)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "compiler attribute 'settotalmass'")
-            yield
-    finally:
-        mujoco.set_mju_user_warning(previous)
+def from_normalized(actions: Any, low: Any, high: Any) -> Any:
+    """From ±1 to these bounds, as PEARL and VariBAD scale them."""
+    return (high + low) / 2 + (high - low) / 2 * np.asarray(actions, np.float64)

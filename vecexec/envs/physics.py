@@ -20,6 +20,11 @@ _BATCH_VERSION = "3.17"
 # The warnings with which MuJoCo puts a simulation back at its start. They follow each other.
 _BAD = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 
+# With these, a simulation remembers more than its state, and so needs an `MjData` of its own.
+_BEYOND_THE_STATE = sum(
+    int(getattr(mujoco.mjtEnableBit, name, 0)) for name in ("mjENBL_SLEEP", "mjENBL_IPC")
+)
+
 
 def check_batch() -> None:
     if importlib.util.find_spec("mujoco.batch") is None:
@@ -105,10 +110,8 @@ class One(Physics):
         values = scaling.scaled(self._nominal, factors[0], self._values)
         self._values = values
         if values:
-            scaling.assign(self.model, values)
-            # On the live data it would overwrite qpos.
             self._scratch = self._scratch or mujoco.MjData(self.model)
-            mujoco.mj_setConst(self.model, self._scratch)
+            scaling.edit(self.model, values, self._scratch)
 
 
 class Many(Physics):
@@ -119,7 +122,9 @@ class Many(Physics):
         from mujoco import batch
 
         self.model = model
-        self._batch = batch.Batch(model, size, threads)
+        keeps_more = bool(model.opt.enableflags & _BEYOND_THE_STATE or model.nplugin)
+        self._batch = batch.Batch(model, size, threads, persistent=keeps_more)
+        self._expandable = batch.MODEL_FIELDS
         self._error = batch.SimulationError
         self._scaled: set[str] = set()
         self._fields = {name: self._batch.bind(name) for name in (*STATE, "ctrl", *fields)}
@@ -127,7 +132,7 @@ class Many(Physics):
         self._warnings = self._batch.warning[:, _BAD, 1]  # how often
         self._mask = b"?", np.empty(0, bool)  # the last rows, and their mask
         self._cleared = self._batch.state[0].copy()
-        self._has_more_defaults = bool(model.nmocap or model.neq or model.nplugin or model.na)
+        self._has_more_defaults = bool(keeps_more or model.nmocap or model.neq or model.na)
 
     def _ids(self, rows: Array) -> Array | None:
         """As a mask, which MuJoCo checks in a third of the time of indices."""
@@ -143,10 +148,10 @@ class Many(Physics):
         return found
 
     def model_field(self, name: str) -> Array:
-        values: Array | None = self._batch.expanded(name)
-        if values is None:
+        if not self._scaled or name not in self._expandable:
             shared = getattr(self.model, name)
             return np.broadcast_to(shared, (self._batch.nsim, *shared.shape))
+        values: Array = self._batch.expand(name)
         return values
 
     def clear(self, rows: Array) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+from xml.etree import ElementTree
 
 import gymnasium
 import mujoco
 import numpy as np
 
+from vecexec._util import scaling
 from vecexec._util.trees import Array
 from vecexec.envs.physics import One, Physics
 
@@ -29,17 +31,31 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str]) -> Any:
     if not os.path.isfile(path) and not os.path.isfile(stock):
         raise FileNotFoundError(f"xml must be an MJCF file or one of Gymnasium's, got {xml!r}.")
     is_name = isinstance(xml, str) and not os.path.dirname(xml) and os.path.isfile(stock)
-    spec = mujoco.MjSpec.from_file(stock if is_name else path)
-    body, kinds = spec.worldbody.first_body(), mujoco.mjtSensor
+    spec, total_mass = _stock_spec(stock) if is_name else (mujoco.MjSpec.from_file(path), None)
+    kinds = mujoco.mjtSensor
     for needed, kind in (
         (_FORCES, kinds.mjSENS_FRAMELINACC),
         (_MOMENTA, kinds.mjSENS_SUBTREELINVEL),
     ):
         if not needed.isdisjoint(fields):
-            body.name = body.name or _OURS
-            where = {"objtype": mujoco.mjtObj.mjOBJ_BODY, "objname": body.name}
+            where = {"objtype": mujoco.mjtObj.mjOBJ_BODY, "objname": "world"}
             spec.add_sensor(name=f"{_OURS}{int(kind)}", type=kind, **where)
-    return spec.compile()
+    model = spec.compile()
+    if total_mass is not None:
+        factor = total_mass / sum(model.body_mass.tolist())
+        masses = {name: getattr(model, name) * factor for name in ("body_mass", "body_inertia")}
+        scaling.edit(model, masses)
+        model.stat.meaninertia = model.dof_M0.mean()  # the solver's unit
+    return model
+
+
+def _stock_spec(path: str) -> tuple[Any, float | None]:
+    """Without `settotalmass`, which the cheetah has and MuJoCo is to drop, and its value."""
+    root = ElementTree.parse(path).getroot()
+    compiler = root.find("compiler")
+    total = None if compiler is None else compiler.attrib.pop("settotalmass", None)
+    spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, "unicode"))
+    return spec, None if total is None else float(total)
 
 
 def own_sensor_data(model: Any) -> int:

@@ -15,10 +15,10 @@ from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
 from vecexec._engine.hooks import INIT_STATE
-from vecexec._util import checks, trees
+from vecexec._util import checks, scaling, trees
 from vecexec._util.trees import Array
 from vecexec.envs import catalog, physics
-from vecexec.envs.family import quiet_mujoco
+from vecexec.envs.family import from_normalized
 from vecexec.envs.readings import Reading, load_model, read_only
 from vecexec.envs.try_out import try_out, with_infos
 from vecexec.envs.twins import Results, Twin, plain
@@ -71,11 +71,15 @@ class Robot(Twin, EzPickle):
         self,
         *,
         timestep: float | None = None,
+        normalized_actions: bool = False,
         render_mode: str | None = None,
         width: int = 480,
         height: int = 480,
     ) -> None:
-        """`timestep` replaces the model's. `width` and `height` are those of `render`."""
+        """`timestep` replaces the model's. `width` and `height` are those of `render`.
+
+        With `normalized_actions`, actions are in ±1, and are scaled to the actuators' ranges.
+        """
         self._timestep = None if timestep is None else checks.number("timestep", timestep, 1e-9)
         self._view = checks.integer("width", width), checks.integer("height", height)
         self._renderer: Any = None
@@ -88,6 +92,13 @@ class Robot(Twin, EzPickle):
         ).T
         self._is_bounded = bool(limited.all())
         self.action_space = spaces.Box(self._low.astype("f"), self._high.astype("f"))
+        self._normalizes = checks.flag("normalized_actions", normalized_actions)
+        if self._normalizes:
+            if not self._is_bounded:
+                raise ValueError(
+                    "normalized_actions needs a ctrlrange for each actuator, got none."
+                )
+            self.action_space = spaces.Box(-1, 1, self._low.shape)
         found = try_out(self, self._single)
         self.observation_space = spaces.Box(-np.inf, np.inf, (found.observations,), np.float64)
         self._fields, self._fields_before = found.fields, found.fields_before
@@ -149,11 +160,11 @@ class Robot(Twin, EzPickle):
         physics.check_batch()
 
     def _load(self, fields: Sequence[str]) -> None:
-        with quiet_mujoco():
-            self.model = load_model(self.xml, fields)
+        self.model = load_model(self.xml, fields)
         if self._timestep is not None:
             self.model.opt.timestep = self._timestep
-        self.prepare(self.model)
+        if type(self).prepare is not Robot.prepare:
+            scaling.derive_after(self.model, self.prepare)
         self.dt = self.model.opt.timestep * self.frame_skip
         self.init_qpos = self.model.qpos0.copy()
         self._single = physics.One(self.model)
@@ -247,6 +258,8 @@ class Robot(Twin, EzPickle):
 
     def _step_rows(self, rows: Array, actions: Array) -> Results:
         which = trees.index_of(rows)
+        if self._normalizes:
+            actions = from_normalized(actions, self._low, self._high)
         actions = np.maximum(actions, self._lows[: len(rows)])
         np.minimum(actions, self._highs[: len(rows)], out=actions)
         diverged = self._last.diverged[which].copy()

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from vecexec._util import checks
 from vecexec._util.trees import Array
 from vecexec.envs import pictures
+from vecexec.envs.family import from_normalized
 from vecexec.envs.small import Small
 
 _REACH = 0.1  # per step and axis
@@ -20,21 +21,29 @@ class SparsePoint(Small):
     """From the origin to the task's `goal`, one of 100 on the upper unit half circle.
 
     The reward is 1 minus the distance within `goal_radius` of it, and 0 elsewhere. With
-    `dense=True` it is minus the distance. The info has both.
+    `dense=True` it is minus the distance. The info has both. With `normalized_actions`, actions
+    are in ±1, and are scaled to a step of up to 0.1.
     """
 
     _STATE_SIZE = 2
     _STATE_DTYPE = np.float64
 
     def __init__(
-        self, goal_radius: float = 0.2, dense: bool = False, render_mode: str | None = None
+        self,
+        goal_radius: float = 0.2,
+        dense: bool = False,
+        render_mode: str | None = None,
+        *,
+        normalized_actions: bool = False,
     ) -> None:
         self.goal_radius = checks.number("goal_radius", goal_radius)
         self.dense = dense
         angles = np.linspace(0, np.pi, 100)
         self.goals = np.stack([np.cos(angles), np.sin(angles)], 1)
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
-        self.action_space = spaces.Box(-_REACH, _REACH, (2,), np.float32)
+        self._normalizes = checks.flag("normalized_actions", normalized_actions)
+        bound = 1 if self._normalizes else _REACH
+        self.action_space = spaces.Box(-bound, bound, (2,), np.float32)
         super().__init__(render_mode)
 
     def draw_task(self, rng: np.random.Generator) -> dict[str, Array]:
@@ -46,6 +55,8 @@ class SparsePoint(Small):
     def _move(self, rows: Any, actions: Any) -> tuple[Any, Any, dict[str, Any]]:
         if np.isnan(actions).any():  # or the reward would be 0, as if the point were far away
             raise self._refuse(actions)
+        if self._normalizes:
+            actions = from_normalized(actions, -_REACH, _REACH)
         self._states[rows] += np.minimum(np.maximum(actions, -_REACH), _REACH)
         x, y = (self._states[rows] - self._tasks["goal"][rows]).T
         distance = np.sqrt(x * x + y * y)

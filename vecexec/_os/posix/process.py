@@ -21,6 +21,9 @@ from vecexec._os.posix.shared_memory import Arena
 
 assert sys.platform != "win32"
 
+# Under `stty tostop`, a group that is not the terminal's would be stopped when it prints.
+_FIRST = "import os, signal; signal.signal(signal.SIGTTOU, signal.SIG_IGN); os.setpgid(0, 0)"
+
 
 def after_fork(function: Callable[[], None]) -> None:
     """Have `function` called in each child that this process forks."""
@@ -67,7 +70,7 @@ class Process:
                 os.set_blocking(pipe.fileno(), False)
             inherited = [requests.fileno(), replies.fileno(), far_end.fileno(), arena.descriptor]
             self._popen = subprocess.Popen(
-                command.line(inherited, note, first="import os; os.setpgid(0, 0)"),
+                command.line(inherited, note, first=_FIRST),
                 stdin=subprocess.DEVNULL,
                 pass_fds=inherited,
                 env=environment,
