@@ -64,7 +64,7 @@ def test_the_first_update_alone_says_what_an_observation_is():
     normalizer.update(by_steps_and_envs)
     misled.update(by_steps_and_envs)
     with pytest.raises(ValueError, match="pass the Rollout itself"):
-        misled(by_steps_and_envs[0])
+        misled(data)
 
 
 def test_rewards_are_scaled_by_the_spread_of_their_running_sum():

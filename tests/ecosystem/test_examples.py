@@ -12,6 +12,8 @@ pytest.importorskip("torch")
 
 
 def output_of(name, folder, *arguments):
+    if name == "rl2_metaworld":
+        pytest.importorskip("metaworld")
     script = ROOT / "examples" / f"{name}.py"
     out = subprocess.check_output([sys.executable, script, *arguments], cwd=folder, text=True)
     assert (folder / f"{name}.png").stat().st_size > 5000
@@ -33,6 +35,7 @@ def output_of(name, folder, *arguments):
         ("rl2_cheetah", lambda backward, forward: min(backward, forward) > 400),
         ("pearl_point", lambda first, adapted: adapted > first + 2),
         ("in_context_darkroom", lambda first, last: last > first + 4),
+        ("rl2_metaworld", lambda first, last: last > 0.5),
     ],
 )
 def test_example(name, learned, tmp_path):
@@ -46,3 +49,8 @@ def test_example(name, learned, tmp_path):
 def test_a_few_iterations(name, tmp_path):
     out = output_of(name, tmp_path, "--iterations", "2")
     assert "of them collecting" in out and "nan" not in out
+
+
+def test_the_metaworld_example_runs_on_ml10(tmp_path):
+    out = output_of("rl2_metaworld", tmp_path, "--ml10", "--iterations", "2")
+    assert "success on held-back tasks" in out and "nan" not in out
