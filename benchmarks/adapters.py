@@ -197,17 +197,21 @@ def jax_envs(rounds: int) -> Table:
             vecexec.Sampler(env, vecexec.random_policy, max_path_length=None, seed=0) as sampler,
             vecexec.Collector(env, vecexec.random_policy, num_envs=size, tasks=tasks) as collector,
         ):
-            sampled = len(sampler.sample(1, tasks=tasks, seed=0).rewards)
-            work = {
-                "loop": timed(loop),
-                "sampler": timed(functools.partial(sampler.sample, 1, tasks=tasks, seed=0)),
-                "collector": timed(functools.partial(collector.collect, steps)),
+            calls = {
+                "A sampler, 16 tasks": functools.partial(
+                    sampler.sample, 64, tasks=tasks[:16], seed=0
+                ),
+                "A sampler, 1,024 tasks": functools.partial(sampler.sample, 1, tasks=tasks, seed=0),
+                "A collector, 1,024 tasks": functools.partial(collector.collect, steps),
             }
+            shares = {name: call().rewards.size / (size * steps) for name, call in calls.items()}
+            work = {name: timed(call) for name, call in {"loop": loop, **calls}.items()}
             rates = timing.interleave(work, rounds // 3, 0)
-        share = sampled / (size * steps)
         table[env_id] = {
-            "A sampler": Ratio.of(share * np.array(rates["sampler"]), rates["loop"]),
-            "A collector": Ratio.of(rates["collector"], rates["loop"]),
+            **{
+                k: Ratio.of(share * np.array(rates[k]), rates["loop"])
+                for k, share in shares.items()
+            },
             "The loop, µs per step": f"{1e6 / np.median(rates['loop']) / size / steps:.2f}",
         }
     return table
