@@ -17,7 +17,7 @@ from metaworld.evaluation import metalearning_evaluation  # noqa: E402
 from metaworld.policies import ENV_POLICY_MAP, SawyerReachV3Policy  # noqa: E402
 
 from vecexec.adapters import metaworld as adapter  # noqa: E402
-from vecexec.adapters.metaworld import _models, benchmark, make, set_task  # noqa: E402
+from vecexec.adapters.metaworld import models, benchmark, make, set_task  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Constant")
 
@@ -115,12 +115,12 @@ def test_an_edit_of_the_model_outdates_the_cache_and_reaches_no_other_env(edit):
 
 
 def test_the_cache_has_a_bound(monkeypatch):
-    monkeypatch.setattr(_models, "_MOST_STATES", 3)
-    _models.Settler._reached.clear()
+    monkeypatch.setattr(models, "_MOST_STATES", 3)
+    models.Settler._reached.clear()
     env = make("door-open-v3")
     for task in tasks_of("door-open-v3")[:5]:
         play(env, task, lambda _: None)
-    assert len(_models.Settler._reached) == 3
+    assert len(models.Settler._reached) == 3
 
 
 def test_another_release_gets_the_stock_classes(monkeypatch):

@@ -14,7 +14,7 @@ from gymnax.environments.spaces import gymnax_space_to_gym_space
 
 from vecexec._internal import Batched
 from vecexec._util import checks
-from vecexec.adapters._jax import JaxEnv
+from vecexec.adapters.jax_rows import JaxEnv
 
 __all__ = ["batched"]
 

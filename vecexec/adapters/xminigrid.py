@@ -12,7 +12,7 @@ from xminigrid.types import RuleSet
 
 from vecexec._internal import Batched
 from vecexec._util import checks
-from vecexec.adapters._jax import JaxEnv
+from vecexec.adapters.jax_rows import JaxEnv
 
 __all__ = ["batched"]
 

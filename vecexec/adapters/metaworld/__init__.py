@@ -12,11 +12,11 @@ import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
 from vecexec._util import checks
-from vecexec.adapters.metaworld import _fast
+from vecexec.adapters.metaworld import fast
 
 __all__ = ["benchmark", "make", "set_task"]
 
-_COVERED = ("3.1.1", "3.1.2")  # the releases whose private members `_fast` is written for
+_COVERED = ("3.1.1", "3.1.2")  # the releases whose private members `fast` is written for
 _IS_COVERED = importlib.metadata.version("metaworld") in _COVERED
 _BENCHMARKS = ("ML1", "ML10", "ML25", "ML45", "MT1", "MT10", "MT25", "MT50")
 
@@ -38,7 +38,7 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
             self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float64)
 
     def _build(self, name: str) -> Any:
-        env = (_fast.env_class(name) if _IS_COVERED else ALL_V3_ENVIRONMENTS[name])(**self._kwargs)
+        env = (fast.env_class(name) if _IS_COVERED else ALL_V3_ENVIRONMENTS[name])(**self._kwargs)
         self.env_name = name
         self._suffix = np.array([name == each for each in self.one_hot], np.float64)
         # Meta-World raises on the step after its horizon, so its own limit has to show.
@@ -122,4 +122,4 @@ def benchmark(name: str, *, seed: int | None = None, env_name: str | None = None
     elif env_name is not None:
         raise ValueError(f"env_name must be None for {name}, got {env_name!r}.")
     kind = getattr(metaworld, name)
-    return _fast.benchmark(kind, **arguments) if _IS_COVERED else kind(**arguments)
+    return fast.benchmark(kind, **arguments) if _IS_COVERED else kind(**arguments)

@@ -1,7 +1,7 @@
 """Subclasses of Meta-World's 50 classes that give the same bits sooner.
 
 Each class keeps its own code for rewards and resets. That code runs with other globals, in which it
-finds the functions of `_maths`. What all classes share is replaced by the methods of `_Base`.
+finds the functions of `maths`. What all classes share is replaced by the methods of `_Base`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from metaworld.sawyer_xyz_env import SawyerXYZEnv
 from metaworld.utils import reward_utils
 
 from vecexec._util.trees import Array
-from vecexec.adapters.metaworld import _maths, _models
+from vecexec.adapters.metaworld import maths, models
 
 _UPRIGHT = np.array([1.0, 0.0, 1.0, 0.0])  # the orientation that the hand is held in
 _GOALS = 50  # of each class in a benchmark
@@ -42,14 +42,14 @@ class _Base(SawyerXYZEnv):  # type: ignore[misc]
         if self._renders:
             model, data = super()._initialize_simulation()
         else:
-            model = copy.copy(_models.undrawn(self.fullpath))
+            model = copy.copy(models.undrawn(self.fullpath))
             data = mujoco.MjData(model)
         self._follow(model, data)
         return model, data
 
     def _follow(self, model: Any, data: Any) -> None:
         """Keep views of the simulation's memory, as each look-up by name makes new objects."""
-        self._settler = _models.Settler(model, data)
+        self._settler = models.Settler(model, data)
         self.get_body_com = body = functools.cache(lambda name: data.body(name).xpos)
         self._site = functools.cache(lambda name: data.site(name).xpos)
         self._hand, self._claws = body("hand"), (body("rightclaw"), body("leftclaw"))
@@ -159,10 +159,10 @@ def env_class(name: str) -> Any:
     fast = type(stock.__name__, (stock, _Base), {"__module__": __name__})
     replaced = {
         stock.__name__: fast,  # some call their static methods through it
-        "np": _with(np, linalg=_with(np.linalg, norm=_maths.norm), hstack=_maths.hstack),
-        "reward_utils": _with(reward_utils, tolerance=_maths.tolerance),
-        "tolerance": _maths.tolerance,
-        "Rotation": _maths.rotation(),
+        "np": _with(np, linalg=_with(np.linalg, norm=maths.norm), hstack=maths.hstack),
+        "reward_utils": _with(reward_utils, tolerance=maths.tolerance),
+        "tolerance": maths.tolerance,
+        "Rotation": maths.rotation(),
     }
     shared = {"_gripper_caging_reward": vars(SawyerXYZEnv)["_gripper_caging_reward"]}
     for key, member in (shared | vars(stock)).items():
