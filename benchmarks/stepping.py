@@ -15,7 +15,6 @@ import workloads
 
 import vecexec
 from vecexec import _os
-from vecexec._engine.factory import build_batched
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
 from vecexec.cli.timing import BARE, LIMIT, LOCKSTEP, Ratio
@@ -74,7 +73,7 @@ def _executor(stack: Any, env: Any, size: int, **settings: Any) -> timing.Conten
 
 def _own_speed(stack: Any, env: vecexec.Batched, size: int) -> timing.Contender:
     """The batched env by itself: Gymnasium's and EnvPool's without our adapter."""
-    built: Any = build_batched(env, size, None)
+    built: Any = env.build(size, None)
     stack.callback(getattr(built, "close", int))
     rows = np.arange(size)
     built.reset(rows, [None] * size, [None] * size)

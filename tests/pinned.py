@@ -227,7 +227,7 @@ def batches(workers, num_envs):
 
 
 def _rollout_fields(rollout):
-    names = [name for name in vars(rollout) if not name.startswith("_")]
+    names = [name for name in vars(rollout) if not name.startswith(("_", "prev_dones"))]
     return {name: getattr(rollout, name) for name in names}, rollout.next_observations
 
 

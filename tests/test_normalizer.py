@@ -109,3 +109,10 @@ def test_a_checkpoint_with_an_impossible_variance_is_refused(value):
         with pytest.raises(ValueError, match="finite var"):
             each.load_state_dict(state)
         assert each.state_dict() == before
+
+
+def test_observations_far_from_zero_get_a_variance_of_one():
+    batch = {"far": np.random.default_rng(0).normal(1e4, 1, (1000, 1)), "none": np.zeros((1000, 0))}
+    normalizer = Normalizer()
+    normalizer.update(batch)
+    assert normalizer(batch)["far"].std() == pytest.approx(1)

@@ -288,14 +288,14 @@ def reloaded(paths):
     return Paths.load(io.BytesIO(stream.getvalue()))
 
 
-def test_records_are_stored_as_dicts_and_stay_the_same_tasks():
+def test_records_are_stored_as_dicts():
     named = collections.namedtuple("Named", "name data")
     record = dataclasses.make_dataclass("Record", ["inner", "mass"])
     paths = with_tasks([named("reach", b"\0"), record(named("push", b""), 0.5)])
     inner = {"name": "push", "data": b""}
     expected = {0: {"name": "reach", "data": b"\0"}, 1: {"inner": inner, "mass": 0.5}}
     assert reloaded(paths).tasks == expected
-    assert list(Paths.concatenate([paths, reloaded(paths)]).by_task()) == [0, 1]
+    assert list(Paths.concatenate([reloaded(paths), reloaded(paths)]).by_task()) == [0, 1]
 
 
 def test_no_flipped_bit_loads_as_other_data():
@@ -340,3 +340,44 @@ def test_a_small_file_cannot_ask_for_much_memory(paths, name, make, message):
             new.writestr(each, data)
     with pytest.raises(ValueError, match=message):
         Paths.load(io.BytesIO(bad.getvalue()))
+
+
+def points(tasks, **arguments):
+    settings = {"max_path_length": 2, "set_task": lambda env, task: None, "seed": 0}
+    with Sampler("vecexec/PointNavigation-v0", vecexec.random_policy, **settings) as sampler:
+        return sampler.sample(1, tasks=tasks, **arguments)
+
+
+def test_concatenate_keeps_tasks_of_other_classes_apart_and_numbers_beside_text():
+    reach, avoid = (collections.namedtuple(name, "goal")(1.0) for name in ("Reach", "Avoid"))
+    assert Paths.concatenate([points([reach]), points([avoid])]).task_ids.tolist() == [0, 1]
+    mixed = Paths.concatenate([points([5], task_ids=["x"]), points([6])])
+    assert mixed.by_task()[0].tasks == {0: 6} and reloaded(mixed).task_ids.tolist() == ["x", 0]
+
+
+def test_slices_and_files_know_of_an_edit_of_observations():
+    unread, read = points([1, 2]), points([1, 2])
+    expected = read.next_observations[2:].copy()
+    unread.observations *= 2
+    read.observations *= 2
+    assert_same(read[1:].next_observations, expected)
+    assert_same(read[np.array(1)]["next_observations"], expected)
+    with pytest.raises(ValueError, match="only one of those has been edited"):
+        _ = reloaded(unread).next_observations
+
+
+def test_either_key_counts_as_success():
+    parts = [points([1]), points([2])]
+    for part, key in zip(parts, ("success", "is_success")):
+        part.env_infos = {key: np.array([False, True])}
+    assert Paths.concatenate(parts).successes().tolist() == [True, True]
+
+
+def test_a_named_tuple_among_the_extras_becomes_a_dict():
+    pair = collections.namedtuple("Pair", "row other")
+
+    def policy(obs, ctx):
+        return vecexec.Act(obs, extras={"pair": pair(ctx.episode, -ctx.t)})
+
+    with Sampler("vecexec/PointNavigation-v0", policy, max_path_length=2) as sampler:
+        assert sampler.sample(2).agent_infos["pair"]["row"].tolist() == [0, 0, 1, 1]

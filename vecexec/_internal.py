@@ -1,7 +1,7 @@
 """All that `ports/` and `adapters/` may use of the core, besides public names and `_util`.
 
 An executor subclasses `BaseExecutor`. A sampler has a `Runner` collect its `Plan`s. An adapter for
-another library's batched envs subclasses `ForeignBatched`.
+another library's batched envs subclasses `Batched`.
 """
 
 from vecexec._data import task_maps
@@ -9,7 +9,7 @@ from vecexec._data.flat_space import Unusable
 from vecexec._data.infos import InfoPacker, as_table
 from vecexec._engine import gym_compat
 from vecexec._engine.base_executor import BaseExecutor
-from vecexec._engine.factory import Batched, Capabilities, ForeignBatched
+from vecexec._engine.factory import Batched, Capabilities
 from vecexec._engine.hooks import INIT_STATE, draw_tasks, sample_tasks
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding

@@ -163,12 +163,14 @@ class Collector(BaseSampler):
         saved = memory.saved or SavedState(memory.progress, runner.shares, runner.memory)
         self._memory = memory._replace(saved=saved)
         try:
-            if runner.progress is not memory.progress:
+            if runner.progress is not memory.progress:  # the first call, or one after a failure
                 runner.restore(saved.put_back(memory.progress, runner.shares))
             runner.progress = progress = list(runner.progress or ())
             runner.start(plan)
             runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if runner.is_spread else 1
-            is_relisted = table is not None and (table, table.edition) != memory[1:3]
+            is_relisted = table is not None and (
+                table is not memory.table or table.edition != memory.edition
+            )
             buffer = collect_steps(runner, draws, steps, math.ceil(steps / runs), is_relisted)
             rollout = make_rollout(runner, buffer, memory.progress, saved, self.policy)
         except BaseException:
@@ -183,7 +185,7 @@ class Collector(BaseSampler):
 
     def _current_table(self) -> TaskTable | None:
         if self._table is not None:
-            indices = [each.checkpoint.episodes.task for each in self._memory.progress]
+            indices = [each.pause.episodes.task for each in self._memory.progress]
             return self._table.current(np.concatenate(indices))
         if self._memory.loaded is not None:
             raise ValueError("tasks must be set, as the checkpoint's collector had some, got None.")
@@ -203,7 +205,7 @@ class Collector(BaseSampler):
         )
 
     def _next_trials(self) -> Array:
-        return np.concatenate([p.checkpoint.episodes.next_trials() for p in self._memory.progress])
+        return np.concatenate([p.pause.episodes.next_trials() for p in self._memory.progress])
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able data, from which a collector on any layout goes on with new trials."""

@@ -96,12 +96,13 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             self._trials = ExecutorTrials(self._engine, table, trial_length, autoreset)
         self._is_in_caller = workers == 0
         self._used_send = False  # since the last `step_async`
-        observations, actions, metadata, self.render_mode, *_ = self._engine.description
-        if observations is None or actions is None:
+        description = self._engine.description
+        if any(space is None for space in description.spaces):
             self.close()
             raise EnvError("must declare observation_space and action_space for an Executor.")
         self._take_spaces()
-        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        self.metadata = {**description.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = description.render_mode
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
         """Give each block of envs a task. Nothing is reset.
@@ -124,14 +125,6 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         if self._trials is None:
             return super().tasks
         return [task.data and pickling.loads(task.data) for task in self._trials.tasks]
-
-    def _prepare_reset(
-        self, rows: Array, seeds: Sequence[Any], options: Sequence[Any], abandon: bool = True
-    ) -> tuple[Array, list[Any], list[bytes | None]]:
-        arguments = super()._prepare_reset(rows, seeds, options, abandon)
-        if self._trials is not None:
-            self._trials.before_reset(*arguments[:2])
-        return arguments
 
     def _start_step(self, arrays: list[Array], rows: Array | None, raw_infos: bool) -> None:
         if self._trials is not None:
@@ -214,7 +207,10 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         seeds_rows, resets_rows = engine.factory.capabilities
         if masked and not (resets_rows and (seed is None or seeds_rows)):
             raise ValueError("This batched env can be reset this way only as a whole, got a mask.")
-        return self._prepare_reset(rows, seeds, options, not (masked and self._used_send))
+        arguments = self._prepare_reset(rows, seeds, options, not (masked and self._used_send))
+        if self._trials is not None:
+            self._trials.before_reset(*arguments[:2])
+        return arguments
 
     def _after_reset(self, rows: Array, infos: Infos | None) -> tuple[Any, dict[str, Any]]:
         engine = self._engine

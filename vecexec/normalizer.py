@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -105,12 +106,12 @@ class Normalizer:
             if place not in self._statistics and leaf.ndim < leading:
                 raise ValueError(f"{place} must have a row for each observation, got one number.")
             shape = self._shape(place, leaf) if place in self._statistics else leaf.shape[leading:]
-            rows[place] = leaf.reshape(-1, *shape)
+            rows[place] = leaf.reshape(math.prod(leaf.shape[: leaf.ndim - len(shape)]), *shape)
             if leaf.dtype.kind == "f":
                 _check_finite(place, leaf)
         for place, values in rows.items():
             if len(values):
-                new = RunningMeanStd(shape=values.shape[1:])
+                new = RunningMeanStd(0, values.shape[1:])  # its default prior would bias the var
                 self._statistics.setdefault(place, new).update_from_moments(*_moments(values))
 
     def __call__(self, batch: Any) -> Any:
@@ -170,7 +171,7 @@ class RewardScaler:
     def __init__(self, discount: float = 0.99, clip: float = 10.0) -> None:
         self.discount = checks.number("discount", discount, 0, 1)
         self.clip = checks.number("clip", clip, _EPSILON)
-        self._statistics = RunningMeanStd()
+        self._statistics = RunningMeanStd(0)
         self._sums = np.zeros(0)  # of each env, at the end of the last rollout
 
     def update(self, data: Rollout | Paths) -> None:

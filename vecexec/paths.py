@@ -99,8 +99,11 @@ class Paths:
         has_labels = all(each._has_labels for each in (self, *others))
         paths = Paths(**fields, tasks=tasks, _has_labels=has_labels)
         if any(each._is_half_edited() for each in (self, *others)):
-            paths._samples = [None, paths._take_samples()[1]]
+            paths._samples = paths._half_edited_samples()
         return paths
+
+    def _half_edited_samples(self) -> list[Any]:
+        return [None, self._take_samples()[1]]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tasks": task_maps.freeze(self.tasks)}
@@ -168,6 +171,7 @@ class Paths:
     @overload
     def __getitem__(self, index: slice | Sequence[int] | Array) -> Paths: ...
     def __getitem__(self, index: Any) -> Any:
+        index = index[()] if isinstance(index, np.ndarray) else index
         if isinstance(index, int | np.integer):
             if not -len(self) <= index < len(self):
                 raise IndexError(f"index must be below {len(self)} paths, got {index}.")
@@ -181,7 +185,10 @@ class Paths:
             name: trees.take(value, steps if name in _PER_STEP else chosen)
             for name, value in self._fields().items()
         }
-        return self._derived(fields, task_maps.narrowed(self.tasks, fields["task_ids"]))
+        paths = self._derived(fields, task_maps.narrowed(self.tasks, fields["task_ids"]))
+        if "next_observations" in vars(self):
+            paths.next_observations = trees.take(self.next_observations, steps)
+        return paths
 
     def _path(self, i: int) -> dict[str, Any]:
         steps = slice(self._ends[i] - self.lengths[i], self._ends[i])
@@ -406,12 +413,9 @@ class Paths:
         for name in parts[0]._fields():
             values = [getattr(part, name) for part in parts]
             if name in _INFOS:
-                table = Table()
-                for part, infos in zip(parts, values):
-                    table.extend(
-                        Table.of_batch(infos, len(part.rewards if name in _FLAT else part))
-                    )
-                fields[name] = table.build()
+                sizes = (len(part.rewards if name in _FLAT else part) for part in parts)
+                tables = map(Table.of_batch, values, sizes)
+                fields[name] = functools.reduce(Table.extend, tables, Table()).build()
                 continue
             if name == "_terminals" and any(value is None for value in values):
                 continue
@@ -422,7 +426,9 @@ class Paths:
                 raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
             fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
         each = task_maps.kept_apart([(p.tasks, p.task_ids, p._has_labels) for p in parts])
-        fields["task_ids"] = np.concatenate([task_ids for _, task_ids in each])
+        ids = [task_ids for _, task_ids in each]
+        is_mixed = len({array.dtype.kind for array in ids}) > 1  # or numbers would become text
+        fields["task_ids"] = np.concatenate(ids, dtype=object if is_mixed else None)
         first: Paths = parts[0]
         return first._derived(fields, task_maps.merged(each), *parts[1:])
 
@@ -435,7 +441,9 @@ class Paths:
                 or all of "env_infos".
         """
         kept = self._without(drop)
-        storage.save(file, kept._fields() | {"_has_labels": self._has_labels}, kept.tasks)
+        samples = self._half_edited_samples() if self._is_half_edited() else None
+        marks = {"_has_labels": self._has_labels, "_samples": samples}
+        storage.save(file, kept._fields() | marks, kept.tasks)
 
     def _without(self, drop: Iterable[str]) -> Paths:
         names = [drop] if isinstance(drop, str) else list(drop)

@@ -65,7 +65,7 @@ class Rollout:
     def __post_init__(self) -> None:
         # Trainers scale the rewards and replace other fields. What is derived must not follow.
         self.prev_rewards = self._previous(self.rewards, self._before[1])
-        _ = self.prev_actions
+        _ = self.prev_actions, self.prev_dones
         self._observed = self.observations, self.last_observations
         self._sample = results.sample_of(self._observed, leading=2)
 

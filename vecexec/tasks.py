@@ -6,6 +6,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from vecexec._sampling.tasks import PerEnv
 from vecexec._util import checks, scaling
 
@@ -64,7 +66,8 @@ def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
         else:
             edits.setdefault(model, {})[field] = value
     for model, values in edits.items():
-        scaling.edit(model, values)
+        asked = (_in_model(env, name) for name in task)
+        scaling.edit(model, values, [field for owner, field in asked if owner is model])
     if all(hasattr(env, name) for name in ("masspole", "masscart", "length", "total_mass")):
         if "total_mass" not in task:
             env.total_mass = env.masspole + env.masscart
@@ -86,5 +89,15 @@ def scale_mujoco(env: Any, task: Mapping[str, Any]) -> None:
             f"scale_mujoco needs an MjModel in env.model or env.physics.model, got none in {env}."
         )
     originals = _originals(env, "scale_mujoco", model, task)
+    left = vars(env).setdefault("_after_scale_mujoco", {})
+    for name, value in left.items():
+        now = scaling.read(model, name)
+        if not np.array_equal(now, value) and not np.array_equal(now, originals[name]):
+            raise ValueError(
+                f"scale_mujoco scales {name} from its first value, but something else has set it "
+                "since. Set it once in the env's factory, or compute the product in your hook."
+            )
     scaled = {name: scaling.times(name, old, task.get(name, 1)) for name, old in originals.items()}
-    scaling.edit(model, scaled)
+    left.clear()
+    scaling.edit(model, scaled, task)
+    left.update({name: np.array(scaling.read(model, name)) for name in scaled})

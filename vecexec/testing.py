@@ -40,7 +40,7 @@ _PROCESS = (
     "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
     "a setting that the script has made in an installed package."
 )
-_REFUSALS = {"clone": "rebuild", "get_task()": "task", "observation": "spaces"}  # by a word in them
+_REFUSALS = {"clone": "rebuild", "replaced": "task", "observation": "spaces"}  # by a word in them
 _SEEDS = (11, 12, 13)
 
 
@@ -82,7 +82,7 @@ class _Probe:
 
     def episode(self, seed: int, meanwhile: Callable[[], Any] = int) -> list[Any]:
         """Each observation, with the reward that came with it. `meanwhile` follows the reset."""
-        engine, space = self.engine, self.engine.description.action_space
+        engine, space = self.engine, self.engine.description.spaces.action
         assert space is not None
         space.seed(seed)
         row = np.array([0])
@@ -192,7 +192,7 @@ def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
 def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator[Finding]:
     first = new()
     description = first.engine.description
-    if description.observation_space is None or description.action_space is None:
+    if description.spaces.observation is None or description.spaces.action is None:
         yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
         return
     if tasks is None:
@@ -202,8 +202,8 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
     reference = first.set_task(task).episodes()
     seen = (observation for episode in reference for observation, _ in episode)
     for observation in seen:
-        if _outside(description.observation_space, observation):
-            space = description.observation_space
+        if _outside(description.spaces.observation, observation):
+            space = description.spaces.observation
             yield _finding("spaces", f"The observation {observation!r} is not in {space}.")
             break
 

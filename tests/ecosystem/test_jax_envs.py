@@ -32,11 +32,13 @@ RULESETS = [ruleset(AgentNearGoal, Colors.RED), ruleset(AgentHoldGoal, Colors.BL
 XLAND = xminigrid.make("XLand-MiniGrid-R1-9x9", max_steps=30)
 
 
+close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
+
+
 def same_step(path, t, observation, reward):
-    assert_same(
-        jax.tree.map(lambda a: a[t], path["next_observations"]), jax.device_get(observation)
-    )
-    assert path["rewards"][t] == float(reward)
+    """XLA may round a single row's floats otherwise than a block's."""
+    found = jax.tree.map(lambda a: a[t], (path["next_observations"], path["rewards"]))
+    jax.tree.map(close, found, (observation, reward))
 
 
 def test_xland_gives_the_paths_of_a_direct_loop_on_any_layout():
@@ -80,12 +82,12 @@ def test_gymnax_gives_the_paths_of_a_direct_loop(name, tasks):
         with Sampler(batched, random_policy, max_path_length=None, num_envs=num_envs, seed=0) as it:
             return it.sample(10, tasks=tasks)
 
-    paths = sample(19)
-    assert_same(sample(1).padded(), paths.padded())
+    paths = sample(7)
+    assert_same(sample(600).padded(), paths.padded())
     for path, seed in zip(paths, paths.seeds.tolist()):
         its, key = params.replace(**tasks[path["task_id"]]), jax.random.key(seed)
         observation, state = env.reset(key, its)
-        assert_same(path["observations"][0], np.asarray(observation))
+        close(path["observations"][0], observation)
         for t, action in enumerate(path["actions"]):
             _, state, reward, *ends, info = env.step(jax.random.fold_in(key, t), state, action, its)
             same_step(path, t, info["final_observation"], reward)

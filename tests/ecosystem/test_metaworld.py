@@ -17,7 +17,7 @@ from metaworld.evaluation import metalearning_evaluation  # noqa: E402
 from metaworld.policies import ENV_POLICY_MAP, SawyerReachV3Policy  # noqa: E402
 
 from vecexec.adapters import metaworld as adapter  # noqa: E402
-from vecexec.adapters.metaworld import models, benchmark, make, set_task  # noqa: E402
+from vecexec.adapters.metaworld import benchmark, make, models, set_task  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Constant")
 
@@ -318,3 +318,19 @@ def test_the_evaluator_agrees_with_their_protocol():
     assert figures["MetaTest/Average/SuccessRate"] == pytest.approx(success)
     assert figures["MetaTest/Average/SuccessAtPosition/2"] == pytest.approx(success)
     assert figures["MetaTest/Average/AverageReturn"] == pytest.approx(mean_return, rel=1e-12)
+
+
+def test_a_wrapper_that_draws_tasks_and_a_lost_edit_are_refused(keep):
+    reach, push = benchmark("MT10", seed=0).train_tasks[:100:50]
+
+    def drawing():
+        return metaworld.wrappers.RandomTaskSelectWrapper(make(), [reach], True)
+
+    sampler = keep(vecexec.Sampler(drawing, vecexec.random_policy, max_path_length=2, num_envs=1))
+    with pytest.raises(vecexec.EnvError, match="Remove its RandomTaskSelectWrapper"):
+        sampler.sample(1, tasks=[reach])
+    env = make()
+    env.unwrapped.model.opt.gravity[2] = -1
+    env.set_task(reach)
+    with pytest.raises(ValueError, match="would lack your edits"):
+        env.set_task(push)

@@ -134,3 +134,25 @@ def test_each_hook_and_dm_controls_form_take_the_one_road():
 def test_a_factor_that_would_do_nothing_is_refused(task, message):
     with pytest.raises(ValueError, match=message):
         scale_mujoco(holders()[1], task)
+
+
+@needs_batch
+def test_both_twins_refuse_a_derived_field_and_take_the_next_task(keep):
+    env = gym.make("vecexec/HopperRandParams-v0").unwrapped
+    envs = keep(vecexec.Executor(batched("vecexec/HopperRandParams-v0")))
+    for set_task in (env.set_task, lambda task: envs.set_tasks([task])):
+        with pytest.raises((ValueError, vecexec.EnvError), match="MuJoCo derives it"):
+            set_task({"body_subtreemass": 2.0})
+        set_task({"body_mass": 1.2})
+    assert_same(envs.reset(seed=0)[0][0], env.reset(seed=0)[0])
+    assert_same(envs.step(np.ones((1, 3)))[0][0], env.step(np.ones(3))[0])
+
+
+def test_scale_mujoco_refuses_a_negative_mass_and_a_field_that_was_set_meanwhile():
+    env = gym.make("Hopper-v5").unwrapped
+    with pytest.raises(ValueError, match="must be positive"):
+        scale_mujoco(env, {"body_mass": -1})
+    scale_mujoco(env, {"dof_damping": 2})
+    env.model.dof_damping[:] = 5
+    with pytest.raises(ValueError, match="something else has set it"):
+        scale_mujoco(env, {"dof_damping": 2})

@@ -236,3 +236,20 @@ def test_the_state_of_random_is_all_in_the_memory_that_we_copy():
     random.seed(5)
     generators.set_state(shared, saved)
     assert random.getstate() == expected
+
+
+def test_an_executors_constructors_have_their_own_streams_of_a_global_generator():
+    code = """
+import numpy as np, vecexec
+RNG = np.random.default_rng(0)
+def make():
+    env = vecexec.envs.PointNavigation()
+    env.drawn = RNG.random()
+    return env
+def drawn(workers):
+    with vecexec.Executor(make, 4, seed=0, workers=workers) as envs:
+        return envs.get_attr("drawn")
+assert drawn(0) == drawn(2) and len(set(drawn(0))) == 4
+print(RNG.random() == np.random.default_rng(0).random())
+"""
+    assert run(code)[0].strip() == "True"

@@ -54,7 +54,7 @@ class Deferring(Goal):
 def test_a_reset_that_replaces_the_task_is_refused(workers, period, keep):
     settings = {"max_path_length": 1, "num_envs": 1, "workers": workers}
     sampler = keep(Sampler(lambda: Redrawing(period), zeros, **settings))
-    with pytest.raises(EnvError, match=r"replaced its task in reset: get_task\(\) now gives"):
+    with pytest.raises(EnvError, match=r"replaced its task in reset or step: get_task\(\) gives"):
         sampler.sample(period, tasks=[5.0])
 
 

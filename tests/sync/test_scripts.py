@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import vecexec
+
 HEADER = """
 import dataclasses, functools
 import gymnasium as gym, numpy as np, numpy.random as npr, vecexec
@@ -152,3 +154,16 @@ def check(folder, seed):
 )
 def test_a_script_gives_the_same_paths_everywhere(seed, tmp_path):
     check(tmp_path, seed)
+
+
+def test_an_import_that_cannot_work_is_left_to_the_code(tmp_path, monkeypatch):
+    (tmp_path / "lone").mkdir()
+    (tmp_path / "lone" / "env.py").write_text(
+        "import vecexec\n"
+        "def make():\n"
+        "    try: from ..compat import x\n"
+        "    except ImportError: return vecexec.envs.PointNavigation()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with vecexec.Executor(importlib.import_module("lone.env").make) as envs:
+        assert envs.reset()[0].shape == (1, 2)

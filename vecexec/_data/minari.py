@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -26,31 +26,7 @@ _UNFINISHED = ".unfinished"  # marks a first export, so that the next can clear 
 _MAX_ATTRIBUTE = 60_000  # bytes. HDF5 takes no more in one attribute.
 
 
-class Episodes(Protocol):
-    """What the export reads of `Paths`."""
-
-    observations: Any
-    actions: Any
-    rewards: Array
-    reset_infos: dict[Any, Any]
-    episode_ends: Array | None
-    seeds: Array
-    task_ids: Array
-    trial_ids: Array
-    positions: Array
-    tasks: dict[Any, Any] | None
-
-    @property
-    def terminals(self) -> Array: ...
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[dict[str, Any]]: ...
-
-
-def export(
-    paths: Episodes, dataset_id: str, env: Any, append: bool, metadata: dict[str, Any]
-) -> Any:
+def export(paths: Any, dataset_id: str, env: Any, append: bool, metadata: dict[str, Any]) -> Any:
     import filelock
     import minari
     from minari.storage import get_dataset_path
@@ -76,7 +52,7 @@ def export(
         return minari.load_dataset(dataset_id)
 
 
-def _create(paths: Episodes, dataset_id: str, folder: Path, settings: dict[str, Any]) -> None:
+def _create(paths: Any, dataset_id: str, folder: Path, settings: dict[str, Any]) -> None:
     import minari
 
     remove = functools.partial(shutil.rmtree, folder, ignore_errors=True)
@@ -106,7 +82,7 @@ def _source_of_spaces(env: Any) -> dict[str, Any]:
     return dict(zip(("observation_space", "action_space"), spaces))
 
 
-def _fill(storage: Any, paths: Episodes, first_id: int = 0) -> None:
+def _fill(storage: Any, paths: Any, first_id: int = 0) -> None:
     _check_fit("observations", paths.observations, storage.observation_space)
     _check_fit("actions", paths.actions, storage.action_space)
     metadata = list(_episode_metadata(paths, first_id))
@@ -114,7 +90,7 @@ def _fill(storage: Any, paths: Episodes, first_id: int = 0) -> None:
     storage.update_episode_metadata(metadata)
 
 
-def _append(storage: Any, paths: Episodes) -> None:
+def _append(storage: Any, paths: Any) -> None:
     """Minari writes the new episodes into a draft, where it may fail. They are then copied over."""
     import h5py
 
@@ -150,7 +126,7 @@ def _check_fit(name: str, values: Any, space: Any) -> None:
         raise ValueError(f"{name} must have the dataset's shapes {expected}, got {found}.")
 
 
-def _episodes(paths: Episodes, metadata: list[dict[str, Any]]) -> Iterator[Any]:
+def _episodes(paths: Any, metadata: list[dict[str, Any]]) -> Iterator[Any]:
     """One at a time, so that they take little memory."""
     from minari.data_collector import EpisodeBuffer
 
@@ -230,7 +206,7 @@ def _infos(of_steps: dict[Any, Any], of_reset: Any, steps: int, name: str) -> di
     return result
 
 
-def _episode_metadata(paths: Episodes, first_id: int) -> Iterator[dict[str, Any]]:
+def _episode_metadata(paths: Any, first_id: int) -> Iterator[dict[str, Any]]:
     """`first_id` is the number that the first path gets in the dataset."""
     tasks = {key: _attributes("task", task, "tasks") for key, task in (paths.tasks or {}).items()}
     for index, task_id in enumerate(paths.task_ids.tolist()):

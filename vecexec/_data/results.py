@@ -11,7 +11,7 @@ from vecexec._data.infos import Infos
 from vecexec._util import trees
 from vecexec._util.trees import Array
 
-SUCCESS_KEYS = ("success", "is_success")  # the first that an env reports counts
+SUCCESS_KEYS = ("success", "is_success")
 
 
 def is_success(flags: Array) -> Array:
@@ -23,10 +23,11 @@ def is_success(flags: Array) -> Array:
 
 def successes_in(infos: Infos | dict[Any, Any]) -> Array | None:
     """Where these rows report a success. None if they do not report on that."""
+    found = None
     for key in SUCCESS_KEYS:
         if isinstance(flags := infos.get(key), np.ndarray):
-            return is_success(flags)
-    return None
+            found = is_success(flags) if found is None else found | is_success(flags)
+    return found
 
 
 def of_episodes(

@@ -144,6 +144,7 @@ class Table:
                 continue
             path, mask = (*prefix, name), masks.get(name, outer)
             present = bytearray(b"\1" * self.size if mask is None else mask.tobytes())
+            value = value._asdict() if hasattr(value, "_fields") else value
             if isinstance(value, Mapping):
                 self.columns[path, NODE, ()] = present, bytearray()
                 self._add_batch(path, value, mask)

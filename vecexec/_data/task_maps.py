@@ -86,14 +86,14 @@ def kept_apart(parts: Sequence[tuple[TaskMap, Array, bool]]) -> list[tuple[TaskM
     identities: dict[Any, str] = {}
     for tasks, _, are_labels in parts:
         if are_labels:
-            identities |= {task_id: _identity(task) for task_id, task in (tasks or {}).items()}
+            identities |= {task_id: digest(task) for task_id, task in (tasks or {}).items()}
     renumbered: dict[tuple[int, str], int] = {}
     result = []
     for tasks, task_ids, are_labels in parts:
         if not are_labels and task_ids.dtype.kind == "i":
             known, new = tasks or {}, {}
             for task_id in dict.fromkeys(task_ids.tolist()):
-                identity = _identity(known[task_id]) if task_id in known else ""
+                identity = digest(known[task_id]) if task_id in known else ""
                 if identities.setdefault(task_id, identity) != identity:
                     if (task_id, identity) not in renumbered:
                         renumbered[task_id, identity] = next(unused)

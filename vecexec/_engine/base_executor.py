@@ -114,10 +114,8 @@ class BaseExecutor(Closeable):
         frozen = pickling.freeze_each(map(tasks.get, range(engine.size // width)), "tasks[{}]")
         rows = [row for k in tasks for row in range(k * width, (k + 1) * width)]
         with engine.serving():
-            engine.begin()
-            engine.check_idle(rows)
-            engine.update_workers(list(tasks.values()))
-            keys = {k: seeding.child(self._task_keys[k * width], -1) for k in tasks}
+            engine.begin_on(rows, list(tasks.values()), globals_only=False)
+            keys = {k: seeding.child(self._task_keys[k * width], seeding.NEXT_TASK) for k in tasks}
             blocks = [row // width for row in rows]
             engine.edit(rows, None, [frozen[k] for k in blocks], [keys[k] for k in blocks])
             for k, key in keys.items():
@@ -131,9 +129,7 @@ class BaseExecutor(Closeable):
             raise TypeError("set_attr is for single envs, but env is Batched. Use set_tasks.")
         frozen = pickling.freeze_each(values, "values")
         with engine.serving():
-            engine.begin()
-            engine.check_idle(rows)
-            engine.update_workers(values, globals_only=True)
+            engine.begin_on(rows, values)
             engine.edit(rows, name, frozen, [None] * len(rows))
 
     # These run inside `serving()`.
@@ -150,9 +146,7 @@ class BaseExecutor(Closeable):
         frozen = {key: pickling.freeze(each, "options") for key, each in given.items()}
         if abandon and engine.is_busy:
             engine.expire()
-        engine.begin()
-        engine.check_idle(rows)
-        engine.update_workers(list(given.values()), globals_only=len(rows) < engine.size)
+        engine.begin_on(rows, list(given.values()), globals_only=len(rows) < engine.size)
         chosen = rows.tolist()
         for row in chosen:
             self._task_keys[row] = self._task_keys[row] if seeds[row] is None else seeds[row]

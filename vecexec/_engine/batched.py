@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from vecexec._data import infos as info_tools
-from vecexec._data.flat_space import FlatSpace, Unusable
+from vecexec._data.flat_space import Unusable
 from vecexec._data.infos import Infos
-from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds
-from vecexec._engine.factory import build_batched
 from vecexec._engine.hooks import STATE
-from vecexec._engine.messages import Description, Edit, Edited, thaw
+from vecexec._engine.messages import Description, Edit, thaw
 from vecexec._engine.spaces import Refusal, Spaces
 from vecexec._sync import registry
 from vecexec._util import checks, trees
@@ -46,7 +44,7 @@ class BatchedRows(Envs):
         self._all = np.arange(size, dtype=np.intp)
         self._all.flags.writeable = False
         maker, limit = self.factory.maker, self.factory.limit
-        self.construct(0, key, lambda: registry.call(build_batched, maker(0), size, limit))
+        self.construct(0, key, lambda: registry.call(maker(0).build, size, limit))
         with self.calling(0, "describing itself"):
             env = self.envs[0]
             self._records_states = self.factory.hooks().get_state is not None
@@ -54,11 +52,9 @@ class BatchedRows(Envs):
             spaces, metadata = trees.snapshot((spaces, dict(getattr(env, "metadata", {}))))
         self._spaces = spaces
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
-        return Description(
-            spaces.observation, spaces.action, metadata, None, warnings, {self.share.start: spaces}
-        )
+        return Description(metadata, None, warnings, {self.share.start: spaces})
 
-    def edit(self, edits: Sequence[Edit]) -> Edited:
+    def edit(self, edits: Sequence[Edit]) -> list[int]:
         rows, values = [edit[0] for edit in edits], [edit[2] for edit in edits]
         env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
@@ -70,7 +66,7 @@ class BatchedRows(Envs):
                     f"has {found} under its new task, but was built with {self._spaces}. The rows "
                     "of a batched env share their spaces."
                 )
-        return Edited([], {})
+        return []
 
     def blame(self, row: int, doing: str, error: BaseException, hint: str = "") -> EnvError:
         """`row` is only the call's first, unless the error says which it is about."""
@@ -145,14 +141,9 @@ class BatchedRows(Envs):
         space, arrays = self.observations, self.results.observations
         if space.plain and type(observations) is np.ndarray:
             (array,) = arrays
-            if observations.dtype == array.dtype and observations.shape == (size, *self._row_shape):
+            if observations.dtype == array.dtype and observations.shape == (size, *array.shape[1:]):
                 array[where] = observations
                 return
         for leaf, array in zip(space.leaves, arrays):
             value = leaf.find(observations, "the observation") if leaf.path else observations
             array[where] = leaf.observed(value, (size,))
-
-    def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
-        super().attach(results, observations, actions)
-        self.streams.be_lazy()
-        self._row_shape = observations.leaves[0].row_shape

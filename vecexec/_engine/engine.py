@@ -363,16 +363,26 @@ class Engine:
         return _PendingReset(rows, parts, calls)
 
     def _finish_reset(self, pending: _PendingReset) -> Infos | None:
-        pieces = []
-        for part, (infos, carried, spaces) in zip(pending.parts, self._gather(pending.calls)):
-            self._note_spaces(part.handle, spaces)
-            part.results.accept(part.own_rows, carried)
-            if infos is not None:
-                pieces.append((part.rows, infos))
+        found = zip(pending.parts, self._accept(pending.parts, pending.calls))
+        pieces = [(part.rows, infos) for part, infos in found if infos is not None]
         self._mark(pending.rows, needs_reset=False)
         return join_infos(pieces, pending.rows) if pieces else None
 
+    def _accept(self, parts: list[Part], calls: list[Call]) -> list[Any]:
+        """Of resets or replays: take the results and the spaces, and return the rest."""
+        answers = self._gather(calls)
+        for part, (_, carried, spaces) in zip(parts, answers):
+            self._note_spaces(part.handle, spaces)
+            part.results.accept(part.own_rows, carried)
+        return [answer[0] for answer in answers]
+
     # Tasks, attributes and methods
+
+    def begin_on(self, rows: Any, sent: Sequence[Any], globals_only: bool = True) -> None:
+        """Start one of the user's calls, for which `rows` must be idle."""
+        self.begin()
+        self.check_idle(rows)
+        self.update_workers(sent, globals_only)
 
     def update_workers(self, sent: Sequence[Any] = (), globals_only: bool = False) -> None:
         """Give them the user's edits, and what the values that are about to be `sent` use."""
@@ -397,11 +407,10 @@ class Engine:
                 names = itertools.repeat(name)
                 edits = zip(part.own_list(), names, values[part.span], seeds[part.span])
                 calls.append(part.handle.call("edit", (list(edits),), plain=True))
-            for part, edited in zip(parts, self._gather(calls)):
-                share = part.handle.share
-                self._note_spaces(part.handle, edited.spaces)
-                if edited.swapped:
-                    self._mark([share[row] for row in edited.swapped], needs_reset=True)
+            for part, (swapped, spaces) in zip(parts, self._gather(calls)):
+                self._note_spaces(part.handle, spaces)
+                if swapped:
+                    self._mark([part.handle.share[row] for row in swapped], needs_reset=True)
             entries = map(_Entry, values, seeds, itertools.repeat(self.sync.latest))
             self.journal.record(rows, name, entries)
 
@@ -412,9 +421,7 @@ class Engine:
         """
         request = pickling.freeze((function, args), f"each argument for {doing}")
         with self.serving():
-            self.begin()
-            self.check_idle(rows)
-            self.update_workers(args, globals_only=True)
+            self.begin_on(rows, args)
             with self._moving_envs(False):
                 calls = [
                     part.handle.call("apply", (part.own_list(), doing, request), plain=True)
@@ -429,7 +436,7 @@ class Engine:
         return self.apply([0], "sample_tasks", hooks.sample_tasks, key, *args)[0]
 
     def spaces_of(self, row: int) -> Spaces:
-        return self.spaces.get(row) or Spaces(*self.description[:2])
+        return self.spaces.get(row) or self.description.spaces
 
     def local_envs(self) -> list[Any]:
         """Those in this process."""
@@ -471,9 +478,7 @@ class Engine:
         for part in parts:
             own = replay.part(part.span, part.handle.share.start)
             calls.append(part.handle.call("replay", (own,)))
-        for part, (rows, carried, spaces) in zip(parts, self._gather(calls)):
-            self._note_spaces(part.handle, spaces)
-            part.results.accept(part.own_rows, carried)
+        for part, rows in zip(parts, self._accept(parts, calls)):
             lost.append(rows + part.handle.share.start)
         return np.concatenate(lost)
 
@@ -484,11 +489,8 @@ class Engine:
             self._mark(slice(None), needs_reset=True)
         descriptions = self.sync.build(handles, lambda: self._create_shards(handles))
         if not hasattr(self, "description"):
-            self.description = description = agree(descriptions, self.factory.alike)
-            self.observations = FlatSpace(
-                description.observation_space, cast=not self.factory.native
-            )
-            self.actions = FlatSpace(description.action_space)
+            self.description = agree(descriptions, self.factory.alike)
+            self.observations, self.actions = self.factory.flat_spaces(self.description)
             self._partition = Partition(self.supervisor, self.observations, self.actions)
             self.all_rows = self._partition.all_rows
         self._call_each("attach", {handle: self._attachment(handle) for handle in handles})
@@ -511,26 +513,24 @@ class Engine:
         return self.supervisor.call_each(method, args, start_up=True)
 
     def _create_shards(self, handles: list[Handle]) -> list[Description]:
-        calls = []
+        args = {}
         for handle in handles:
             indices = self.indices[handle.share.start : handle.share.stop]
-            args = self.factory, indices, self.root, self._generations[handle]
-            calls.append(handle.create(Shard, args))
-        self.supervisor.gather(calls)
-        return self._call_each("describe", dict.fromkeys(handles, ()))
+            args[handle] = self.factory, indices, self.root, self._generations[handle]
+        return self.supervisor.create_each(Shard, args)
 
     def _attachment(self, handle: Handle) -> tuple[Any, ...]:
         generation = self._generations[handle]
         seeded = self._seeded or generation > 0
         key = seeding.branch(self.root, seeding.ENVS, generation) if seeded else None
-        return self._partition.buffer_slice(handle), self.observations, self.actions, key
+        return *self._partition.place_of(handle), self.observations, self.actions, key
 
     def _replay_journal(self, handle: Handle) -> None:
         self.spaces = {row: each for row, each in self.spaces.items() if row not in handle.share}
         for state, edits in self.journal.replay(handle.share):
             self.sync.restore(state, [handle])
-            (edited,) = self._call_each("edit", {handle: (edits,)})
-            self._note_spaces(handle, edited.spaces)
+            [(_, spaces)] = self._call_each("edit", {handle: (edits,)})
+            self._note_spaces(handle, spaces)
 
 
 def _copy_rows(target: LastSeen, source: LastSeen, rows: Any) -> None:

@@ -17,7 +17,7 @@ from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.factory import EnvFactory
-from vecexec._engine.messages import Description, Edit, Edited
+from vecexec._engine.messages import Description, Edit
 from vecexec._engine.spaces import Refusal, Spaces, outline
 from vecexec._random import generators, seeding
 from vecexec._random.streams import SPARE, Streams
@@ -98,8 +98,8 @@ class Envs(abc.ABC):
         """Make the envs, whose constructors draw from streams under `key`."""
 
     @abc.abstractmethod
-    def edit(self, edits: Sequence[Edit]) -> Edited:
-        """Set tasks and attributes."""
+    def edit(self, edits: Sequence[Edit]) -> list[int]:
+        """Set tasks and attributes. Return the rows that have another env now."""
 
     @abc.abstractmethod
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
@@ -118,6 +118,7 @@ class Envs(abc.ABC):
         self.results = results
         self.observations = observations
         self.actions = actions
+        self.streams.be_lazy()
 
     def allow_new_tasks(self, rows: Iterable[int]) -> None:  # noqa: B027
         """The user is about to reach these envs, and may give them other tasks by hand."""
@@ -146,17 +147,17 @@ class Envs(abc.ABC):
         draws then get other seeds, or all would play the same noise.
         """
         index = self.share[row]
-        with self.calling(row, "its factory", SPARE):
+        with self.calling(row, "its factory", spare=True):
             maker = self.factory.maker(index)  # which a worker has yet to unpickle
         is_common = self.factory.interchangeable and not isinstance(maker, Cloner)
         if row == 0:
-            self._users_generators = self.follow_code() if is_common else set()
+            self._users_generators = self.follow_code()
         is_first = row == 0 or maker is not self.factory.maker(index - 1)
         for is_last_try in (False, True):
             modules = len(sys.modules)
             self.streams.start(row, seeding.child(key, index))
             self.streams.reseed(SPARE, key)
-            with self.calling(row, "its factory", SPARE if is_common else None, watch=True):
+            with self.calling(row, "its factory", spare=is_common, watch=True):
                 before = is_first and self.streams.checksums()
                 self.envs.append(make())
                 drew = is_first and self.streams.checksums() != before
@@ -172,6 +173,7 @@ class Envs(abc.ABC):
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         """`request` is a pickled `(function, args)`, to be run as `function(env, *args)`."""
+        self.allow_new_tasks(rows)
         results = []
         for row in rows:
             with self.calling(row, doing):
@@ -202,12 +204,12 @@ class Envs(abc.ABC):
 
     @contextlib.contextmanager
     def calling(
-        self, row: int, doing: str, stream: int | None = None, watch: bool = False
+        self, row: int, doing: str, spare: bool = False, watch: bool = False
     ) -> Iterator[None]:
-        """Around a call into an env: its own streams, or those of `stream`, and errors as ours."""
+        """Around a call into an env: its own streams, or the `spare` ones, and errors as ours."""
         try:
             self.streams.expect(doing, watch)
-            self.streams.install(stream or (0 if self.factory.batched else row))
+            self.streams.install(SPARE if spare else 0 if self.factory.batched else row)
             yield
         except USER_ERRORS as error:
             raise self.blame(row, doing, error) from error

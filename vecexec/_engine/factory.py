@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +9,11 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from vecexec._data.flat_space import FlatSpace
 from vecexec._engine import gym_compat
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
+from vecexec._engine.messages import Description
 from vecexec._engine.settings import Settings
 from vecexec._sync import mirror, registry
 from vecexec._sync.tracking import ChangeDetector
@@ -34,26 +35,17 @@ class Capabilities(NamedTuple):
 class Batched:
     """Pass as `env` to step natively batched envs: `make(n)` returns a `BatchedEnv` of `n` rows."""
 
+    capabilities = Capabilities()
+    has_states = False  # its envs have `get_states(rows)`, and take states in their reset options
     usual_size = 0  # the rows that a sampler should have, if that is more than its default
 
     def __init__(self, make: Callable[[int], BatchedEnv]) -> None:
         checks.function("make", make, "make(n)")
         self._make = make
 
-
-class ForeignBatched(Batched, abc.ABC):
-    """Base of the adapters for other libraries, and of our twins."""
-
-    capabilities: Capabilities
-    has_states = False  # its envs have `get_states(rows)`, and take states in their reset options
-
-    @abc.abstractmethod
     def build(self, size: int, limit: int | None) -> BatchedEnv:
-        """An env of `size` rows, whose episodes the engine will truncate at `limit`."""
-
-
-def build_batched(env: Batched, size: int, limit: int | None) -> BatchedEnv:
-    return env.build(size, limit) if isinstance(env, ForeignBatched) else env._make(size)
+        """For the engine: an env of `size` rows, whose episodes it will truncate at `limit`."""
+        return self._make(size)
 
 
 def _maker(env: Any, name: str) -> Callable[[], Any]:
@@ -99,12 +91,12 @@ class EnvFactory:
         self.batched = isinstance(env, Batched)
         # Each single env has a random stream of 2.5 kB, and some objects of ours.
         checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
-        hooks = settings.hooks()
-        hooks.check(self.batched, isinstance(env, ForeignBatched) and env.has_states)
+        hooks = Hooks(settings.set_task, settings.init_state, settings.get_state)
+        hooks.check(self.batched, self.batched and env.has_states)
         self.size = size
         self.limit = settings.max_path_length
         self.native = native and not self.batched
-        self.capabilities = env.capabilities if isinstance(env, ForeignBatched) else Capabilities()
+        self.capabilities = env.capabilities if self.batched else Capabilities()
         self.alike = alike
         self.interchangeable = interchangeable
         if isinstance(env, list | tuple):
@@ -115,6 +107,11 @@ class EnvFactory:
         name = "env and each hook" if any(hooks) else "env"
         self._parts = LazyPickle([hooks, *makers], name)
         self._watch = -1
+
+    def flat_spaces(self, description: Description) -> tuple[FlatSpace, FlatSpace]:
+        """Of the observations and the actions."""
+        observations, actions = description.spaces
+        return FlatSpace(observations, cast=not self.native), FlatSpace(actions)
 
     def watch(self) -> Watch:
         """Start to watch what the envs will use, for the sake of workers."""

@@ -118,10 +118,11 @@ def draw_tasks(key: int, function: Callable[..., Any], *args: Any) -> Any:
 
 
 class TaskGuard:
-    """Notices a reset that replaces the task, where the env has a `get_task`."""
+    """Notices a reset that replaces the task, where the env has a `get_task` or says so."""
 
     def __init__(self, env: Any) -> None:
         self._get_task = getattr(gym_compat.owner(env, "get_task"), "get_task", None)
+        self._drawer = gym_compat.owner(env, "sample_tasks_on_reset")
         self._hold(self._read())
 
     def _read(self) -> Any:
@@ -145,11 +146,15 @@ class TaskGuard:
 
     def check(self) -> None:
         """After a reset."""
+        if self._drawer is not None and self._drawer.sample_tasks_on_reset:
+            raise Refusal(
+                f"has replaced its task in reset. Remove its {type(self._drawer).__name__}."
+            )
         if self._key is _UNKNOWN:
             self._hold(self._read())
         elif _comparable(found := self._read()) != self._key:
             raise Refusal(
-                f"has replaced its task in reset: get_task() now gives {reprlib.repr(found)}. "
+                f"has replaced its task in reset or step: get_task() gives {reprlib.repr(found)}. "
                 "Remove the wrapper, or the code, that draws tasks."
             )
 

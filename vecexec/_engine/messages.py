@@ -7,11 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
 
-from vecexec import _os
 from vecexec._data.infos import Infos
-from vecexec._engine.buffers import Buffers
 from vecexec._engine.spaces import Spaces
 from vecexec._sync import mirror
 from vecexec._util import trees
@@ -38,8 +35,6 @@ SEED, BOUND = 0, 1
 class Description(NamedTuple):
     """What a shard says of its envs once it has built them."""
 
-    observation_space: Space[Any] | None
-    action_space: Space[Any] | None
     metadata: dict[str, Any]
     render_mode: str | None
     warnings: list[str]
@@ -47,16 +42,13 @@ class Description(NamedTuple):
     classes: Sequence[str] = ()  # of the envs and their wrappers, as "module:name"
     constructors_draw: bool = False
 
+    @property
+    def spaces(self) -> Spaces:
+        """The first env's."""
+        return next(iter(self.spaces_from.values()))
+
     def spaces_as_built(self, index: int) -> Spaces:
         return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
-
-
-class BufferSlice(NamedTuple):
-    """Where a shard has its rows: `share`, in buffers for `rows` envs."""
-
-    memory: Buffers | _os.Region | None  # in the engine's process, shared with it, or neither
-    rows: int
-    share: range
 
 
 # A value for an env: its pickle, an array of numbers that nobody changes, or what nobody can.
@@ -71,11 +63,6 @@ def thaw(data: Frozen) -> Any:
 # `set_task` draws, or None if it must not. There can be thousands in a message, and a plain tuple
 # pickles four times quicker than a named one.
 Edit = tuple[int, str | None, Frozen, int | None]
-
-
-class Edited(NamedTuple):
-    swapped: list[int]  # rows that have another env now
-    spaces: dict[int, Spaces]  # of the rows where they have changed
 
 
 class LastSeen(NamedTuple):

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-from vecexec._engine.hooks import Hooks
 from vecexec._util import checks
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits
@@ -63,6 +62,3 @@ class Settings:
         """From those of a constructor's `locals()` that are settings."""
         names = arguments.keys() & {field.name for field in dataclasses.fields(Settings)}
         return Settings(**{name: arguments[name] for name in names})
-
-    def hooks(self) -> Hooks:
-        return Hooks(self.set_task, self.init_state, self.get_state)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from vecexec import _os
 from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
 from vecexec._data.records import InfoSchema, Records
@@ -29,10 +30,8 @@ from vecexec._engine.messages import (
     SEED,
     Answer,
     Autoreset,
-    BufferSlice,
     Description,
     Edit,
-    Edited,
     LastSeen,
     Replay,
     StepCommand,
@@ -330,19 +329,26 @@ class Shard:
 
     def attach(
         self,
-        buffer_slice: BufferSlice,
+        memory: Buffers | _os.Region | None,
+        rows: int,
+        share: range,
         observations: FlatSpace,
         actions: FlatSpace,
         key: int | None,
     ) -> None:
-        """Take a place in the buffers. With `key`, each env's first reset is seeded from it."""
-        self._share = buffer_slice.share
-        if isinstance(buffer_slice.memory, Buffers):
-            self._buffers = buffer_slice.memory
-        else:
-            self._buffers = Buffers(observations, actions, buffer_slice.rows, buffer_slice.memory)
-        self._results = results = self._buffers.results.part(buffer_slice.share)
-        self._carries = self._buffers is not buffer_slice.memory and bool(results.carried)
+        """Take the place `share` in buffers for `rows` envs.
+
+        `memory` is the engine's own, shared with it, or neither. With `key`, each env's first reset
+        is seeded from it.
+        """
+        self._share = share
+        is_engines = isinstance(memory, Buffers)
+        self._buffers = (
+            memory if isinstance(memory, Buffers) else Buffers(observations, actions, rows, memory)
+        )
+        self._results = results = self._buffers.results.part(share)
+        self._carries = not is_engines and bool(results.carried)
+
         # Memoryviews, which take numbers and bytes several times quicker than arrays do.
         self._steps: Any = results.steps.data
         flags = results.terminated, results.truncated, results.done
@@ -399,9 +405,9 @@ class Shard:
         carried = results.export(rows, False) if self._carries else []
         return rows[~is_exact], carried, spaces
 
-    def edit(self, edits: Sequence[Edit]) -> Edited:
-        edited = self._streams.lend(self.envs.edit, edits)
-        return edited._replace(spaces=self._new_spaces())
+    def edit(self, edits: Sequence[Edit]) -> tuple[list[int], dict[int, Spaces]]:
+        """Return the rows that have another env now, and spaces that have changed."""
+        return self._streams.lend(self.envs.edit, edits), self._new_spaces()
 
     def _new_spaces(self) -> dict[int, Spaces]:
         found, self.envs.new_spaces = self.envs.new_spaces, {}

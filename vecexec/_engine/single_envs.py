@@ -14,7 +14,7 @@ from vecexec._engine import episode_statistics, gym_compat
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
 from vecexec._engine.hooks import TaskGuard
-from vecexec._engine.messages import Description, Edit, Edited, Frozen, thaw
+from vecexec._engine.messages import Description, Edit, Frozen, thaw
 from vecexec._engine.spaces import Spaces
 from vecexec._random.streams import SPARE
 from vecexec._sync import registry
@@ -152,8 +152,7 @@ class SingleEnvs(Envs):
             metadata = dict(getattr(first, "metadata", None) or {})
             metadata, mode = trees.snapshot((metadata, getattr(first, "render_mode", None)))
             spaces_from = trees.snapshot(spaces_from)
-        observations, actions = spaces_from[self.share.start]
-        return Description(observations, actions, metadata, mode, warnings, spaces_from)
+        return Description(metadata, mode, warnings, spaces_from)
 
     def _make(self, row: int) -> Any:
         env = registry.build(self.factory.maker(self.share[row]))
@@ -194,25 +193,20 @@ class SingleEnvs(Envs):
         self._step_packer = InfoPacker()
         self._reset_packer = InfoPacker()
         self._dict_packer = DictPacker()
-        self.streams.be_lazy()
 
     def close(self) -> EnvError | None:
         for slot in getattr(self, "_slots", ()):
             slot.env = None  # a loop that a signal handler has interrupted must not go on
         return super().close()
 
-    def edit(self, edits: Sequence[Edit]) -> Edited:
-        edited = Edited([], {})
+    def edit(self, edits: Sequence[Edit]) -> list[int]:
+        swapped = []
         for row, name, data, seed in edits:
             if name is not None:
                 self._set_attribute(row, name, data)
             elif self._set_task(row, data, seed):
-                edited.swapped.append(row)
-        return edited
-
-    def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
-        self.allow_new_tasks(rows)
-        return super().apply(rows, doing, request)
+                swapped.append(row)
+        return swapped
 
     def allow_new_tasks(self, rows: Iterable[int]) -> None:
         for row in rows:
@@ -229,7 +223,7 @@ class SingleEnvs(Envs):
         """Return whether the row has another env now."""
         old, streams, slot = self.envs[row], self.streams, self._slots[row]
         streams.reseed(SPARE, seed or 0)
-        with self.calling(row, "set_task", SPARE, watch=seed is None):
+        with self.calling(row, "set_task", spare=True, watch=seed is None):
             task, guard, slot.guard = thaw(data), slot.guard or TaskGuard(old), None
             before = seed is None and streams.checksums()
             env = registry.call(self._hooks.give_task, old, task)

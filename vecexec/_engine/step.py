@@ -22,7 +22,6 @@ from vecexec._engine.messages import (
     SAME_STEP,
     Answer,
     Autoreset,
-    BufferSlice,
     StepCommand,
     StepReply,
 )
@@ -101,13 +100,12 @@ class Partition:
         self._starts = np.array([handle.share.start for handle in self._handles])
         self._results = [self.results.part(handle.share) for handle in self._handles]
 
-    def buffer_slice(self, handle: Handle) -> BufferSlice:
-        size, share = len(self.all_rows), handle.share
-        if isinstance(handle, LocalHandle):
-            return BufferSlice(self._buffers, size, share)
-        if self._region is not None:
-            return BufferSlice(self._region, size, share)
-        return BufferSlice(None, len(share), range(len(share)))
+    def place_of(self, handle: Handle) -> tuple[Any, int, range]:
+        """For `Shard.attach`: the memory, its rows, and the shard's among them."""
+        memory = self._buffers if isinstance(handle, LocalHandle) else self._region
+        if memory is None:
+            return None, len(handle.share), range(len(handle.share))
+        return memory, len(self.all_rows), handle.share
 
     def split(self, rows: Sequence[int] | Array) -> list[Part]:
         """The parts of the ascending `rows`."""
@@ -349,8 +347,9 @@ def wait_for_some(
     finished += [(remote.pop(call), answer) for call, answer in zip(done, answers)]
     finished.sort(key=lambda pair: pair[0].rows[0])
 
-    remaining = [steps[0].of_parts(list(remote.values()))] if remote else []
-    for pending in remaining:
-        pending.remote = dict.fromkeys(remote)
+    remaining = []
+    if remote:
+        remaining.append(steps[0].of_parts(list(remote.values())))
+        remaining[0].remote = dict.fromkeys(remote)
     arrived = steps[0].of_parts([part for part, _ in finished])
     return arrived, [answer for _, answer in finished], remaining

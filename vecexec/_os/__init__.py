@@ -11,6 +11,7 @@ from vecexec._os.handlers import (
     Overdue,
     before_exit,
     keeping_sigterm,
+    main_stack,
     raised_by_handler,
     signal_name,
     undisturbed,

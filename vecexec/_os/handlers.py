@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import itertools
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,6 +25,12 @@ class Overdue(BaseException):
 
 def signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def main_stack() -> str:
+    """Where the main thread is, for another one."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return "".join(traceback.format_stack(frame))
 
 
 def raised_by_handler(error: BaseException) -> bool:

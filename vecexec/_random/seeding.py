@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 # Branches of a root seed.
 ENVS, CALLS, FIXED_CALLS, PROCESSES, CONSTRUCTORS, DOMAINS = range(6)
 TRIALS, TASKS = 7, 8
+# Children of a key that are not those of envs or episodes, which count up from 0.
+NEXT_TASK, FRESH, QUIET, POLICIES = -1, -2, -3, -5
+TASK_DRAWS, TASK_HOOKS = -3, -4  # of the key of all trials, which has no QUIET
 
 _MASK = 2**64 - 1
 _GAMMA, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64

@@ -140,7 +140,7 @@ class Streams:
 
     def _fresh_key(self) -> int:
         last = self._fresh_keys.get(self.row, self._seeds[self.row])
-        self._fresh_keys[self.row] = key = seeding.child(last, -2)
+        self._fresh_keys[self.row] = key = seeding.child(last, seeding.FRESH)
         return key
 
     # Borrowing
@@ -162,7 +162,7 @@ class Streams:
         borrowing.begin(self._fresh_key)
         self._borrowing = borrowing
         if self._quiet is None:
-            RANDOM.seed(seeding.child(self._seeds[0], -3))
+            RANDOM.seed(seeding.child(self._seeds[0], seeding.QUIET))
             self._quiet = bytearray(RANDOM_FIELDS)
         self._given = RANDOM_FIELDS[:] = self._quiet
         RANDOM.gauss_next = None

@@ -109,7 +109,7 @@ class Seeded:
 
     def run(self, key: int, own: Iterable[Any], function: Callable[..., T], *args: Any) -> T:
         """`own` are the generators to seed besides the process-wide ones."""
-        self._key, self._counter = key, itertools.count(-2, -1)
+        self._key, self._counter = key, itertools.count(seeding.FRESH, -1)
         return self._lend([*own, *generators.shared()], None, function, args)
 
     def can_go_on(self) -> bool:

@@ -73,12 +73,12 @@ class BaseSampler(Closeable):
     @property
     def observation_space(self) -> Any:
         """Of a single env, as it was built."""
-        return self._runner.description.observation_space
+        return self._runner.description.spaces.observation
 
     @property
     def action_space(self) -> Any:
         """Of a single env, as it was built."""
-        return self._runner.description.action_space
+        return self._runner.description.spaces.action
 
     def sample_tasks(self, n: int, seed: int | None = None) -> Any:
         """Ask the first env for `n` tasks. A `seed` is passed on, if there is one."""

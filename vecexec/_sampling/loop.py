@@ -23,7 +23,7 @@ from vecexec._sampling.policy import PolicyCaller, PolicyGenerators
 from vecexec._sampling.policy_state import State
 from vecexec._sampling.rollout_buffer import RolloutBuffer
 from vecexec._sampling.scheduler import Scheduler
-from vecexec._sampling.trials import Checkpoint, Progress
+from vecexec._sampling.trials import Pause, Progress
 from vecexec._util import trees
 from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.memory import Recycler
@@ -33,12 +33,12 @@ from vecexec.errors import EnvError, StateError, VecExecError
 _END_DRAW = -2  # policies' draws count up from 1
 _NOBODY = np.empty(0, np.intp)
 
-Watcher = Callable[[Episodes, Any], None]  # called after each step, with the buffer
+Watcher = Callable[[Any, Any], None]  # called after each step, with the episodes and the buffer
 
 
 class Result(NamedTuple):
     buffer: Any
-    checkpoint: Checkpoint | None  # after a chunk with `steps`
+    pause: Pause | None  # after a chunk with `steps`
 
 
 class Loop:
@@ -82,11 +82,11 @@ class Loop:
             self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
         self._plan, self._ends_episodes = plan, plan.ends_episodes
         self._policy.take(plan)
-        self._generators.follow(plan, engine.description.action_space)
+        self._generators.follow(plan, engine.description.spaces.action)
 
-    def restore(self, checkpoint: Checkpoint, replay: Replay) -> None:
-        """Go back to a `checkpoint`, whose running envs `replay` is for."""
-        self._take(checkpoint.episodes.copy(), checkpoint.states)
+    def restore(self, pause: Pause, replay: Replay) -> None:
+        """Go back to a `pause`, whose running envs `replay` is for."""
+        self._take(pause.episodes.copy(), pause.states)
         self._scheduler.set_tasks(self._episodes, replay.rows.tolist())
         self._diverged = self._engine.replay(replay)
 
@@ -100,8 +100,8 @@ class Loop:
     def replay_of(self, share: range, progress: Progress) -> Replay:
         """What brings the new envs of a lost shard to where ours are, which is past `progress`."""
         running = self._episodes.running[share.start : share.stop].nonzero()[0] + share.start
-        now = Checkpoint(self._episodes, self._engine.last_seen().observations, [])
-        buffer, progress = self._buffer, progress._replace(checkpoint=now)
+        now = Pause(self._episodes, self._engine.last_seen().observations, [])
+        buffer, progress = self._buffer, progress._replace(pause=now)
         if buffer is None or not buffer.actions:
             return progress.replay(running)
         return progress.replay(running, [*buffer.actions, buffer.rewards], buffer.taken())
@@ -169,13 +169,13 @@ class Loop:
         self._resets_in_step = self._scheduler.can_reset_in_step(episodes, self._plan)
         self._buffer.begin(episodes, running, None)
 
-    def _pause(self) -> Checkpoint:
+    def _pause(self) -> Pause:
         observations = self._engine.observe(self._engine.all_rows)
         self._buffer.pause(self._episodes, observations)
         states = self._policy.states()
         for state in states:
             state.detach()
-        return Checkpoint(self._episodes.copy(), observations, states)
+        return Pause(self._episodes.copy(), observations, states)
 
     def _locate(self, error: EnvError) -> None:
         """Add which episode it was."""

@@ -168,7 +168,7 @@ class PathBuffer:
         places += episodes
         ids = endings = np.full(self._paths, -1)
         in_order = np.arange(len(ended), dtype=np.int32)
-        if np.array_equal(ended, in_order):  # as when all episodes are equally long
+        if np.array_equal(ended, in_order):  # then `ids` and `endings` stay the same array
             ids[places[: len(ended)]] = in_order
         else:
             endings[places.take(ended)] = in_order

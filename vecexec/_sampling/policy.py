@@ -26,8 +26,6 @@ from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, PolicyError
 
-_POLICIES = -5  # a child of a plan's key
-
 
 def blame(doing: str, error: BaseException) -> PolicyError:
     if isinstance(error, Unusable):
@@ -159,11 +157,12 @@ class PolicyCaller:
             envs = acting[self._episodes.rank[acting].argsort(kind="stable")]
         if plan.policy_ids is None and not self._engine.spaces:
             return [(0, envs)]
-        ids = plan.policy_ids or [0] * plan.num_tasks
         groups: dict[tuple[int, Any], list[int]] = {}
         for env, task in zip(envs.tolist(), self._episodes.task[envs].tolist()):
             space = outline(self._engine.spaces_of(env).action) if self._engine.spaces else None
-            groups.setdefault((ids[task] if plan.policy_ids else 0, space), []).append(env)
+            groups.setdefault((plan.policy_ids[task] if plan.policy_ids else 0, space), []).append(
+                env
+            )
         return [(policy, np.array(some, np.intp)) for (policy, _), some in groups.items()]
 
     def _carry_states(
@@ -222,7 +221,7 @@ class PolicyGenerators:
         if self._goes_on and self._seeded.can_go_on():
             self._seeded.go_on(function)
             return
-        key = functools.reduce(seeding.child, (_POLICIES, *stream), plan.key)
+        key = functools.reduce(seeding.child, (seeding.POLICIES, *stream), plan.key)
         self._seeded.run(key, self._own, function)
         if not self._is_checked and len(generators_of(self._reachable)) > len(self._own):
             raise PolicyError(

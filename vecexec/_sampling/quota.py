@@ -13,7 +13,7 @@ import numpy as np
 
 from vecexec._data import task_maps
 from vecexec._sampling.episodes import Episodes
-from vecexec._sampling.loop import Result
+from vecexec._sampling.loop import Result, Watcher
 from vecexec._sampling.path_buffer import Index, PathBuffer
 from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options
 from vecexec._sampling.runner import Runner
@@ -179,13 +179,10 @@ def _check(runner: Runner, plan: Plan, quota: Quota, table: TaskTable | None) ->
     checks.fits(f"{episodes:,} episodes with at least {steps:,} steps", size)
 
 
-Watch = Callable[[Episodes | None, PathBuffer | None], None]
-
-
 @contextlib.contextmanager
 def _progress_bar(
     show: bool, plan: Plan, quota: Quota, finished: PathBuffer, limit: int | None
-) -> Iterator[Watch | None]:
+) -> Iterator[Watcher | None]:
     """A running episode counts by its share of `limit`."""
     if not show:
         yield None
@@ -209,7 +206,7 @@ def _progress_bar(
 
 
 def run_jobs(
-    runner: Runner, jobs: list[Job], buffer: PathBuffer, watch: Watch | None = None
+    runner: Runner, jobs: list[Job], buffer: PathBuffer, watch: Watcher | None = None
 ) -> None:
     """Deal them to the loops, and add their paths to `buffer`."""
     loops, factory = len(runner.shares), runner.factory
@@ -235,7 +232,8 @@ def _cut(jobs: list[Job], loops: int, envs: int, batched: bool) -> list[list[lis
     """
     trials = sum(len(job.trials) for job in jobs)
     tasks = len({job.task.index for job in jobs})
-    striped = tasks < 8 * loops <= 8 * len(jobs) // tasks
+    has_few_tasks, has_jobs_for_all = tasks < 8 * loops, len(jobs) >= tasks * loops
+    striped = has_few_tasks and has_jobs_for_all
     # Small groups balance the load, and large ones spread the cost of a policy call.
     wanted = envs if batched else max(math.ceil(trials / (4 * loops)), 8 if striped else 1)
     width = min(envs, wanted, math.ceil(len(jobs) / loops))

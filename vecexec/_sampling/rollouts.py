@@ -65,9 +65,10 @@ def _draw_ahead(
     draws: TrialDraws, first_env: int, progress: Progress, steps: int, count: int
 ) -> _DrawnAhead:
     """`count` trials for each env, or as many as can begin in so many `steps`."""
-    episodes = progress.checkpoint.episodes
-    most = -((episodes.has_job - steps) // episodes.trial_length)
-    counts = np.maximum(np.minimum(most, count), count > 2)
+    episodes = progress.pause.episodes
+    most = -((episodes.has_job - steps) // episodes.trial_length)  # rounded up
+    least = int(count > 2)  # once a run has come back for more
+    counts = np.maximum(np.minimum(most, count), least)
     envs = np.repeat(np.arange(len(counts)), counts)
     trials = episodes.next_trials()[envs] + np.arange(len(envs)) - (counts.cumsum() - counts)[envs]
     return _DrawnAhead(
@@ -94,14 +95,14 @@ def collect_steps(
             next_jobs = _draw_ahead(draws, first_env, progress[number], count, ahead[number])
         indices = None
         if is_relisted and table is not None and not runs[number]:
-            episodes = progress[number].checkpoint.episodes
+            episodes = progress[number].pause.episodes
             indices = table.indices(episodes.task, episodes.task_id)
         return Chunk((), (runner.seeds.calls, first_env, runs[number]), count, next_jobs, indices)
 
     def take(number: int, result: Result) -> None:
-        buffer, checkpoint = result
-        assert checkpoint is not None
-        progress[number] = progress[number].after(checkpoint, [*buffer.actions, buffer.rewards])
+        buffer, pause = result
+        assert pause is not None
+        progress[number] = progress[number].after(pause, [*buffer.actions, buffer.rewards])
         if buffer.shape == shape and not whole:
             whole.append(buffer)
         else:
@@ -126,8 +127,8 @@ class SavedState:
         states = [
             State(state.envs + share.start, state.tree)
             for each, share in zip(progress, shares)
-            for state in each.checkpoint.states
-            if each.checkpoint.episodes.trial_steps()[state.envs].any()
+            for state in each.pause.states
+            if each.pause.episodes.trial_steps()[state.envs].any()
         ]
         self._envs = np.sort(np.concatenate([each.envs for each in states])) if states else None
         self._state = gather(states, shares[-1].stop, memory) if states else None
@@ -139,12 +140,12 @@ class SavedState:
             if self._state is not None and self._envs is not None:
                 envs = self._envs[(self._envs >= share.start) & (self._envs < share.stop)]
                 states = [self._state.part(envs, share.start)] if len(envs) else []
-            restored.append(each._replace(checkpoint=each.checkpoint._replace(states=states)))
+            restored.append(each._replace(pause=each.pause._replace(states=states)))
         return restored
 
     def initial_state(self, policy: Any, is_starting: Array, later: list[Progress]) -> Any:
         """New trials have what the policy's method of that name gives, or else zeros."""
-        states = (state for each in later for state in each.checkpoint.states)
+        states = (state for each in later for state in each.pause.states)
         state, starting = self._state, is_starting.nonzero()[0]
         if state is None and (like := next(states, None)):
             state = like.zeros(len(is_starting))
@@ -166,7 +167,7 @@ def make_rollout(
 ) -> Rollout:
     """`before` is where the loops stood before the first step."""
     observations, actions = runner.spaces
-    each = [progress.checkpoint.episodes for progress in before]
+    each = [progress.pause.episodes for progress in before]
     facts = [(e.trial_steps(), e.t, e.prev_rewards, *e.prev_actions) for e in each]
     joined = facts[0] if len(facts) == 1 else list(map(np.concatenate, zip(*facts)))
     trial_steps, episode_steps, prev_rewards, *prev_actions = joined

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from vecexec._data.flat_space import FlatSpace
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import agree, warn
 from vecexec._engine.factory import Batched, EnvFactory, count_listed
@@ -17,9 +16,9 @@ from vecexec._engine.messages import Description, Replay
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
-from vecexec._sampling.loop import Loop, Result
+from vecexec._sampling.loop import Loop, Result, Watcher
 from vecexec._sampling.plan import Chunk, Plan
-from vecexec._sampling.trials import Checkpoint, Progress
+from vecexec._sampling.trials import Pause, Progress
 from vecexec._sync import registry
 from vecexec._sync.sync import CallerState, supervise
 from vecexec._util import checks
@@ -144,8 +143,7 @@ class Runner:
             self._engine.on_loss(self._replay_of)
         self.serving = self.supervisor.serving
         self.shares = [loop.share for loop in self._loops]
-        observations = FlatSpace(self.description.observation_space, cast=not factory.native)
-        self.spaces = observations, FlatSpace(self.description.action_space)
+        self.spaces = factory.flat_spaces(self.description)
         self.changes = factory.change_detector(self.description.classes)
         self.supervisor.on_close(self._release)
 
@@ -222,7 +220,7 @@ class Runner:
         self,
         next_chunk: Callable[[int], Chunk | None],
         take: Callable[[int, Result], None],
-        watch: Callable[[Episodes, Any], None] | None = None,
+        watch: Watcher | None = None,
     ) -> None:
         """Give each loop chunks until there is none for it, and `take` the results as they come.
 
@@ -307,7 +305,7 @@ class Runner:
         for share in self.shares:
             episodes = Episodes(len(share), trial_length, *self.spaces)
             episodes.episode[:] = trials[share.start : share.stop] * trial_length - 1
-            progress.append(Progress(Checkpoint(episodes, [], [])))
+            progress.append(Progress(Pause(episodes, [], [])))
         return progress
 
     def restore(self, progress: list[Progress]) -> None:
@@ -321,7 +319,7 @@ class Runner:
         arguments: dict[Handle, tuple[Any, ...]] = {}
         for loop in loops:
             its = progress[self._loops.index(loop)]
-            arguments[loop] = its.checkpoint, its.replay(its.running)
+            arguments[loop] = its.pause, its.replay(its.running)
         self.supervisor.call_each("restore", arguments)
 
     def _replay_of(self, share: range) -> Replay | None:
@@ -347,7 +345,5 @@ class Runner:
     def _create(self, loops: list[Handle]) -> list[Description]:
         ours = self.settings
         settings = Settings(seed=ours.root, policy_in="workers", fixed_batch=ours.fixed_batch)
-        common = self.factory, settings
-        calls = [each.create(_make_loop, (*common, each.share, self._generation)) for each in loops]
-        self.supervisor.gather(calls)
-        return self.supervisor.call_each("describe", dict.fromkeys(loops, ()), start_up=True)
+        args = {loop: (self.factory, settings, loop.share, self._generation) for loop in loops}
+        return self.supervisor.create_each(_make_loop, args)

@@ -27,8 +27,6 @@ _PER_FUNCTION = 1 << 44  # times the function's number, plus the trial's number 
 EDITED = 1 << 62  # plus the checksum and the index of a task that was edited in place
 _INDEX_BITS = 30
 
-_DRAW, _HOOK = -3, -4  # children of a key. Those from 0 on are the streams of envs.
-
 
 class Task:
     """A task as it was when it was drawn. `data` is `Frozen`, or None to leave the env as it is.
@@ -211,7 +209,8 @@ class TaskTable(Sequence[Any]):
                 f"per_env must have at most one entry for each of the {num_envs} envs, got "
                 f"{len(self._sources)}. The others would never run."
             )
-        draws, seeds = (_trial_keys(keys, branch, envs, trials) for branch in (_DRAW, _HOOK))
+        draws = _trial_keys(keys, seeding.TASK_DRAWS, envs, trials)
+        seeds = _trial_keys(keys, seeding.TASK_HOOKS, envs, trials)
         tasks = []
         for env, trial, key in zip(envs.tolist(), trials.tolist(), draws.tolist()):
             source = env % len(self._sources)

@@ -21,7 +21,7 @@ from vecexec._util.trees import Array
 LONGEST_REPLAY = 100_000
 
 
-class Checkpoint(NamedTuple):
+class Pause(NamedTuple):
     """A loop between two runs. The `states` of one in this process are the very ones it runs on."""
 
     episodes: Episodes
@@ -51,7 +51,7 @@ class History(NamedTuple):
             arrays = [np.empty((2 * needed, *each.shape[1:]), each.dtype) for each in new]
             if kept:
                 arrays = [
-                    a.astype(np.result_type(a, b), copy=False) for a, b in zip(arrays, self[0])
+                    a.astype(np.result_type(a, b), copy=False) for a, b in zip(arrays, self.arrays)
                 ]
                 for array, earlier in zip(arrays, self.arrays):
                     array[:kept] = earlier[old - kept : old]
@@ -71,25 +71,25 @@ def _unshared(array: Array) -> Array:
 class Progress(NamedTuple):
     """Where one loop's envs stand."""
 
-    checkpoint: Checkpoint
+    pause: Pause
     history: History = History([], 0)
 
     @property
     def running(self) -> Array:
-        return self.checkpoint.episodes.running.nonzero()[0]
+        return self.pause.episodes.running.nonzero()[0]
 
-    def after(self, checkpoint: Checkpoint, steps: list[Array]) -> Progress:
+    def after(self, pause: Pause, steps: list[Array]) -> Progress:
         """`steps` have (steps, envs, ...) each, in the order of a `History`'s arrays."""
         if not len(steps[-1]):
-            return Progress(checkpoint, self.history)
-        needed = min(int(checkpoint.episodes.trial_steps().max()), LONGEST_REPLAY)
-        return Progress(checkpoint, self.history.extended(steps, needed))
+            return Progress(pause, self.history)
+        needed = min(int(pause.episodes.trial_steps().max()), LONGEST_REPLAY)
+        return Progress(pause, self.history.extended(steps, needed))
 
     def replay(
         self, envs: Array, since: list[Array] | None = None, taken: Array | None = None
     ) -> Replay:
         """For these running envs. Each may have `taken` some steps `since` the history."""
-        episodes, observations, _ = self.checkpoint
+        episodes, observations, _ = self.pause
         arrays = [array[: self.history.size] for array in self.history.arrays]
         ends = np.full(len(envs), self.history.size)
         if since is not None and taken is not None:

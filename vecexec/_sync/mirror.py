@@ -24,7 +24,7 @@ from vecexec._sync import per_process, values
 from vecexec._sync.tracking import FOUND, are_identical
 from vecexec._sync.usage import Usage
 from vecexec._sync.values import ABSENT, DIGEST, MEMBERS, ORDER
-from vecexec._sync.watch import Description, Group, Node, Ref
+from vecexec._sync.watch import Blueprint, Group, Node, Ref
 from vecexec._util import pickling
 from vecexec._util.digest import digest, is_tensor
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
@@ -47,27 +47,27 @@ class Answer(NamedTuple):
     is_awaiting: bool = False  # see `per_process`
 
 
-_descriptions: dict[int, Description] = {}  # the latest of each watch
+_blueprints: dict[int, Blueprint] = {}  # the latest of each watch
 _factories: dict[int, list[Any]] = {}  # likewise
 _counterparts: dict[int, list[_Counterpart]] = {}  # by node. A module may have a copy beside it.
 _claimed: set[int] = set()  # the ids of their values
 
 
-def update(description: Description, pickles: dict[int, Any], watches: set[int]) -> Answer:
+def update(blueprint: Blueprint, pickles: dict[int, Any], watches: set[int]) -> Answer:
     """`watches` are all that are still in use."""
     vars(sys.modules[pickling.SCRIPT])["__getattr__"] = pickling.script_attribute
-    watch = description.watch
-    nodes = {n: node or _descriptions[watch].nodes[n] for n, node in description.nodes.items()}
-    _descriptions[watch] = description._replace(nodes=nodes)
+    watch = blueprint.watch
+    nodes = {n: node or _blueprints[watch].nodes[n] for n, node in blueprint.nodes.items()}
+    _blueprints[watch] = blueprint._replace(nodes=nodes)
     _forget_unused(watches)
-    return _Update(_descriptions[watch], pickles).run()
+    return _Update(_blueprints[watch], pickles).run()
 
 
 def _forget_unused(watches: set[int]) -> None:
-    for watch in _descriptions.keys() - watches:
-        del _descriptions[watch]
+    for watch in _blueprints.keys() - watches:
+        del _blueprints[watch]
         _factories.pop(watch, None)
-    unused = set(_counterparts).difference(*(each.nodes for each in _descriptions.values()))
+    unused = set(_counterparts).difference(*(each.nodes for each in _blueprints.values()))
     if unused:
         for number in unused:
             del _counterparts[number]
@@ -76,7 +76,7 @@ def _forget_unused(watches: set[int]) -> None:
 
 
 def complaints(watch: int) -> list[str]:
-    return per_process.complaints(_descriptions[watch].nodes)
+    return per_process.complaints(_blueprints[watch].nodes)
 
 
 def load(data: bytes) -> Any:
@@ -98,8 +98,8 @@ def load_resident(data: bytes, watch: int | None = None) -> Any:
             _factories[watch] = value
         after = len(pickling.RESIDENT_CLASSES), len(pickling.RESIDENT_GLOBALS)
         if watch is not None or after != before:
-            for description in _descriptions.values():  # before envs can change what has come
-                _Update(description, {}).run()
+            for blueprint in _blueprints.values():  # before envs can change what has come
+                _Update(blueprint, {}).run()
     return value
 
 
@@ -110,17 +110,17 @@ def _import(name: str) -> None:
         importlib.import_module(name)
 
 
-def _own_roots(description: Description) -> Iterator[tuple[Any, Any]]:
+def _own_roots(blueprint: Blueprint) -> Iterator[tuple[Any, Any]]:
     """The number of each node that we can find by ourselves, and our object or None."""
-    for name in description.imported:
+    for name in blueprint.imported:
         _import(name)
-    for name, number in description.modules.items():
+    for name, number in blueprint.modules.items():
         if name != pickling.SCRIPT:
             yield number, getattr(sys.modules.get(name), "__dict__", None)
         yield number, pickling.RESIDENT_GLOBALS.get(name)
-    for token, number in description.classes.items():
+    for token, number in blueprint.classes.items():
         yield number, pickling.resident_class(token)
-    yield description.factory, _factories.get(description.watch)
+    yield blueprint.factory, _factories.get(blueprint.watch)
 
 
 class _Uncopyable(Exception):
@@ -128,9 +128,9 @@ class _Uncopyable(Exception):
 
 
 class _Update:
-    def __init__(self, description: Description, pickles: dict[int, Any]) -> None:
-        self._description = description
-        self._nodes: dict[int, Node] = description.nodes
+    def __init__(self, blueprint: Blueprint, pickles: dict[int, Any]) -> None:
+        self._blueprint = blueprint
+        self._nodes: dict[int, Node] = blueprint.nodes
         self._pickles = pickles
         self._answer = Answer(set(), [], set())
         self._lacking = 0  # how often a pickle was needed that the caller has not sent
@@ -139,7 +139,7 @@ class _Update:
         )
 
     def run(self) -> Answer:
-        for number, ours in list(_own_roots(self._description)):
+        for number, ours in list(_own_roots(self._blueprint)):
             if ours is not None and number is not None:
                 self._bind(number, ours)
         while self._queue:
@@ -193,7 +193,7 @@ class _Update:
         if key == "__globals__" and callable(owner):
             self._bind(item, ours)
             return True
-        if per_process.stays(number, part, self._description):
+        if per_process.claim(number, part, self._blueprint):
             return True
         try:
             if key is DIGEST:
@@ -203,7 +203,7 @@ class _Update:
                 is_hashed = key is MEMBERS and isinstance(owner, set | dict)
                 new = self._resolve(item, ours if is_first and not is_hashed else ABSENT)
         except _Uncopyable as reason:
-            if counterpart.began_empty or key in dict(self._description.set_up):
+            if counterpart.began_empty or key in dict(self._blueprint.set_up):
                 return per_process.leave_to_envs(number, part)
             return self._refuse(
                 f"{name} cannot be copied to a worker ({reason}). Pass it in a task or in params, "
@@ -215,7 +215,7 @@ class _Update:
             return True
         if key is not DIGEST:
             values.put(owner, key, new)
-        elif not _overwrite(owner, new, is_of_policy=self._description.factory is None):
+        elif not _overwrite(owner, new, is_of_policy=self._blueprint.factory is None):
             return self._refuse(
                 f"{name} has changed in place, which envs in workers cannot follow in a "
                 f"{type(new).__name__}. Assign a new object to the variable, pass it in a task, "

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from vecexec._sync import values
 from vecexec._sync.values import ABSENT, MEMBERS
-from vecexec._sync.watch import Description, Group
+from vecexec._sync.watch import Blueprint, Group
 from vecexec._util import pickling
 from vecexec._util.digest import digest
 
@@ -56,24 +56,22 @@ _awaited: dict[tuple[int, Any], Part] = {}  # by the number of a node, and a key
 _lists: dict[tuple[int, Any], Part] = {}  # a set-up may have filled them, and now runs again
 
 
-def stays(number: int, part: Part, description: Description) -> bool:
-    """Whether the worker keeps its own version of this part of a node."""
+def claim(number: int, part: Part, blueprint: Blueprint) -> bool:
+    """Return whether the worker keeps its own version of this part, and note what it awaits."""
     _, owner, key, ours, callers, is_first = part
     _awaited.pop((number, key), None)
     if is_first and type(owner) is list:
         _lists[number, key] = part
-    if is_first and key in description.nodes[number].of_process and values.is_of_this_process(ours):
+    if is_first and key in blueprint.nodes[number].of_process and values.is_of_this_process(ours):
         return True  # or processes would write to each other's files
     if callers is ABSENT and isinstance(ours, types.ModuleType):
         return True  # a package's part that the caller has not imported
-    if type(callers) is bool and (key, callers) in description.set_up:
-        is_set_once = (
-            is_first and ours is callers is True and (key, False) not in description.set_up
-        )
+    if type(callers) is bool and (key, callers) in blueprint.set_up:
+        is_set_once = is_first and ours is callers is True and (key, False) not in blueprint.set_up
         if is_set_once and pickling.is_resident(owner):  # a copy of the script came with it set
             values.put(owner, key, ours := False)
         return ours is (not callers) and leave_to_envs(number, part)
-    is_handle = type(callers) is int and ours is None and key in dict(description.set_up)
+    is_handle = type(callers) is int and ours is None and key in dict(blueprint.set_up)
     return is_handle and leave_to_envs(number, part)
 
 

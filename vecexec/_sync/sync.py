@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from vecexec._sync import mirror, registry
 from vecexec._sync.usage import EntryPoint, code_in
-from vecexec._sync.watch import Description, Snapshot, Watch
+from vecexec._sync.watch import Blueprint, Snapshot, Watch
 from vecexec._workers.handles import Handle, RemoteHandle
 from vecexec._workers.interpreter import InterpreterState
-from vecexec._workers.supervisor import Supervisor
+from vecexec._workers.supervisor import Supervisor, caller_takes_part
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits, Worker
 
@@ -128,7 +128,7 @@ class GlobalsSync:
         """Bring some workers to a `state`. Return whether any of their values has changed."""
         if state is None:
             return False
-        watch = state.globals.description.watch
+        watch = state.globals.blueprint.watch
         due = [
             handle
             for handle in handles
@@ -148,11 +148,11 @@ class GlobalsSync:
 
     def _send(self, state: CallerState, old: CallerState | None, due: list[RemoteHandle]) -> bool:
         """The workers hold the `old` state. They ask for the pickles that they need."""
-        description, watches = state.globals.description, {watch.number for watch in _watches}
+        blueprint, watches = state.globals.blueprint, {watch.number for watch in _watches}
         pickles: dict[int, Any] = {}
         has_changed = False
         while due:
-            news = description.since(old.globals.description) if old else description
+            news = blueprint.since(old.globals.blueprint) if old else blueprint
             specs = None if old and old.registry is state.registry else state.registry
             arguments = news, pickles, watches, specs
             answers = self._supervisor.run(due, state.interpreter, _update, *arguments)
@@ -208,7 +208,7 @@ class GlobalsSync:
 
 
 def _update(
-    news: Description, pickles: dict[int, Any], watches: set[int], specs: registry.Specs | None
+    news: Blueprint, pickles: dict[int, Any], watches: set[int], specs: registry.Specs | None
 ) -> mirror.Answer:
     """In a worker. The registry comes last, as importing the user's modules may add to it."""
     answer = mirror.update(news, pickles, watches)
@@ -230,7 +230,7 @@ def supervise(
     after each step, and so could not tell its envs' changes from the user's.
     """
     processes = min(count_processes(workers), size)
-    has_workers = processes > (workers == "auto" and not limits.need_subprocesses)
+    has_workers = processes > caller_takes_part(workers, limits)
     watch = watched() if has_workers else None
     if workers == "auto" and watch is not None and watch.has_large:
         workers = processes

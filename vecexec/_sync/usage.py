@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import importlib.util
 import inspect
@@ -227,11 +228,13 @@ class Usage:
         for word in sorted(names.words & gymnasium.registry.keys()):
             self._add(word, word)
         package = function.__globals__.get("__package__")
-        for name in [*names.imports, *[namespace.name] * ("globals" in names.globals)]:
-            full = importlib.util.resolve_name(name, package) if package else name
-            for module in (full, full.partition(".")[0]):
-                self._add(sys.modules.get(module), module)
-                self.libraries.add(module)
+        own = [namespace.name] if "globals" in names.globals else []  # it may use any name of it
+        for name in [*names.imports, *own]:
+            with contextlib.suppress(ImportError):  # as the code itself will find
+                full = importlib.util.resolve_name(name, package) if package else name
+                for module in (full, full.partition(".")[0]):
+                    self._add(sys.modules.get(module), module)
+                    self.libraries.add(module)
 
     def _namespace(self, namespace: dict[str, Any]) -> Used:
         used = Used(namespace, str(namespace.get("__name__")), is_namespace=True)

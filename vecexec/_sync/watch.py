@@ -37,7 +37,7 @@ class Node(NamedTuple):
     of_process: list[Any]  # the keys under which it has the caller's process id or temporary path
 
 
-class Description(NamedTuple):
+class Blueprint(NamedTuple):
     """All that a worker needs to make its objects like the caller's, but for pickles."""
 
     watch: int
@@ -48,15 +48,15 @@ class Description(NamedTuple):
     factory: int | None  # a policy has none
     set_up: set[tuple[str, Any]]
 
-    def since(self, old: Description) -> Description:
+    def since(self, old: Blueprint) -> Blueprint:
         nodes = {n: None if old.nodes.get(n) is node else node for n, node in self.nodes.items()}
         return self._replace(nodes=nodes)
 
 
 class Snapshot(NamedTuple):
-    """A description, and the objects behind it."""
+    """A blueprint, and the objects behind it."""
 
-    description: Description
+    blueprint: Blueprint
     tracked: dict[int, Tracked]
     pickles: dict[int, bytes | str]  # of those that workers have asked for, or why there is none
 
@@ -64,7 +64,7 @@ class Snapshot(NamedTuple):
         if number not in self.pickles:
             value = _by_value(self.tracked[number].value)
             try:
-                self.pickles[number] = pickling.Pickler.dumps(value, self.description.imported)
+                self.pickles[number] = pickling.Pickler.dumps(value, self.blueprint.imported)
             except Exception as error:
                 self.pickles[number] = f"{type(error).__name__}: {error}"
         return self.pickles[number]
@@ -90,7 +90,7 @@ class Watch:
 
     *When* a value has changed tells who has changed it. A `look` before envs run takes changes for
     the user's edits, which workers get. One after envs have run in this process takes them for the
-    envs' own counters and caches, which stay here.
+    envs' own counters and caches, which stay here. Its times are ticks of the `Clock`.
     """
 
     def __init__(self, factory: list[Any] | None = None) -> None:
@@ -99,7 +99,7 @@ class Watch:
         self._roots: dict[Any, Root] = {}
         self._tracked: dict[int, Tracked] = {}  # by the ids of their values
         self._snapshot: Snapshot | None = None
-        self._described = self._last_edit = 0  # when `snapshot` last made one, and last checked
+        self._described_at = self._edits_seen_until = 0
         self._born = time.perf_counter()
         self._spent_on_large = 0.0
         self._follow_new_code()
@@ -124,7 +124,7 @@ class Watch:
     def is_quiet(self) -> bool:
         """Whether `look_at_step` would find nothing, and `snapshot` no news."""
         small = self._small
-        if self.has_large or small.unreadable or self._last_edit != Clock.last_edit:
+        if self.has_large or small.unreadable or self._edits_seen_until != Clock.last_edit:
             return False
         return small.time == Clock.last_change and small.is_unchanged()
 
@@ -156,7 +156,7 @@ class Watch:
             keys = tracked.look(used, is_users)
             if is_users:
                 edited += [values.part_name(used.name, used.value, key) for key in keys]
-            self._is_relinked |= tracked.relinked > self._followed
+            self._is_relinked |= tracked.relinked > self._followed_at
         probe.time = Clock.last_change
         return edited
 
@@ -173,7 +173,7 @@ class Watch:
             if not used.is_opaque or self._tracked.get(key) is not tracked[key]:
                 tracked[key].look(used, by_user=True)
         self._usage, self._tracked = usage, tracked
-        self._followed, self._is_relinked = next(Clock.ticks), False
+        self._followed_at, self._is_relinked = next(Clock.ticks), False
         self._make_probes()
 
     def _make_probes(self) -> None:
@@ -199,29 +199,33 @@ class Watch:
     def snapshot(self) -> Snapshot:
         """As of the last look. It is the same object until there is news for workers."""
         old = self._snapshot
-        if old and not self._has_new_code and self._last_edit == Clock.last_edit:
+        if old and not self._has_new_code and self._edits_seen_until == Clock.last_edit:
             return old
-        self._last_edit, everything = Clock.last_edit, self._tracked.values()
-        if old and not self._has_new_code and all(t.edited < self._described for t in everything):
+        self._edits_seen_until, everything = Clock.last_edit, self._tracked.values()
+        if (
+            old
+            and not self._has_new_code
+            and all(t.edited < self._described_at for t in everything)
+        ):
             return old
-        if any(each.relinked > self._followed for each in everything):
+        if any(each.relinked > self._followed_at for each in everything):
             self._follow()
         new = self._describe(old)
-        self._described, self._has_new_code = next(Clock.ticks), False
-        self._snapshot = old if old and old.description == new.description else new
+        self._described_at, self._has_new_code = next(Clock.ticks), False
+        self._snapshot = old if old and old.blueprint == new.blueprint else new
         return self._snapshot
 
     def _describe(self, old: Snapshot | None) -> Snapshot:
         """Nodes that have not changed are those of the `old` one, so that `is` can tell."""
-        old_nodes, old_pickles = (old.description.nodes, old.pickles) if old else ({}, {})
+        old_nodes, old_pickles = (old.blueprint.nodes, old.pickles) if old else ({}, {})
         nodes = {}
         for key, used in self._usage.objects.items():
             tracked = self._tracked[key]
             before = old_nodes.get(tracked.number)
-            is_current = max(tracked.changed, self._followed) < self._described
+            is_current = max(tracked.changed, self._followed_at) < self._described_at
             node = before if is_current else self._node(used, tracked)
             nodes[tracked.number] = before if node == before else node
-        description = Description(
+        blueprint = Blueprint(
             self.number,
             nodes,
             list(self._usage.imported),
@@ -231,7 +235,7 @@ class Watch:
             self._usage.set_up,
         )
         pickles = {n: data for n, data in old_pickles.items() if nodes.get(n) is old_nodes[n]}
-        return Snapshot(description, {t.number: t for t in self._tracked.values()}, pickles)
+        return Snapshot(blueprint, {t.number: t for t in self._tracked.values()}, pickles)
 
     def _node(self, used: Used, tracked: Tracked) -> Node:
         keys = tracked.seen if used.is_whole or used.is_opaque else used.keys

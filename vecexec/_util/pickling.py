@@ -6,6 +6,7 @@ globals that they name. A process-wide random generator travels as its name, and
 
 from __future__ import annotations
 
+import copy
 import functools
 import io
 import marshal
@@ -89,6 +90,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if str(kind.__module__).startswith("multiprocessing."):
             return _os.reduce_for_worker(value)
         reduced = super().reducer_override(value)
+        # What goes by value has six items, the last of which fills it with its state. That of a
+        # function is its attributes and its slots.
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, arguments, state, _, _, fill = reduced
@@ -170,11 +173,12 @@ def freeze_each(values: Any, name: str) -> list[bytes]:
 
 
 def has_classes(data: bytes | bytearray) -> bool:
-    """Whether a pickle holds classes by value."""
+    """Whether a pickle holds classes by value, and so names `_fill_class`."""
     return b"_fill_class" in data
 
 
 def has_functions(data: bytes) -> bool:
+    """Likewise functions, and `_code`."""
     return b"\x8c\x05_code" in data
 
 
@@ -292,9 +296,7 @@ class LazyPickle(Generic[T]):
 
     def sealed(self) -> LazyPickle[T]:
         """One that gives a copy of the value as it is now, at home too."""
-        copy: LazyPickle[T] = object.__new__(LazyPickle)
-        vars(copy).update(self.__getstate__())
-        return copy
+        return copy.copy(self)  # through `__getstate__`
 
     def open(self, load: Callable[[bytes], Any] = loads) -> T:
         if not self._value:

@@ -37,10 +37,12 @@ def as_model(value: Any) -> Any:
     return next((each for each in candidates if type(each).__name__ == "MjModel"), None)
 
 
-def edit(model: Any, values: Mapping[str, Any], scratch: Any = None) -> None:
+def edit(
+    model: Any, values: Mapping[str, Any], asked: Iterable[str] = (), scratch: Any = None
+) -> None:
     """Set fields of a model, and compute all that MuJoCo derives from them, or refuse.
 
-    `scratch` is an `MjData` to overwrite.
+    `asked` are the names that the user has given. `scratch` is an `MjData` to overwrite.
     """
     import mujoco
 
@@ -49,9 +51,13 @@ def edit(model: Any, values: Mapping[str, Any], scratch: Any = None) -> None:
     for name, value in values.items():
         setattr(*split(model, name), value)
     mujoco.mj_setConst(model, scratch or mujoco.MjData(model))
-    for name, value in values.items():
-        if not np.allclose(read(model, name), value):
-            raise ValueError(f"{name!r} cannot be changed, as MuJoCo derives it from other fields.")
+    for name in asked:
+        check_kept(name, read(model, name), values[name])
+
+
+def check_kept(name: str, found: Any, given: Any) -> None:
+    if not np.array_equal(found, given) and not np.allclose(found, given):
+        raise ValueError(f"{name!r} cannot be changed, as MuJoCo derives it from other fields.")
 
 
 def derive_after(model: Any, function: Callable[[Any], None]) -> None:
@@ -104,10 +110,12 @@ def times(name: str, nominal: Any, factor: Any) -> Any:
             f"the factor for {name!r} must broadcast to {np.shape(nominal)}, "
             f"got shape {factor.shape}."
         ) from None
+    if name in _POSITIVE and np.any(nominal * (factors <= 0)):
+        raise ValueError(f"the factor for {name!r} must be positive, got {factor}.")
     if (factor != 1).any() and not np.any(nominal * (factors != 1)):
         raise ValueError(
             f"the factor for {name!r} would change nothing, as all that it scales is 0 in the "
-            "model. Give the field a value first."
+            "model. Give the field a value in the env's factory."
         )
     return nominal * factors
 
@@ -119,10 +127,8 @@ def scaled(nominal: Any, factors: Mapping[str, Any], others: Iterable[str]) -> d
     except AttributeError as error:
         raise ValueError(f"task must name fields of the model, but {error}") from None
     values = {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}
-    for name, factor in factors.items():
+    for name in factors:
         if np.asarray(fields[name]).dtype.kind != "f" or name in _FIXED:
             raise ValueError(f"task must not scale {name}, which must be the same in all tasks.")
-        if name in _POSITIVE and np.min(factor) <= 0:
-            raise ValueError(f"the factor for {name!r} must be positive, got {factor}.")
         _check_geometry(nominal, name, values[name])
     return values

@@ -89,9 +89,6 @@ class ProcessWorker(Worker):
             self.channel.parse(self.deliver)
             self.flush()
 
-    def listen(self) -> None:
-        """The cells are in shared memory."""
-
     def cancel(self, number: int) -> None:
         if self.fault is None and self.cells[heartbeat.CANCELLED] != heartbeat.EVERYTHING:
             self.cells[heartbeat.CANCELLED] = number

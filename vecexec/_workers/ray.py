@@ -156,9 +156,6 @@ class RayTransport(Transport):
         self.check_open()
         super().send(requests)
 
-    def fetch(self, request: Request) -> None:
-        """Ray has nothing quicker than `wait`."""
-
     def launch(self, place: int) -> Worker:
         return RayWorker(self._ray, self._options, self._cores, self._start_timeout)
 

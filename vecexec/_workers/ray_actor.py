@@ -10,10 +10,8 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import sys
 import threading
 import time
-import traceback
 from typing import Any, NamedTuple
 
 from vecexec import _os
@@ -102,10 +100,7 @@ class Actor:
 def _obey(mailbox: Mailbox, last: Orders) -> Orders:
     orders: Orders = mailbox.get(Orders) or last
     HEARTBEAT.cells[CANCELLED] = orders.cancelled
-    stack = ""
-    if orders.wants_stack:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        stack = "".join(traceback.format_stack(frame))
+    stack = _os.main_stack() if orders.wants_stack else ""
     mailbox.put(Pulse(HEARTBEAT.cells.tobytes(), stack))
     if orders.interrupts > last.interrupts:
         _os.interrupt_main()

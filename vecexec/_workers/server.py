@@ -86,16 +86,10 @@ class WorkerServer:
         self.drop(key)
         self._objects[key] = make(*args)
 
-    def run(
-        self,
-        interpreter_state: InterpreterState,
-        if_vacant: bool,
-        function: Callable[..., Any],
-        *args: Any,
-    ) -> Any:
-        """Call a function in the caller's surroundings. `if_vacant`: only if we hold nothing."""
-        self._follower.follow(interpreter_state)
-        return None if if_vacant and len(self._objects) > 1 else function(*args)
+    def run(self, state: InterpreterState, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function in the caller's surroundings."""
+        self._follower.follow(state)
+        return function(*args)
 
     def drop(self, key: int) -> Any:
         """Return what has failed in closing, if anything."""

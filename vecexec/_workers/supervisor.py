@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import logging
 import os
@@ -36,6 +35,10 @@ from vecexec.errors import StateError, VecExecError, WorkerLost
 log = logging.getLogger("vecexec")
 
 
+def caller_takes_part(workers: Workers, limits: Limits) -> bool:
+    return workers == "auto" and not limits.need_subprocesses
+
+
 class Supervisor:
     """Splits `size` items among `handles`, and keeps those alive.
 
@@ -63,7 +66,7 @@ class Supervisor:
         parts = max(processes, 1)
         cuts = [size * i // parts for i in range(parts + 1)]
         shares = [range(start, stop) for start, stop in itertools.pairwise(cuts)]
-        if processes == 0 or (workers == "auto" and not limits.need_subprocesses):
+        if processes == 0 or caller_takes_part(workers, limits):
             resources.local = LocalHandle(shares.pop(0))
         if shares:
             resources.owns_transport = not isinstance(workers, Pool)
@@ -179,10 +182,13 @@ class Supervisor:
         """Call some handles side by side, each with its own arguments."""
         return self.gather([handle.call(method, args[handle], False, start_up) for handle in args])
 
-    def broadcast(
-        self, handles: Iterable[Handle], method: str, *args: Any, start_up: bool = True
-    ) -> list[Any]:
-        """The same call on several handles, pickled once."""
+    def create_each(self, make: Callable[..., Any], args: Mapping[Handle, Any]) -> list[Any]:
+        """Have these handles hold `make(*args)`. Return what each one's `describe()` gives."""
+        self.gather([handle.create(make, args[handle]) for handle in args])
+        return self.call_each("describe", dict.fromkeys(args, ()), start_up=True)
+
+    def broadcast(self, handles: Iterable[Handle], method: str, *args: Any) -> list[Any]:
+        """The same call on several handles, pickled once. It counts as start-up."""
         calls: list[Call] = []
         message = None
         for handle in handles:
@@ -191,7 +197,7 @@ class Supervisor:
                 continue
             if message is None:
                 message = self._transport.publish((self._resources.key, method, args))
-            calls.append(handle.send(message, start_up))
+            calls.append(handle.send(message, start_up=True))
         return self.gather(calls)
 
     def interpreter_state(self) -> InterpreterState:
@@ -203,11 +209,10 @@ class Supervisor:
         interpreter_state: InterpreterState,
         function: Callable[..., Any],
         *args: Any,
-        if_vacant: bool = False,
     ) -> list[Any]:
         """`WorkerServer.run` in these handles' workers. It may import, so it is start-up."""
-        request = SERVER, "run", (interpreter_state, if_vacant, function, *args)
-        message = self._transport.publish(request) if handles else None
+        request = SERVER, "run", (interpreter_state, function, *args)
+        message = self._transport.publish(request)
         return self.gather([handle.send(message, start_up=True) for handle in handles])
 
     def send(self, calls: dict[RemoteCall, None]) -> None:
@@ -281,9 +286,8 @@ class Supervisor:
 
         Open calls are waited out and dropped, unless the owner says that it still wants them.
         """
-        if self.closed:
-            self.check_open()
-        if not self.restarted:
+        self.check_open()
+        if not self.restarted:  # in the last call
             self.restarts_spent = 0
         self.restarted = False
         if self._open_calls and not keep_calls:
@@ -363,11 +367,8 @@ class Supervisor:
                 self._setting_up = False
 
     def _note_loss(self, handle: RemoteHandle) -> WorkerLost:
-        assert handle.worker.fault is not None
         self._missing.add(handle)
-        fault = copy.copy(handle.worker.fault)
-        fault.env_indices = tuple(handle.share)
-        return fault
+        return handle.worker.fault_for(handle.share)
 
     def _spend_restart(self, fault: WorkerLost) -> None:
         self.restarted = self.restarts_spent < self.limits.restarts
@@ -480,8 +481,5 @@ def _failure_of(drop: Request, share: range) -> VecExecError | None:
     if drop.reply is not None:
         _, failure = pickle.loads(drop.reply)
         return failure if isinstance(failure, VecExecError) else None
-    if drop.worker.fault is None or drop.worker.cells[CLOSING] <= 0:
-        return None
-    fault = copy.copy(drop.worker.fault)
-    fault.env_indices = tuple(share)
-    return fault
+    is_lost_in_close = drop.worker.fault is not None and drop.worker.cells[CLOSING] > 0
+    return drop.worker.fault_for(share) if is_lost_in_close else None

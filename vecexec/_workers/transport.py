@@ -55,8 +55,7 @@ class Transport(abc.ABC):
     def pump(self, seconds: float) -> bool:
         """Move requests and replies along. Return False if nothing happened within `seconds`."""
 
-    @abc.abstractmethod
-    def fetch(self, request: Request) -> None:
+    def fetch(self, request: Request) -> None:  # noqa: B027
         """Try for the reply in a quicker way than `wait`, which looks at one worker alone."""
 
     @abc.abstractmethod

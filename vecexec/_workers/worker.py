@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import enum
 import logging
 import math
@@ -78,7 +79,7 @@ class Request:
     __slots__ = ("interest", "limits", "message", "number", "reply", "start_up", "worker")
 
     def __init__(
-        self, worker: Worker, message: Any, limits: Limits = NO_LIMITS, start_up: bool = False
+        self, worker: Worker, message: Any, limits: Limits, start_up: bool = False
     ) -> None:
         self.worker = worker
         self.message = message
@@ -127,9 +128,8 @@ class Worker(abc.ABC):
     def check(self) -> None:
         """Set `fault` if it turns out to be dead."""
 
-    @abc.abstractmethod
-    def listen(self) -> None:
-        """Bring `cells` up to date."""
+    def listen(self) -> None:  # noqa: B027
+        """Bring `cells` up to date, unless they are in shared memory."""
 
     @abc.abstractmethod
     def cancel(self, number: int) -> None:
@@ -173,6 +173,12 @@ class Worker(abc.ABC):
             del pending[number]
         elif number == logs.NUMBER:
             logs.ARRIVED.append(reply)
+
+    def fault_for(self, share: range) -> WorkerLost:
+        assert self.fault is not None
+        fault = copy.copy(self.fault)
+        fault.env_indices = tuple(share)
+        return fault
 
     def lose(self, fault: WorkerLost) -> None:
         self.fault = self.fault or fault

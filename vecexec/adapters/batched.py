@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecexec._internal import Capabilities, ForeignBatched, registry
+from vecexec._internal import Batched, Capabilities, registry
 from vecexec._util import machine, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
@@ -62,7 +62,7 @@ def _put(old: Array, rows: Array, new: Array) -> Array:
 
 
 @public
-class BatchedGymnasium(ForeignBatched):
+class BatchedGymnasium(Batched):
     """The `vector_entry_point` of Gymnasium's `env_id`. `kwargs` go to `gymnasium.make_vec`.
 
     Its rows share one random stream and reset by themselves. docs/ecosystem.md has the limits.
@@ -141,7 +141,7 @@ class _Pool:
 
 
 @public
-class BatchedEnvPool(ForeignBatched):
+class BatchedEnvPool(Batched):
     """EnvPool's env `env_id`. `kwargs` go to `envpool.make`.
 
     It has no tasks, and takes no seed per episode. docs/ecosystem.md has the limits.

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space, spaces
 
-from vecexec._internal import Capabilities, ForeignBatched, seeding
+from vecexec._internal import Batched, seeding
 from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 from vecexec.protocols import BatchedEnv
 
-# Rows are computed in blocks, so that a call for a few costs little. Resets come for fewer.
-_STEP_BLOCKS, _RESET_BLOCKS, _LEAST_WIDTH = 4, 32, 16
+# Rows are computed in blocks, so that a call for a few costs little. Resets come for fewer. The
+# widths never vary, as XLA's code for another one may round otherwise.
+_STEP_WIDTH, _RESET_WIDTH = 128, 32
 
 
-class JaxEnv(ForeignBatched):
+class JaxEnv(Batched, abc.ABC):
     """One library's env and params. `reset` and `step` are pure functions for a single row."""
 
-    capabilities = Capabilities()
     usual_size = 1024
     action_space: Space[Any]
     max_episode_steps: int | None = None
@@ -71,8 +71,7 @@ class _Rows:
     takes_array_of_seeds = True
 
     def __init__(self, env: JaxEnv, size: int) -> None:
-        # Whole blocks. For a single row, XLA would also write code that rounds otherwise.
-        size += -size % (_LEAST_WIDTH if size <= _LEAST_WIDTH * _STEP_BLOCKS else _RESET_BLOCKS)
+        size = max(size + -size % _STEP_WIDTH, 2 * _STEP_WIDTH)  # a lone block compiles otherwise
         self._env, self._size = env, size
         self.single_observation_space = env.observation_space()
         self.single_action_space = env.action_space
@@ -137,7 +136,7 @@ class _Rows:
             state, observation = self._env.reset(its, jax.random.key(seed))
             return _to_leaves(state), observation
 
-        return _in_blocks(reset_row, _RESET_BLOCKS, params, states, rows, seeds)
+        return _in_blocks(reset_row, _RESET_WIDTH, params, states, rows, seeds)
 
     def step(self, rows: Array, actions: Any) -> Any:
         if not self._has_state[rows].all():
@@ -152,7 +151,7 @@ class _Rows:
             pairs = zip(_to_leaves(after), state)
             return [None if new is old else new for new, old in pairs], results
 
-        return _in_blocks(step_row, _STEP_BLOCKS, params, states, rows, actions)
+        return _in_blocks(step_row, _STEP_WIDTH, params, states, rows, actions)
 
     def _run(self, function: Any, rows: Array, inputs: Array) -> Any:
         if self._params_on_device is None:
@@ -181,12 +180,11 @@ def _from_leaves(leaves: list[Any], form: Any) -> Any:
     return tree.unflatten(jax.random.wrap_key_data(x) if is_key else x for x, is_key in pairs)
 
 
-def _in_blocks(function: Any, blocks: int, params: Any, states: Any, rows: Any, inputs: Any) -> Any:
+def _in_blocks(function: Any, width: int, params: Any, states: Any, rows: Any, inputs: Any) -> Any:
     """Map `function(params, state, input) -> (state, result)` over `rows`.
 
     They are padded with entries that are out of range. Blocks of those alone are left out.
     """
-    width = max(_LEAST_WIDTH, len(rows) // blocks)
 
     def compute(states: Any, start: Any) -> Any:
         some, given = (jax.lax.dynamic_slice_in_dim(each, start, width) for each in (rows, inputs))

@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments["env"] = arguments["env"] and _resolve(arguments["env"])
         return int(run(**arguments) or 0)
-    except (VecExecError, ValueError, TypeError, OSError) as error:
+    except (VecExecError, ValueError, TypeError, OSError, gymnasium.error.Error) as error:
         print(f"vecexec {command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -73,10 +73,7 @@ def run(env: Any, workers: Workers, out: str | None) -> None:
         if env == "CartPole-v1":
             print("MuJoCo is not installed (the `mujoco` extra), so this demo uses CartPole-v1.")
     factory = factory_of(env)
-    try:
-        example = factory()
-    except gymnasium.error.Error as error:
-        raise ValueError(f"cannot make {env}: {error}") from error
+    example = factory()
     np.random.seed(0)
     tasks, names, hook = _family(example)
     observations, actions = map(gym_compat.space, (example.observation_space, example.action_space))

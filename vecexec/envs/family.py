@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,8 +41,8 @@ def about_row(row: int, error: ValueError) -> ValueError:
 
 def vector(task: Any, size: int) -> Any:
     array = np.array(task, np.float64)
-    if array.shape != (size,):
-        raise ValueError(f"task must be {size} numbers, got {checks.shown(task)}.")
+    if array.shape != (size,) or not math.isfinite(sum(array.tolist())):
+        raise ValueError(f"task must be {size} numbers, all finite, got {checks.shown(task)}.")
     return array
 
 

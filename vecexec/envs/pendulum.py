@@ -22,6 +22,6 @@ class RandomPendulum(TaskFamily, PendulumEnv):
 
     def set_task(self, task: Any) -> None:
         task = fields(task, {"mass": 1.0, "length": 1.0})
-        if min(task.values()) <= 0:
+        if not all(0 < value < np.inf for value in task.values()):
             raise ValueError(f"task must have a positive mass and length, got {task}.")
         self._task, self.m, self.l = task, task["mass"], task["length"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import copy
 import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,37 +34,9 @@ def check_batch() -> None:
         )
 
 
-class Physics(abc.ABC):
-    """`rows` are ascending indices of simulations."""
+class One:
+    """`rows` are ascending indices of simulations, so here always the first."""
 
-    model: Any
-
-    @abc.abstractmethod
-    def field(self, name: str) -> Array:
-        """A live array of an `MjData` field, with a row for each simulation."""
-
-    @abc.abstractmethod
-    def model_field(self, name: str) -> Array:
-        """Likewise of the model, as the tasks have scaled it."""
-
-    @abc.abstractmethod
-    def clear(self, rows: Array) -> None:
-        """Go back to the model's defaults."""
-
-    @abc.abstractmethod
-    def forward(self, rows: Array) -> None:
-        """Compute what follows from the state."""
-
-    @abc.abstractmethod
-    def step(self, rows: Array, substeps: int) -> Array | None:
-        """Return where a simulation has diverged or failed since it was cleared, if any has."""
-
-    @abc.abstractmethod
-    def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        """Scale each row's model from its nominal values."""
-
-
-class One(Physics):
     def __init__(self, model: Any) -> None:
         self.model = model
         self.data = mujoco.MjData(model)
@@ -76,6 +47,7 @@ class One(Physics):
         self._warnings = self.data.warning.number[_BAD]
 
     def field(self, name: str) -> Array:
+        """A live array of an `MjData` field, with a row for each simulation."""
         if name not in self._views:
             value = getattr(self.data, name)
             if not isinstance(value, np.ndarray):  # the time, or a count
@@ -84,6 +56,7 @@ class One(Physics):
         return self._views[name]
 
     def model_field(self, name: str) -> Array:
+        """Likewise of the model, as the tasks have scaled it."""
         values: Array = getattr(self.model, name)[None]
         return values
 
@@ -94,6 +67,7 @@ class One(Physics):
         mujoco.mj_forward(self.model, self.data)
 
     def step(self, rows: Array, substeps: int) -> Array | None:
+        """Return where a simulation has diverged or failed since it was cleared, if any has."""
         try:
             mujoco.mj_step(self.model, self.data, substeps)
         except mujoco.FatalError:
@@ -111,10 +85,10 @@ class One(Physics):
         self._values = values
         if values:
             self._scratch = self._scratch or mujoco.MjData(self.model)
-            scaling.edit(self.model, values, self._scratch)
+            scaling.edit(self.model, values, factors[0], self._scratch)
 
 
-class Many(Physics):
+class Many:
     """Only the `fields` can be read, as they have to be bound before the first step."""
 
     def __init__(self, model: Any, size: int, threads: int, fields: Iterable[str]) -> None:
@@ -186,3 +160,9 @@ class Many(Physics):
         for name, array in arrays.items():
             array[rows] = [each[name] for each in values]
         self._batch.set_const(self._ids(rows))
+        for row, each, given in zip(rows, values, factors):
+            for name in given:
+                scaling.check_kept(name, arrays[name][row], each[name])
+
+
+Physics = One | Many

@@ -17,13 +17,13 @@ from gymnasium.utils import EzPickle
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._util import checks, scaling, trees
 from vecexec._util.trees import Array
-from vecexec.envs import catalog, physics
+from vecexec.envs import catalog
 from vecexec.envs.family import from_normalized
+from vecexec.envs.physics import STATE, Many, One, Physics, check_batch
 from vecexec.envs.readings import Reading, load_model, read_only
 from vecexec.envs.try_out import try_out, with_infos
-from vecexec.envs.twins import Results, Twin, plain
+from vecexec.envs.twins import FIRST, Results, Twin, plain
 
-_FIRST = np.array([0])
 _HUGE = mujoco.mjMAXVAL  # from where MuJoCo takes a simulation to have diverged
 
 
@@ -157,7 +157,7 @@ class Robot(Twin, EzPickle):
     @classmethod
     def check_batchable(cls) -> None:
         """Raise if this MuJoCo is too old for the batched twin."""
-        physics.check_batch()
+        check_batch()
 
     def _load(self, fields: Sequence[str]) -> None:
         self.model = load_model(self.xml, fields)
@@ -167,8 +167,8 @@ class Robot(Twin, EzPickle):
             scaling.derive_after(self.model, self.prepare)
         self.dt = self.model.opt.timestep * self.frame_skip
         self.init_qpos = self.model.qpos0.copy()
-        self._single = physics.One(self.model)
-        self._physics: physics.Physics = self._single
+        self._single = One(self.model)
+        self._simulations: Physics = self._single
 
     def _check_is_single(self, what: str, instead: str) -> None:
         if not self._is_single:
@@ -197,15 +197,15 @@ class Robot(Twin, EzPickle):
                     f"{type(self).__name__} must edit its model in prepare(model), and not later, "
                     "as tasks scale from the values that it had then."
                 )
-            self._physics.scale(_FIRST, [{}])
-            self._physics = physics.Many(self.model, size, threads, sorted(self._fields))
+            self._simulations.scale(FIRST, [{}])
+            self._simulations = Many(self.model, size, threads, sorted(self._fields))
         # With a row for each env, as NumPy is slow to broadcast short ones.
         self._lows, self._highs = np.tile(self._low, (size, 1)), np.tile(self._high, (size, 1))
         self._task_views = {name: read_only(column[:]) for name, column in self._columns.items()}
         self._rngs: dict[int, np.random.Generator] = {}
         self._last = _Last(
             np.zeros((size, *(self.observation_space.shape or ()))),
-            {name: self._physics.field(name).copy() for name in self._fields_before},
+            {name: self._simulations.field(name).copy() for name in self._fields_before},
             np.zeros(size, bool),
         )
 
@@ -214,7 +214,7 @@ class Robot(Twin, EzPickle):
         self._scale(rows, [self.physics(task) for task in tasks])
 
     def _scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        self._physics.scale(rows, factors)
+        self._simulations.scale(rows, factors)
         self._viewed: slice | None = None  # the model may have arrays per row now
 
     # Rows
@@ -230,17 +230,17 @@ class Robot(Twin, EzPickle):
     def _start(self, rows: Array, rngs: Sequence[np.random.Generator]) -> Array:
         tasks = [{name: column[row] for name, column in self._task_views.items()} for row in rows]
         positions, velocities = zip(*map(self.draw_start, rngs, tasks))
-        self._physics.clear(rows)
-        self._physics.field("qpos")[rows] = positions
-        self._physics.field("qvel")[rows] = velocities
+        self._simulations.clear(rows)
+        self._simulations.field("qpos")[rows] = positions
+        self._simulations.field("qvel")[rows] = velocities
         self._last.diverged[rows] = False
         return self._settle(rows)
 
     def _settle(self, rows: Array) -> Array:
         """After the state has been written. Return the observations."""
-        self._physics.forward(rows)
+        self._simulations.forward(rows)
         observations = np.array(
-            self.observe(Reading(self._physics, rows, self._fields)), np.float64
+            self.observe(Reading(self._simulations, rows, self._fields)), np.float64
         )
         self._keep(rows, observations)
         return observations
@@ -248,13 +248,13 @@ class Robot(Twin, EzPickle):
     def _readings(self, which: Any) -> tuple[Reading, Reading, dict[str, Array]]:
         """`sim`, `before` and `task`. Those of a slice are views, and serve step after step."""
         task = {name: read_only(column[which]) for name, column in self._columns.items()}
-        before = Reading(self._physics, which, self._last.fields)
-        return Reading(self._physics, which, self._fields), before, task
+        before = Reading(self._simulations, which, self._last.fields)
+        return Reading(self._simulations, which, self._fields), before, task
 
     def _keep(self, which: Any, observations: Array) -> None:
         self._last.observations[which] = observations
         for name, saved in self._last.fields.items():
-            saved[which] = self._physics.field(name)[which]
+            saved[which] = self._simulations.field(name)[which]
 
     def _step_rows(self, rows: Array, actions: Array) -> Results:
         which = trees.index_of(rows)
@@ -266,8 +266,8 @@ class Robot(Twin, EzPickle):
         if not (_is_finite(actions) if self._is_bounded else _is_sound(actions)):
             diverged |= _unsound_rows(actions)
             actions[diverged] = 0.0
-        self._physics.field("ctrl")[which] = actions
-        if (failed := self._physics.step(rows, self.frame_skip)) is not None:
+        self._simulations.field("ctrl")[which] = actions
+        if (failed := self._simulations.step(rows, self.frame_skip)) is not None:
             diverged |= failed
 
         if type(which) is not slice or which != self._viewed:
@@ -293,12 +293,12 @@ class Robot(Twin, EzPickle):
         return observations, rewards, terminated, diverged, infos
 
     def _get_states(self, rows: Array) -> Array:
-        return np.concatenate([self._physics.field(name)[rows] for name in physics.STATE], 1)
+        return np.concatenate([self._simulations.field(name)[rows] for name in STATE], 1)
 
     def _set_states(self, rows: Array, states: Array) -> Array:
         cuts = np.cumsum([self.model.nq, self.model.nv])
-        for name, values in zip(physics.STATE, np.split(states, cuts, 1)):
-            self._physics.field(name)[rows] = values
+        for name, values in zip(STATE, np.split(states, cuts, 1)):
+            self._simulations.field(name)[rows] = values
         return self._settle(rows)
 
     # The single env
@@ -308,9 +308,9 @@ class Robot(Twin, EzPickle):
     ) -> tuple[Array, dict[str, Any]]:
         """Return the first observation, (size,), and no infos. `seed` decides the start."""
         gymnasium.Env.reset(self, seed=seed)
-        observations = self._start(_FIRST, [self.np_random])
+        observations = self._start(FIRST, [self.np_random])
         if options and INIT_STATE in options:
-            observations = self._start_from(_FIRST, [options[INIT_STATE]])
+            observations = self._start_from(FIRST, [options[INIT_STATE]])
         if self.render_mode == "human":
             self.render()
         return observations[0], {}
@@ -320,7 +320,7 @@ class Robot(Twin, EzPickle):
         actions = np.asarray(action)[None]
         if actions.shape != (1, self.model.nu):
             raise ValueError(f"action must have shape ({self.model.nu},), got {actions.shape[1:]}.")
-        observations, rewards, terminated, truncated, infos = self._step_rows(_FIRST, actions)
+        observations, rewards, terminated, truncated, infos = self._step_rows(FIRST, actions)
         info = {name: plain(values[0]) for name, values in infos.items()}
         if self.render_mode == "human":
             self.render()
@@ -334,7 +334,7 @@ class Robot(Twin, EzPickle):
 
     def set_state(self, qpos: Array, qvel: Array) -> None:
         """As Gymnasium's MuJoCo envs have it."""
-        self._start_from(_FIRST, [np.concatenate([qpos, qvel, self.data.act])])
+        self._start_from(FIRST, [np.concatenate([qpos, qvel, self.data.act])])
 
     def _get_obs(self) -> Array:
         observation: Array = self._last.observations[0].copy()

@@ -18,9 +18,8 @@ from vecexec._random import seeding
 from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 from vecexec.envs.family import about_row
-from vecexec.envs.twins import Results, Twin, plain
+from vecexec.envs.twins import FIRST, Results, Twin, plain
 
-_FIRST = np.array([0])
 _SEEDS = np.array([0x5EED], np.uint64)  # the key whose children are the streams of seeds
 
 
@@ -50,7 +49,7 @@ class Noise:
             key = self._keys[rows] = seeding.child(self._keys.item(rows), 0)
             return (key >> 11) * 2.0**-53
         where = trees.index_of(rows)
-        keys = self._keys[where] = seeding.children(self._keys[where], _FIRST)
+        keys = self._keys[where] = seeding.children(self._keys[where], FIRST)
         return (keys >> np.uint64(11)).view(np.int64) * 2.0**-53
 
     def normal(self, rows: Any) -> Any:
@@ -98,7 +97,7 @@ class Small(Twin):
     ) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             super().reset(seed=seed)
-            self._noise.seed(_FIRST, [seed])
+            self._noise.seed(FIRST, [seed])
         self._start(0)
         if options and INIT_STATE in options:
             self.state = options[INIT_STATE]
@@ -120,12 +119,12 @@ class Small(Twin):
     @property
     def state(self) -> Array:
         """As `vecexec.states.get_classic` and `set_classic` read and write it."""
-        state: Array = self._get_states(_FIRST)[0]
+        state: Array = self._get_states(FIRST)[0]
         return state
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._start_from(_FIRST, [state])
+        self._start_from(FIRST, [state])
 
     def _get_obs(self) -> Any:
         return self._observe(0)

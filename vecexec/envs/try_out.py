@@ -11,8 +11,7 @@ from vecexec._util import checks
 from vecexec._util.trees import Array
 from vecexec.envs.physics import One
 from vecexec.envs.readings import Recorder, read_only
-
-_FIRST = np.array([0])
+from vecexec.envs.twins import FIRST
 
 
 class Found(NamedTuple):
@@ -30,7 +29,7 @@ def try_out(robot: Any, physics: One) -> Found:
         raise TypeError(f"fields must be a list of names, got {checks.shown(robot.fields)}.")
     rng = np.random.default_rng(0)
     tasks = [robot.draw_task(rng) for _ in range(2)]
-    physics.forward(_FIRST)
+    physics.forward(FIRST)
     trial = _Trial(robot, physics, tasks)
     both = trial.results(slice(None))
     for what, values in both.items():
@@ -110,9 +109,9 @@ def _check_physics(trial: _Trial, nominal: dict[str, Any]) -> None:
         raise TypeError(f"physics must return a dict of factors, got {checks.shown(factors)}.")
     if not factors:
         return
-    trial.physics.scale(_FIRST, [factors])
+    trial.physics.scale(FIRST, [factors])
     scaled = {**trial.results(slice(None)), "draw_start": trial.start()}
-    trial.physics.scale(_FIRST, [{}])
+    trial.physics.scale(FIRST, [{}])
     for what, values in scaled.items():
         if not np.allclose(values, nominal[what], rtol=1e-12, atol=0, equal_nan=True):
             raise ValueError(

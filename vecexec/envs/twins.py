@@ -7,6 +7,7 @@ A definition is written for *rows*. An instance starts out with one row, and is 
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import gymnasium
 import numpy as np
 
 from vecexec._engine.batched import PerRow
-from vecexec._engine.factory import Capabilities, ForeignBatched
+from vecexec._engine.factory import Batched
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._util import checks, machine, trees
 from vecexec._util.trees import Array
@@ -24,6 +25,7 @@ from vecexec.protocols import BatchedEnv
 # Observations, rewards, terminated, truncated and infos
 Results = tuple[Any, Any, Any, Any, dict[str, Any]]
 
+FIRST = np.array([0])  # the rows of the single env
 _WHOLE = ""  # the name of a task that is an array, and no dict
 
 
@@ -90,26 +92,27 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     def set_task(self, task: Any) -> None:
         """Check `task` against the form of `draw_task`'s, and keep a copy."""
         task = copy.deepcopy(task)
-        self._set_tasks(np.array([0]), [task])
+        self._set_tasks(FIRST, [task])
         self._task = task
 
     def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         """All are checked before any is set."""
         columns = self._stacked(tasks)
-        arrays = map(_whole, map(self._arrays_of, tasks)) if columns is None else _rows(columns)
-        is_checked = columns is not None and self._are_all_right(_whole(columns))
-        for row in () if is_checked else rows.tolist():
-            try:
-                self.check_task(next(arrays))
-            except ValueError as error:
-                raise about_row(row, error) from None
+        if columns is None or not self._are_all_right(_whole(columns)):
+            arrays = map(self._arrays_of, tasks) if columns is None else _rows(columns)
+            for row in rows.tolist():
+                try:
+                    self.check_task(_whole(next(arrays)))
+                except ValueError as error:
+                    raise about_row(row, error) from None
+        assert columns is not None
         for name, column in self._columns.items():
-            column[rows] = columns[name] if columns else [_parts(task)[name] for task in tasks]
+            column[rows] = columns[name]
 
     def _stacked(self, tasks: Sequence[Any]) -> dict[str, Array] | None:
-        """The tasks' entries by name, if all is well with their form. This is for thousands."""
+        """The tasks' entries by name, if all is well with their form."""
         parts = list(map(_parts, tasks))
-        if not self._shapes or any(each.keys() != self._shapes.keys() for each in parts):
+        if any(each.keys() != self._shapes.keys() for each in parts):
             return None
         try:
             columns = {name: np.array([each[name] for each in parts]) for name in self._shapes}
@@ -122,18 +125,11 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         return columns
 
     def _arrays_of(self, task: Any) -> dict[str, Array]:
-        parts = _parts(task)
-        try:
-            arrays = {name: np.asarray(value) for name, value in parts.items()}
-        except ValueError:  # ragged
-            arrays = {}
-        shapes = {name: a.shape for name, a in arrays.items() if a.dtype.kind in "biuf"}
-        if len(shapes) < len(parts) or shapes != self._shapes:
-            raise ValueError(f"task must be {_in_words(self._shapes)}, got {checks.shown(task)}.")
-        for array in arrays.values():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise ValueError(f"task must hold finite numbers, got {checks.shown(task)}.")
-        return arrays
+        if (columns := self._stacked([task])) is None:
+            raise ValueError(
+                f"task must be {_in_words(self._shapes)}, all finite, got {checks.shown(task)}."
+            )
+        return {name: column[0] for name, column in columns.items()}
 
     def _start_from(self, rows: Array, states: Sequence[Any]) -> Any:
         """Check users' states, set them, and return the observations."""
@@ -156,10 +152,8 @@ def _parts(task: Any) -> Mapping[str, Any]:
     return task if is_dict else {_WHOLE: task}
 
 
-def _rows(columns: dict[str, Array]) -> Iterator[Any]:
-    if _WHOLE in columns:
-        return iter(columns[_WHOLE])
-    return (dict(zip(columns, values)) for values in zip(*columns.values()))
+def _rows(columns: dict[str, Array]) -> Iterator[dict[str, Array]]:
+    return ({name: each[row] for name, each in columns.items()} for row in itertools.count())
 
 
 def _whole(parts: dict[str, Any]) -> Any:
@@ -232,10 +226,9 @@ class BatchedTwin:
         self.definition.close()
 
 
-class TwinMaker(ForeignBatched):
+class TwinMaker(Batched):
     """What `vecexec.envs.batched` returns."""
 
-    capabilities = Capabilities()
     has_states = True
     usual_size = 1024
 
@@ -250,5 +243,6 @@ class TwinMaker(ForeignBatched):
     def build(self, size: int, limit: int | None) -> BatchedEnv:
         threads = self._threads or machine.threads()
         twin = BatchedTwin(self._cls(**self._kwargs), size, self._limit, threads)
-        twin.counts_steps &= limit is None or limit > (self._limit or 0)  # or the engine does
+        if limit is not None and limit <= (self._limit or 0):  # the engine ends episodes first
+            twin.counts_steps = False
         return twin

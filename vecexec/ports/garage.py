@@ -176,9 +176,9 @@ class MetaEvaluator(BaseSampler):
     def _run_trials(self, algo: Any, tasks: TaskTable, seeds: Iterator[int | None]) -> _Outcome:
         length = self._explorations + self._tests
         policy = _own_copy(algo.get_exploration_policy())
-        plan = Plan(policies((policy, None)), trial_length=length, eval=True)
-        plan = plan._replace(
-            success_ends_from=self._explorations if self._ends_at_success else None
+        first = self._explorations if self._ends_at_success else None
+        plan = Plan(
+            policies((policy, None)), trial_length=length, eval=True, success_ends_from=first
         )
         paths = sample_paths(self._runner, plan, Quota(1), tasks, next(seeds))
         by_position = [paths[paths.positions == position] for position in range(length)]

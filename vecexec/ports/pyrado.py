@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -147,7 +147,7 @@ class ParameterSample:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ParameterSamples:
+class ParameterSamples(Sequence[ParameterSample]):
     """A sequence with one `ParameterSample` per parameter vector."""
 
     samples: list[ParameterSample]
@@ -156,11 +156,8 @@ class ParameterSamples:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> ParameterSample:
+    def __getitem__(self, index: Any) -> Any:
         return self.samples[index]
-
-    def __iter__(self) -> Iterator[ParameterSample]:
-        return iter(self.samples)
 
     @property
     def mean_returns(self) -> Array:

@@ -192,12 +192,12 @@ class Batcher(BaseSampler):
             if not blocking and not runner.is_done():
                 self._due = "get"
                 return None, None
-            buffer, checkpoints = PathBuffer(*runner.spaces, is_slice=True), []
+            buffer, pauses = PathBuffer(*runner.spaces, is_slice=True), []
             for result in runner.wait():
                 buffer.extend(result.buffer)
-                checkpoints.append(result.checkpoint)
+                pauses.append(result.pause)
             paths = buffer.paths(buffer.index(), 1)
-            self._note_progress(paths, checkpoints)
+            self._note_progress(paths, pauses)
             if not runner.factory.capabilities.seeds_rows:
                 paths.seeds.fill(-1)
             tasks = task_maps.thaw({task.id: task.data or b"" for task in self._tasks})
@@ -205,16 +205,14 @@ class Batcher(BaseSampler):
             self._due = "execute"
             return paths, self._running
 
-    def _note_progress(self, paths: Paths, checkpoints: list[Any]) -> None:
+    def _note_progress(self, paths: Paths, pauses: list[Any]) -> None:
         """An env whose episode goes on has taken all of the slice's steps."""
         runner = self._runner
         steps = [*runner.spaces[1].split_actions(paths.actions, len(paths.rewards)), paths.rewards]
         counts = np.bincount(paths.task_ids, paths.lengths, self.num_envs).astype(np.intp)
         rows = np.maximum(counts.cumsum() + np.arange(-counts.max(), 0)[:, None], 0)
         runner.progress = [
-            progress.after(checkpoint, trees.take(steps, rows[:, share.start : share.stop]))
-            for progress, checkpoint, share in zip(
-                runner.progress or (), checkpoints, runner.shares
-            )
+            progress.after(pause, trees.take(steps, rows[:, share.start : share.stop]))
+            for progress, pause, share in zip(runner.progress or (), pauses, runner.shares)
         ]
-        self._running = sum(int(each.episodes.has_job.sum()) for each in checkpoints)
+        self._running = sum(int(each.episodes.has_job.sum()) for each in pauses)

@@ -13,10 +13,9 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping
 
-from vecexec._os import mp_compat
+from vecexec._os import handlers, mp_compat
 from vecexec._os.windows import signals
 from vecexec._os.windows.kernel import Job
 from vecexec._os.windows.pipes import End
@@ -145,5 +144,4 @@ def _listen(lifeline: socket.socket) -> None:
             if word == _INTERRUPT:
                 signals.interrupt_main()
             else:
-                frame = sys._current_frames()[threading.main_thread().ident or 0]
-                lifeline.sendall("".join(traceback.format_stack(frame)).encode())
+                lifeline.sendall(handlers.main_stack().encode())

@@ -11,7 +11,8 @@ import metaworld
 import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
-from vecexec._util import checks
+from vecexec._util import checks, trees
+from vecexec._util.digest import digest
 from vecexec.adapters.metaworld import fast
 
 __all__ = ["benchmark", "make", "set_task"]
@@ -32,7 +33,8 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, name: str, one_hot: list[str], kwargs: dict[str, Any]) -> None:
         self.one_hot, self._kwargs = one_hot, kwargs
         super().__init__(self._build(name))
-        self._has_task = self._is_reset = False
+        self._has_task = self._is_reset = self._is_edited = False
+        self._as_built = self._fingerprint()
         shape = (self.env.observation_space.shape[0] + len(one_hot),)  # type: ignore[index]
         if one_hot:
             self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float64)
@@ -44,6 +46,12 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         # Meta-World raises on the step after its horizon, so its own limit has to show.
         return gymnasium.wrappers.TimeLimit(env, env.max_path_length)
 
+    def _fingerprint(self) -> str:
+        """Of the model and the public numbers."""
+        inner: Any = self.env.unwrapped
+        numbers = {k: v for k, v in vars(inner).items() if k[0] != "_" and trees.is_numeric(v)}
+        return digest([inner.model, numbers])
+
     def set_task(self, task: Any) -> None:
         """One of a benchmark's, or the dict that a file of paths has made of it."""
         if isinstance(task, Mapping) and task.keys() == {"env_name", "data"}:
@@ -54,7 +62,14 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise ValueError(
                 f"task must be of a class in one_hot={self.one_hot}, got {task.env_name!r}."
             )
+        if not self._has_task:
+            self._is_edited = self._fingerprint() != self._as_built
         if task.env_name != self.env_name:
+            if self._is_edited:
+                raise ValueError(
+                    f"A task of {task.env_name} needs a new env, which would lack your edits of "
+                    f"this {self.env_name}. Make them in a hook, after it has called set_task."
+                )
             _check_class("task.env_name", task.env_name)
             old, self.env = self.env, self._build(task.env_name)
             self._is_reset = False
@@ -92,7 +107,7 @@ def make(
             a number for each: 1 for the task's class, and 0 for the others.
         kwargs: for the classes, such as `render_mode` or `reward_function_version`.
     """
-    if isinstance(one_hot, str):
+    if isinstance(one_hot, str | bool):
         raise TypeError(f"one_hot must be a list of names, got {checks.shown(one_hot)}.")
     names = list(one_hot)
     _check_class("name", name)
