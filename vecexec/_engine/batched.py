@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._data import infos as info_tools
-from vecexec._data.flat_space import Unusable
+from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
 from vecexec._engine.envs import Envs, Rows, Seeds
 from vecexec._engine.hooks import STATE
@@ -50,7 +50,7 @@ class BatchedRows(Envs):
             self._records_states = self.factory.hooks().get_state is not None
             spaces = Spaces(env.single_observation_space, env.single_action_space)
             spaces, metadata = trees.snapshot((spaces, dict(getattr(env, "metadata", {}))))
-        self._spaces = spaces
+        self._spaces, self._row_shape = spaces, FlatSpace(spaces.observation).leaves[0].row_shape
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
         return Description(metadata, None, warnings, {self.share.start: spaces})
 
@@ -141,7 +141,7 @@ class BatchedRows(Envs):
         space, arrays = self.observations, self.results.observations
         if space.plain and type(observations) is np.ndarray:
             (array,) = arrays
-            if observations.dtype == array.dtype and observations.shape == (size, *array.shape[1:]):
+            if observations.dtype == array.dtype and observations.shape == (size, *self._row_shape):
                 array[where] = observations
                 return
         for leaf, array in zip(space.leaves, arrays):

@@ -70,6 +70,7 @@ class Engine:
     observations: FlatSpace
     actions: FlatSpace
     all_rows: Array
+    _spaces_as_built: Spaces
 
     def __init__(
         self,
@@ -436,7 +437,7 @@ class Engine:
         return self.apply([0], "sample_tasks", hooks.sample_tasks, key, *args)[0]
 
     def spaces_of(self, row: int) -> Spaces:
-        return self.spaces.get(row) or self.description.spaces
+        return self.spaces.get(row) or self._spaces_as_built
 
     def local_envs(self) -> list[Any]:
         """Those in this process."""
@@ -490,6 +491,7 @@ class Engine:
         descriptions = self.sync.build(handles, lambda: self._create_shards(handles))
         if not hasattr(self, "description"):
             self.description = agree(descriptions, self.factory.alike)
+            self._spaces_as_built = self.description.spaces
             self.observations, self.actions = self.factory.flat_spaces(self.description)
             self._partition = Partition(self.supervisor, self.observations, self.actions)
             self.all_rows = self._partition.all_rows

@@ -126,8 +126,8 @@ class PolicyCaller:
             actions = engine.actions.split_actions(result, size)
             if size > count:
                 actions = [array[:count] for array in actions]
-            if any(map(trees.has_nan, actions)):
-                raise Unusable(f"actions must be numbers, got NaN in row {first_nan(actions)}")
+            if (row := first_nan(actions)) is not None:
+                raise Unusable(f"actions must be numbers, got NaN in row {row}")
         except USER_ERRORS as error:
             raise blame("its call", error) from error
         HEARTBEAT.beat()

@@ -78,13 +78,15 @@ class BatchedPointNavigation(_Plane):
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         """`tasks` are the goals of `rows`, (len(rows), 2)."""
-        goals = []
-        for row, task in zip(rows, tasks):
+        goals: dict[int, Array] = {}  # many rows share one task
+        tasks = list(tasks)
+        for row, task in zip(rows.tolist(), tasks):
             try:
-                goals.append(vector(task, 2))
+                if id(task) not in goals:
+                    goals[id(task)] = vector(task, 2)
             except ValueError as error:
                 raise about_row(row, error) from None
-        self._task[rows] = goals
+        self._task[rows] = [goals[id(task)] for task in tasks]
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Any) -> tuple[Array, Any]:
         """Start episodes in `rows`, from `seeds`. Return (len(rows), 2) observations and {}."""
