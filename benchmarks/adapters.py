@@ -106,14 +106,20 @@ def _costs(is_stock: bool) -> list[float]:
     drawing, suite = seconds(draw, seed=0)
     envs, times = [], []
     for index, name in enumerate(classes):
-        building, env = seconds(classes[name] if is_stock else lambda: metaworld.make(name))  # noqa: B023
+        if is_stock:
+            changing, env = seconds(classes[name])
+        else:
+            other = suite.train_tasks[50 * (index - 1)]
+            env = metaworld.make(other.env_name)
+            env.set_task(other)
+            changing, _ = seconds(env.set_task, suite.train_tasks[50 * index])
         for task in suite.train_tasks[50 * index : 50 * index + 2]:
             env.set_task(task)
             new, _ = seconds(env.reset)
         seen, _ = seconds(env.reset)
         stepping = sum(seconds(env.step, env.action_space.sample())[0] for _ in range(50)) / 50
         envs.append(env)
-        times.append((stepping, seen, new, building))
+        times.append((stepping, seen, new, changing))
     memory = psutil.Process().memory_info().rss - before
     return [*(1000 * np.mean(times, 0)), memory / 1e6, drawing]
 
@@ -123,7 +129,7 @@ def metaworld_costs(rounds: int) -> Table:
     if not importlib.util.find_spec("metaworld"):
         return {}
     names = ["A step, ms", "A reset for a task seen before, ms", "A reset for a new task, ms"]
-    names += ["An env of another class, ms", "50 envs, MB", "Drawing MT50's tasks, s"]
+    names += ["Changing an env's class, ms", "50 envs, MB", "Drawing MT50's tasks, s"]
     table: Table = {}
     for column in ("stock", "vecexec"):
         command = [sys.executable, "-W", "ignore", __file__, column]

@@ -13,7 +13,7 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
 from vecexec._util import checks, trees
 from vecexec._util.digest import digest
-from vecexec.adapters.metaworld import fast
+from vecexec.adapters.metaworld import fast, models
 
 __all__ = ["benchmark", "make", "set_task"]
 
@@ -50,7 +50,7 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         """Of the model and the public numbers."""
         inner: Any = self.env.unwrapped
         numbers = {k: v for k, v in vars(inner).items() if k[0] != "_" and trees.is_numeric(v)}
-        return digest([inner.model, numbers])
+        return digest([models.editable(inner.model), numbers])
 
     def set_task(self, task: Any) -> None:
         """One of a benchmark's, or the dict that a file of paths has made of it."""

@@ -15,10 +15,11 @@ from vecexec._util.trees import Array
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 _MOST_STATES = 4096  # of 3 kB each. MT50 has 2,500 tasks.
 
-# Arrays that move nothing in these models: what is drawn, names, sites, and what follows from a
-# mesh's vertices. A goal is a site, so tasks that differ only in their goals share a state.
-_INERT = ("tex_", "mat_", "light_", "cam_", "name", "paths", "site_", "bvh_", "mesh_")
+_DERIVED = ("bvh_", "mesh_")  # from the meshes' vertices, which stand for them
 _ALSO = ("mesh_vert",)
+# Arrays that move nothing in these models: what is drawn, names and sites. A goal is a site, so
+# tasks that differ only in their goals share a state.
+_INERT = ("tex_", "mat_", "light_", "cam_", "name", "paths", "site_", *_DERIVED)
 
 
 @functools.cache
@@ -49,6 +50,20 @@ def _public(kind: type) -> list[str]:
     return [name for name in dir(kind) if isinstance(getattr(kind, name), property)]
 
 
+def _options(model: Any) -> list[Any]:
+    return [getattr(model.opt, name) for name in _public(mujoco.MjOption)]
+
+
+def editable(model: Any) -> list[Any]:
+    """The model's options, and views of the arrays that a user may edit.
+
+    A pickle of the model would do too, but with its copies, 50 envs take twice the memory.
+    """
+    names = (name for name in _public(mujoco.MjModel) if not name.startswith(_DERIVED))
+    arrays = [getattr(model, name) for name in (*names, *_ALSO)]
+    return [*_options(model), *(each for each in arrays if type(each) is np.ndarray and each.size)]
+
+
 class Settler:
     """Runs a simulation forward, or jumps to where the same model once got from the same state."""
 
@@ -70,7 +85,7 @@ class Settler:
 
     def advance(self, steps: int) -> None:
         """As `mj_step`, but afterwards only the state is up to date, not what follows from it."""
-        options = [getattr(self.model.opt, name) for name in _public(mujoco.MjOption)]
+        options = _options(self.model)
         numbers = np.hstack([steps, self.model.stat.meaninertia, *options, self._state()])
         key = hashlib.sha1(b"".join([numbers, *self._arrays])).digest()  # type: ignore[list-item]
         state = self._reached.pop(key, None)
