@@ -253,3 +253,25 @@ assert drawn(0) == drawn(2) and len(set(drawn(0))) == 4
 print(RNG.random() == np.random.default_rng(0).random())
 """
     assert run(code)[0].strip() == "True"
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_a_classs_space_is_swapped_in_each_step_only_if_envs_draw_from_it(is_sampled, monkeypatch):
+    """Gymnasium's vector envs give such a space a generator, and so does any `sample()`."""
+
+    class Roomy(Draws):
+        action_space = gym.spaces.Discrete(2, seed=0)
+
+    def draw(env):  # out of sight, as in a library
+        return getattr(env.action_space, "SAMPLE".lower())() if is_sampled else 0
+
+    before, swapped = generators.checksum(Roomy.action_space.np_random), []
+    with Executor(lambda: Roomy(draw, in_constructor=False), 4, seed=0) as envs:
+        envs.reset()
+        for _ in range(40):
+            envs.step([0] * 4)
+        set_state = generators.set_state
+        monkeypatch.setattr(generators, "set_state", lambda *a: swapped.append(set_state(*a)))
+        envs.step([0] * 4)
+        assert bool(swapped) == is_sampled
+    assert generators.checksum(Roomy.action_space.np_random) == before

@@ -137,7 +137,7 @@ class Envs(abc.ABC):
             return set()
         if "torch" in usage.libraries and importlib.util.find_spec("torch"):
             importlib.import_module("torch")  # which may be due in the very call that draws
-        self.streams.count_as_used(usage.libraries, usage.generators)
+        self.streams.count_as_used(usage.libraries, usage.generators, usage.idle_generators())
         return {id(generator) for _, generator in usage.generators}
 
     def construct(self, row: int, key: int, make: Callable[[], Any]) -> None:

@@ -116,6 +116,10 @@ def checksum(generator: Any) -> int:
     return zlib.crc32(b"".join(_flatten(get_state(generator))))
 
 
+def is_same(state: Any, other: Any) -> bool:
+    return _flatten(state) == _flatten(other)
+
+
 def _flatten(state: Any) -> list[bytes]:
     if isinstance(state, dict):
         return [piece for value in state.values() for piece in _flatten(value)]

@@ -55,9 +55,7 @@ class _Shared:
         row, self._row = self._row, None
         if row is not None:
             state = generators.get_state(self.generator)
-            if not self.is_used:
-                is_same = state == self._given if type(state) is tuple else state.equal(self._given)
-                self.is_used = not is_same
+            self.is_used = self.is_used or not generators.is_same(state, self._given)
             if self.is_used and row in self.states:
                 self.states[row] = state
 
@@ -113,14 +111,19 @@ class Streams:
         for shared in self._shared.values():
             shared.states.pop(row, None)
 
-    def count_as_used(self, libraries: Collection[str], named: Iterable[tuple[str, Any]]) -> None:
-        """The envs' code names these `libraries`, and these generators in variables."""
+    def count_as_used(
+        self, libraries: Collection[str], named: Iterable[tuple[str, Any]], idle: Collection[Any]
+    ) -> None:
+        """The envs' code names these `libraries`, and these generators in variables.
+
+        The `idle` among those are only watched in the first calls.
+        """
         for shared in self._process_wide():
             shared.is_used |= ("random" if shared is self._random else "torch") in libraries
         names: list[str] = []
         for name, generator in named:
             shared = _Shared(generator, f"{name} {names.count(name)}")
-            self._shared.setdefault(generator, shared).is_used = True
+            self._shared.setdefault(generator, shared).is_used |= generator not in idle
             names.append(name)
         self._used = [shared for shared in self._shared.values() if shared.is_used]
 

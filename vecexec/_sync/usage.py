@@ -93,6 +93,12 @@ class Usage:
         """Whether the code could reach more now, through a new module or a new name in one."""
         return self._count_names() != self._sizes
 
+    def idle_generators(self) -> list[Any]:
+        """Those of spaces, if none of the code samples from a space."""
+        found = (used.value for used in self.objects.values())
+        spaces = [value for value in found if issubclass(type(value), gymnasium.Space)]
+        return [] if "sample" in self.words else [vars(each).get("_np_random") for each in spaces]
+
     def _add(self, value: Any, name: str, chain: Chain = ()) -> None:
         """The code reads the attributes `chain` of `value`, or without any, all of it."""
         if type(value) is str and value in gymnasium.registry:
@@ -158,8 +164,7 @@ class Usage:
     def _visit_opaque(self, used: Used) -> None:
         used.is_whole = True
         scan = Scan(used.value, contents=False)
-        if not issubclass(type(used.value), gymnasium.Space) or "sample" in self.words:
-            self.generators += [(used.name, generator) for generator in scan.generators]
+        self.generators += [(used.name, generator) for generator in scan.generators]
         for found in scan.code:
             self._add(found, used.name)
 
