@@ -204,6 +204,27 @@ def test_a_seed_fixes_a_policys_own_noise_and_evaluating_changes_nothing(name, p
     assert train(0, pool)[0] == training
 
 
+@pytest.mark.parametrize("policy_in", ["caller", "workers"])
+def test_a_policy_that_is_the_first_to_import_torch_follows_the_seed(policy_in):
+    pytest.importorskip("torch")
+    code = f"""
+        import vecexec
+
+        def policy(obs, ctx):
+            import torch
+
+            return torch.rand(len(obs), 2)
+
+        settings = dict(max_path_length=1, workers=1, policy_in={policy_in!r})
+        with vecexec.Sampler("vecexec/PointNavigation-v0", policy, **settings) as sampler:
+            tasks = sampler.sample_tasks(1)
+            for _ in range(2):
+                print(sampler.sample(1, tasks=tasks, seed=7).actions.sum())
+    """
+    first, second = run(code)[0].split()
+    assert first == second
+
+
 def test_a_collectors_policy_has_new_noise_in_each_call(keep):
     def policy(obs, ctx):
         return vecexec.Act(np.zeros(len(obs), int), {"noise": np.random.random(len(obs))})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +21,7 @@ from vecexec._engine.spaces import Refusal, Spaces, outline
 from vecexec._random import generators, seeding
 from vecexec._random.streams import SPARE, Streams
 from vecexec._sync import mirror
-from vecexec._sync.usage import TooMuch, Usage
+from vecexec._sync.usage import MOST_FOLLOWED, TooMuch, Usage
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array
@@ -31,8 +30,6 @@ from vecexec.errors import USER_ERRORS, EnvError
 # Ascending rows, and their seeds. A list is quicker for few, and an array for many.
 Rows = list[int] | Array
 Seeds = Sequence[int | None] | Array
-
-_MOST_FOLLOWED = 100_000  # parts of the data that envs name
 
 
 def agree(descriptions: Sequence[Description], alike: bool) -> Description:
@@ -132,11 +129,10 @@ class Envs(abc.ABC):
         """Tell the streams which generators the envs' code names. Return the ids of those."""
         roots = [*map(self.factory.maker, self.share), self.factory.hooks(), *self.classes()]
         try:
-            usage = Usage((("", root) for root in roots), _MOST_FOLLOWED)
+            usage = Usage((("", root) for root in roots), MOST_FOLLOWED)
         except TooMuch:
             return set()
-        if "torch" in usage.libraries and importlib.util.find_spec("torch"):
-            importlib.import_module("torch")  # which may be due in the very call that draws
+        usage.import_torch()
         self.streams.count_as_used(usage.libraries, usage.generators, usage.idle_generators())
         return {id(generator) for _, generator in usage.generators}
 

@@ -20,7 +20,7 @@ from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.policy_state import Regrouping, State, checked_leaves
-from vecexec._sync.usage import generators_of
+from vecexec._sync.usage import generators_of, import_torch_for
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.trees import Array
@@ -205,6 +205,7 @@ class PolicyGenerators:
         self._own: list[Any] = []  # those that it holds, or names in globals
         self._is_checked = not is_copy
         self._seeded = Seeded()
+        self._is_new = True
         self._goes_on = False
 
     def restart(self) -> None:
@@ -212,6 +213,9 @@ class PolicyGenerators:
         self._goes_on = False
 
     def follow(self, plan: Plan, action_space: Any) -> None:
+        if self._is_new:
+            import_torch_for(plan.policies.open())
+            self._is_new = False
         is_needed = self._is_copy or plan.is_fixed
         self._reachable = [plan.policies.open(), action_space] if is_needed else None
         self._own = generators_of(self._reachable) if is_needed else []

@@ -12,7 +12,7 @@ import numpy as np
 from vecexec._engine.messages import thaw
 from vecexec._random import seeding
 from vecexec._random.swap import Seeded
-from vecexec._sync.usage import code_in, generators_of
+from vecexec._sync.usage import code_in, generators_of, import_torch_for
 from vecexec._util import checks, pickling, trees
 from vecexec._util.digest import digest, pickles_alike, task_checksum
 from vecexec._util.trees import Array
@@ -250,6 +250,7 @@ class TaskTable(Sequence[Any]):
         assert self._seeded is not None
         function = self._sources[source]
         if source not in self._held:
+            import_torch_for(function)
             self._held[source] = generators_of(function)
         return self._seeded.run(key, self._held[source], function, np.random.default_rng(key))
 

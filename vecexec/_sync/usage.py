@@ -23,6 +23,7 @@ from vecexec._util.digest import Scan
 
 Root = tuple[str, Any]  # a name for messages, and a value to start from
 
+MOST_FOLLOWED = 100_000  # parts of the data that an env or a policy names
 _NOTHING: Chain = ("",)  # no object has that attribute
 
 
@@ -98,6 +99,11 @@ class Usage:
         found = (used.value for used in self.objects.values())
         spaces = [value for value in found if issubclass(type(value), gymnasium.Space)]
         return [] if "sample" in self.words else [vars(each).get("_np_random") for each in spaces]
+
+    def import_torch(self) -> None:
+        """If the code names it. In the very call that draws, it would be too late to seed it."""
+        if "torch" in self.libraries and importlib.util.find_spec("torch"):
+            importlib.import_module("torch")
 
     def _add(self, value: Any, name: str, chain: Chain = ()) -> None:
         """The code reads the attributes `chain` of `value`, or without any, all of it."""
@@ -299,6 +305,12 @@ def distinct(roots: Iterable[Root]) -> dict[Any, Root]:
         return value if isinstance(value, str) else id(value)
 
     return {identity(value): (name, value) for name, value in roots}
+
+
+def import_torch_for(value: Any) -> None:
+    if "torch" not in sys.modules:
+        with contextlib.suppress(TooMuch):
+            Usage([("", value)], MOST_FOLLOWED).import_torch()
 
 
 def generators_of(value: Any) -> list[Any]:
