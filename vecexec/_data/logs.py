@@ -36,6 +36,11 @@ class ArrayLog:
         self._waiting: list[Sequence[Array]] = []
         self._bytes = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The many small arrays that wait would take several times their size to unpickle."""
+        self._flush()
+        return vars(self)
+
     def append(self, arrays: Sequence[Array]) -> None:
         self._bytes += sum(map(_size_of, arrays)) + _OVERHEAD * self._width
         if self._bytes > _PENDING:
