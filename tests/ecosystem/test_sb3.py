@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
 from stable_baselines3.common.evaluation import evaluate_policy  # noqa: E402
 from stable_baselines3.common.monitor import Monitor  # noqa: E402
 
+import vecexec  # noqa: E402
 from vecexec.adapters.sb3 import SB3VecEnv  # noqa: E402
 
 
@@ -98,3 +99,26 @@ def test_a_monitor_counts_the_episodes_that_the_path_length_ends(remote, skip, t
     rows = (tmp_path / "a.monitor.csv").read_text().splitlines()[2:]
     assert [int(row.split(",")[1]) for row in rows] == [length] * 2
     assert envs.env_method("get_total_steps") == [2 * length] * 2
+
+
+def test_trials_begin_at_the_first_reset_and_are_in_each_info(workers, keep):
+    tasks = vecexec.tasks.per_env([[1], [2]])
+    envs = keep(SB3VecEnv(Count, 2, tasks=tasks, trial_length=2, workers=workers))
+    assert envs.reset().tolist() == [[0, 1], [0, 2]]
+    infos = [envs.step([0, 0])[3] for _ in range(4)]
+    trial_ends = [[info["trial_end"] for info in each] for each in infos]
+    assert trial_ends == [[0, 0], [1, 0], [0, 0], [1, 1]]
+    assert [info["task_id"] for info in infos[3]] == [0, 1]
+    assert infos[3][1]["terminal_observation"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("seed", [5, np.int64(5)])
+def test_a_seed_gives_the_tasks_of_an_executor(seed, keep):
+    settings = {"max_path_length": 2, "tasks": lambda rng: rng.integers(9, 999)}
+    envs = keep(SB3VecEnv(Count, 3, **settings))
+    executor = keep(vecexec.Executor(Count, 3, **settings))
+    for _ in range(2):
+        envs.seed(seed)
+        assert_same(envs.reset(), executor.reset(seed=5)[0])
+        for _ in range(5):
+            assert_same(envs.step([0, 0, 0])[0], executor.step([0, 0, 0])[0])

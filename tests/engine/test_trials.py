@@ -76,23 +76,6 @@ def test_a_task_may_bring_another_env(mode, keep):
     assert {(reward, task_id) for *_, reward, task_id, end in found if end} == {(1, 0), (3, 1)}
 
 
-def test_a_vec_env_of_stable_baselines3_has_them_in_each_info(keep):
-    pytest.importorskip("stable_baselines3")
-    from vecexec.adapters.sb3 import SB3VecEnv
-
-    envs = keep(SB3VecEnv(Count, 2, tasks=vecexec.tasks.per_env([[1], [2]]), trial_length=2))
-    envs.reset()
-    infos = [envs.step([0, 0])[3] for _ in range(4)]
-    assert [[info["trial_end"] for info in each] for each in infos] == [
-        [0, 0],
-        [1, 0],
-        [0, 0],
-        [1, 1],
-    ]
-    assert [info["task_id"] for info in infos[3]] == [0, 1]
-    assert infos[3][1]["terminal_observation"].tolist() == [2, 2]
-
-
 def test_what_cannot_be_meant_is_refused(keep):
     for settings, error, message in (
         ({"trial_length": 2}, ValueError, "trial_length must be 1 without tasks, got 2"),

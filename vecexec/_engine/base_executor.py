@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from vecexec._data.flat_space import Unusable, first_nan
-from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.factory import EnvFactory, count_listed
@@ -151,12 +150,6 @@ class BaseExecutor(Closeable):
         for row in chosen:
             self._task_keys[row] = self._task_keys[row] if seeds[row] is None else seeds[row]
         return rows, [seeds[row] for row in chosen], [frozen.get(id(options[r])) for r in chosen]
-
-    def _reset_all(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, Infos | None]:
-        """The leaves of the observations, and the infos."""
-        everyone = np.arange(self.num_envs)
-        infos = self._engine.reset(*self._prepare_reset(everyone, seeds, options))
-        return self._engine.observe(everyone), infos
 
     def _join_actions(self, actions: Any) -> Any:
         """A batch, from a sequence with each env's action."""

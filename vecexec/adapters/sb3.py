@@ -21,10 +21,12 @@ class _ListExecutor(Executor):
     """It also gives results as a `VecEnv` does, with a dict of infos for each env."""
 
     def reset_each(self, seeds: Sequence[Any], options: Sequence[Any]) -> tuple[Any, list[Any]]:
-        with self._engine.serving():
-            observations, infos = self._reset_all(seeds, options)
+        engine = self._engine
+        with engine.serving():
+            infos = engine.reset(*self._checked_reset(seeds, options))
+            observations = engine.observe(engine.all_rows)
         self._follow_spaces()
-        return self._engine.observations.batch(observations), as_table(infos, self.num_envs).rows()
+        return engine.observations.batch(observations), as_table(infos, self.num_envs).rows()
 
     def send_each(self, actions: Any, is_batched: bool) -> None:
         batch = actions if is_batched else self._join_actions(actions)

@@ -74,10 +74,12 @@ class _MetaExecutor(BaseExecutor):
 
     def reset(self) -> list[Any]:
         """A list with each env's first observation."""
+        engine = self._engine
         nothing = [None] * self.num_envs
-        with self._engine.serving():
-            observations, _ = self._reset_all(nothing, nothing)
-        return list(self._engine.observations.rows(observations))
+        with engine.serving():
+            engine.reset(*self._prepare_reset(engine.all_rows, nothing, nothing))
+            observations = engine.observe(engine.all_rows)
+        return list(engine.observations.rows(observations))
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
         """Take one of `actions` for each env. Return observations, rewards, dones and infos."""
