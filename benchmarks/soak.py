@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -36,7 +37,7 @@ TRAPPED = [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
 
 def policy(obs: Any, ctx: vecexec.Context) -> vecexec.Act:
     state = obs[:, :1] + (0 if ctx.state is None else 0.9 * ctx.state)
-    return vecexec.Act(np.tanh(state) + ctx.normal(1), {"t": ctx.t}, state)
+    return vecexec.Act(np.tanh(state) + ctx.normal(1), {"t": ctx.t, "trial": ctx.trial}, state)
 
 
 def digest(data: Any) -> bytes:
@@ -60,6 +61,8 @@ class Sampling:
 
 
 class Collecting(Sampling):
+    """A lost env begins a new trial, so each trial is compared as far as it has run."""
+
     def make(self) -> Any:
         trials = {"max_path_length": 40, "trial_length": 2, "tasks": TASKS}
         collector = vecexec.Collector(ENV, policy, num_envs=6, seed=0, **trials, **self.settings)
@@ -68,7 +71,27 @@ class Collecting(Sampling):
 
     def play(self, call: int) -> bytes | None:
         self.it.load_state_dict({**self.start, "trials": [call] * 6})
-        return b"".join(digest(self.it.collect(70)) for _ in range(4))
+        found, expected = trials_in([self.it.collect(70) for _ in range(4)]), undisturbed_trials()
+        return bytes(not expected[trial].startswith(steps) for trial, steps in found.items()).strip(
+            b"\0"
+        )
+
+
+def trials_in(rollouts: list[vecexec.Rollout]) -> dict[tuple[int, int], bytes]:
+    """The steps of each env's trials, by their numbers."""
+    trials: dict[tuple[int, int], bytes] = collections.defaultdict(bytes)
+    for r in rollouts:
+        fields = r.rewards, r.task_ids, r.trial_starts, r.prev_rewards, r.agent_infos["t"]
+        steps = np.dstack([r.observations, r.actions, r.next_observations, *fields])
+        for env, numbers in enumerate(r.agent_infos["trial"].T):
+            for number in np.unique(numbers).tolist():
+                trials[env, number] += steps[numbers == number, env].tobytes()
+    return trials
+
+
+@functools.cache
+def undisturbed_trials() -> dict[tuple[int, int], bytes]:
+    return trials_in([Collecting().it.collect(2400)])
 
 
 class Sending(Sampling):

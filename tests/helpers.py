@@ -2,6 +2,8 @@ import contextlib
 import dataclasses
 import functools
 import os
+import pickle
+import random
 import subprocess
 import sys
 import textwrap
@@ -45,6 +47,14 @@ def assert_same(a, b, where="value"):
             assert_same(x, y, f"{where}[{i}]")
     else:
         assert a == b, where
+
+
+def users_generators():
+    """It is another after any draw from `np.random`, `random` or torch."""
+    torch = sys.modules.get("torch")
+    return pickle.dumps(
+        [np.random.get_state(), random.getstate(), torch and torch.get_rng_state().tolist()]
+    )
 
 
 def start(code, *args, **popen):

@@ -160,13 +160,23 @@ def pin(*cases, anywhere=True):
     return register
 
 
+class Seven:
+    """To the envs it is the task 7, which is refused beside constructors that draw."""
+
+    def __repr__(self):
+        return "7"
+
+
+NO_INTEGERS = [*TASKS[:3], Seven()]
+
+
 def _step_through(env, mode, workers):
     rng = np.random.RandomState(0)
     with vecexec.Executor(env, 4, 2, 5, workers=workers, seed=3, autoreset_mode=mode) as ex:
         yield ex.reset()
         for i in range(24):
             if i == 4:
-                ex.set_tasks(TASKS)
+                ex.set_tasks(NO_INTEGERS if env is BuiltDice else TASKS)
             if i == 10:
                 yield ex.reset(seed=5, options={"reset_mask": np.arange(8) % 3 == 0, "shift": 1})
             if i == 17:
@@ -222,7 +232,7 @@ def batches(workers, num_envs):
         settings = {"max_path_length": 6, "num_envs": num_envs, "seed": 1}
         with vecexec.Sampler(env, batch_policy, workers=workers, **settings) as it:
             results.append(it.sample(7))
-            results += [it.sample(tasks=TASKS, **request) for request in REQUESTS]
+            results += [it.sample(tasks=NO_INTEGERS, **request) for request in REQUESTS]
     return results
 
 

@@ -9,8 +9,9 @@ from helpers import ROOT
 PACKAGE = ROOT / "vecexec"
 LEVELS = [
     {"_os"},
-    {"_random"},
     {"_util"},
+    {"_code"},
+    {"_random"},
     {"errors", "protocols"},
     {"_data", "_workers"},
     {"paths", "rollout"},

@@ -4,14 +4,11 @@ import dataclasses
 import json
 import pickle
 import sys
-import zlib
 
-import cloudpickle
 import numpy as np
 import pinned
 import pytest
 from helpers import ROOT
-from zoo import zeros
 
 import vecexec
 
@@ -31,17 +28,6 @@ def test_a_run_in_the_caller_gives_what_was_released(name):
 @pytest.mark.parametrize("name", ANYWHERE)
 def test_a_run_in_workers_gives_what_was_released(name, pool):
     assert pinned.digest(name, pool) == PINS[name]
-
-
-@pytest.mark.parametrize("task", [np.arange(3.0), {"mass": np.float32(2)}, zeros])
-def test_what_a_hook_draws_follows_from_the_checksum_of_the_task(task):
-    """The pickles of these differ between versions of NumPy, so no digest can hold them."""
-    with vecexec.Sampler(pinned.GlobalDice, pinned.policy, max_path_length=1) as sampler:
-        drawn = sampler.sample(1, tasks=[task]).observations[0, 1]
-    x = (zlib.crc32(cloudpickle.dumps(task, 5)) + 0x9E3779B97F4A7C15) % 2**64  # SplitMix64
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    assert drawn == np.random.RandomState((x ^ x >> 31) >> 32).random_sample()
 
 
 def test_an_id_without_a_version_means_what_it_does_to_gymnasium():
@@ -88,6 +74,13 @@ def test_a_pickled_rollout_loads():
     assert rollout.summary()["return_mean"] == pytest.approx(-0.3914111119185019)
 
 
+@pytest.mark.parametrize("name", ["paths", "rollout"])
+def test_pickles_of_the_third_release_load_with_a_task_that_draws(name):
+    data = unpickled("dbda17d", name)
+    assert data.tasks[0]["draw"].__self__ is np.random.uniform.__self__
+    assert data.next_observations.shape == data.observations.shape
+
+
 def wander(obs, ctx):
     return ctx.uniform(2) / 10
 
@@ -119,13 +112,24 @@ def test_a_collectors_checkpoint_of_version_1_keeps_its_task_ids(saved_again):
         assert collector.collect(20).tasks.keys() == {1, 3, 4}
 
 
-def test_a_collectors_checkpoint_of_version_2_loads():
+@pytest.mark.parametrize(
+    ("version", "ids", "total"),
+    [
+        (2, [[3, 3], [2, 2], [0, 2]], -9.535598509730043),
+        (3, [[2, 1], [2, 0], [0, 1]], -10.364721593839452),
+    ],
+)
+def test_a_collectors_later_checkpoints_load(version, ids, total):
     settings = {"num_envs": 2, "max_path_length": 2, "tasks": [[0, 1], [1, 1], [0.5, 0]]}
     with vecexec.Collector("vecexec/PointNavigation-v0", wander, **settings) as collector:
-        collector.load_state_dict(stored("checkpoints-v2.json", "collector"))
+        state = stored(f"checkpoints-v{version}.json", "collector")
+        collector.load_state_dict(state)
         rollout = collector.collect(6)
-    assert rollout.task_ids[::2].tolist() == [[3, 3], [2, 2], [0, 2]]
-    assert rollout.rewards.sum() == pytest.approx(-9.535598509730043)
+        assert rollout.task_ids[::2].tolist() == ids
+        assert rollout.rewards.sum() == pytest.approx(total)
+        collector.load_state_dict(state)
+        settings["tasks"][2][0] = 0.25  # its id stands for what it was
+        assert 2 not in collector.collect(40).tasks
 
 
 def test_the_checkpoints_of_a_normalizer_and_a_reward_scaler_of_version_1_load():

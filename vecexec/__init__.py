@@ -11,6 +11,7 @@ from vecexec import envs
 if TYPE_CHECKING:
     from vecexec import states, tasks, testing
     from vecexec._engine.factory import Batched
+    from vecexec._random.wrapper import OwnGenerators
     from vecexec._sampling.context import Act, Context
     from vecexec._sampling.random_policy import random_policy
     from vecexec._workers.process import ProcessPool
@@ -62,6 +63,7 @@ __all__ = [
     "MetaParallelEnvExecutor",
     "MetaSampler",
     "Normalizer",
+    "OwnGenerators",
     "ParallelRolloutSampler",
     "ParameterExplorationSampler",
     "Paths",
@@ -96,6 +98,7 @@ _HOMES = {
     "rollout": "Rollout",
     "normalizer": "Normalizer RewardScaler",
     "executor": "Executor",
+    "_random.wrapper": "OwnGenerators",
     "paths": "Paths",
     "protocols": "BatchedEnv",
     "ports.rlstructures": "Batcher",

@@ -7,12 +7,12 @@ another library's batched envs subclasses `Batched`.
 from vecexec._data import task_maps
 from vecexec._data.flat_space import Unusable
 from vecexec._data.infos import InfoPacker, as_table
-from vecexec._engine import gym_compat
 from vecexec._engine.base_executor import BaseExecutor
 from vecexec._engine.factory import Batched, Capabilities
 from vecexec._engine.hooks import INIT_STATE, draw_tasks, sample_tasks
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding
+from vecexec._random.sources import Seeded
 from vecexec._sampling.base_sampler import BaseSampler, port_runner
 from vecexec._sampling.context import Act, Context, Policy
 from vecexec._sampling.episodes import ENDLESS
@@ -22,5 +22,6 @@ from vecexec._sampling.quota import Quota, run_jobs, sample_paths
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._sampling.tasks import Task, TaskTable
 from vecexec._sync import registry
+from vecexec._util import gym_compat
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits

@@ -8,15 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from vecexec._code.walk import Walk
 from vecexec._engine.settings import Schedule, Settings
 from vecexec._random import seeding
 from vecexec._sampling.base_sampler import BaseSampler
-from vecexec._sampling.context import NeedsAllTasks, Policy
+from vecexec._sampling.context import MOST_SENT_TASKS, Policy
+from vecexec._sampling.loop import Pause
 from vecexec._sampling.plan import Plan, policies
-from vecexec._sampling.rollouts import SavedState, TrialDraws, collect_steps, make_rollout
+from vecexec._sampling.rollouts import TrialDraws, collect_steps, copy_state, make_rollout
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import PerEnv, TaskTable, checked_state
-from vecexec._sampling.trials import Progress
 from vecexec._util import checks
 from vecexec._util.pickling import LazyPickle, public
 from vecexec._util.trees import Array
@@ -25,7 +26,7 @@ from vecexec.protocols import GetState, TaskHook
 from vecexec.rollout import Rollout
 
 STATE_FORMAT = "vecexec.collector"
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 Tasks = Sequence[Any] | Array | Callable[[np.random.Generator], Any] | PerEnv
 
@@ -34,13 +35,17 @@ _RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many byt
 
 
 class _Memory(NamedTuple):
-    """Where the last call that succeeded has left off. A call replaces it in one assignment."""
+    """Where the last call that succeeded has left off. A call replaces it in one assignment.
 
-    progress: list[Progress]
+    Attributes:
+        failed_steps: those that a later call was to take, which has moved the envs and not ended.
+    """
+
+    pauses: list[Pause]
     table: TaskTable | None = None
     edition: int | None = None  # the table's, for which the running tasks' indices hold
-    saved: SavedState | None = None  # once a call may have changed the states in `progress`
     loaded: dict[str, Any] | None = None  # a checkpoint's tasks, until we have a table
+    failed_steps: int = 0
 
 
 @public
@@ -86,7 +91,6 @@ class Collector(BaseSampler):
         settings = Settings.of(locals())
         self._table = None if tasks is None else TaskTable(tasks)
         self._weights: Any = None
-        self._sends_all_tasks = False  # to a policy in workers, once it has asked for them
         super().__init__(Runner.of(env, num_envs, settings))
         if not self._runner.factory.capabilities.seeds_rows:
             self._runner.supervisor.close()
@@ -98,8 +102,7 @@ class Collector(BaseSampler):
 
     def _go_to(self, trials: Array, **memory: Any) -> None:
         self._key = seeding.branch(self._seeds.root, seeding.TRIALS)
-        self._memory = _Memory(self._runner.no_progress(self._trial_length, trials), **memory)
-        self._runner.progress = None
+        self._memory = _Memory(self._runner.before_trials(self._trial_length, trials), **memory)
 
     @property
     def trial_length(self) -> int:
@@ -139,53 +142,48 @@ class Collector(BaseSampler):
     def collect(self, steps: int, *, params: Any = None) -> Rollout:
         """Return the next (steps, num_envs) steps. `params` become `ctx.params`.
 
-        A call that fails has had no effect, and the next one starts from the same place.
+        After a call that has failed, every env begins a new trial, and no trial of that call runs
+        again. A call that is refused for its arguments changes nothing.
         """
         steps = checks.integer("steps", steps)
         with self._seeds.lock:
-            try:
-                with self._runner.serving():
-                    rollout, memory = self._collect(steps, params)
-            except NeedsAllTasks:
-                self._sends_all_tasks = True
-                return self.collect(steps, params=params)
+            with self._runner.serving():
+                rollout, memory = self._collect(steps, params)
             self._memory, self._table = memory, memory.table
             self._seeds.count_call()
             return rollout
 
     def _collect(self, steps: int, params: Any) -> tuple[Rollout, _Memory]:
+        if self._memory.failed_steps:
+            self._go_to(self._next_trials(), table=self._memory.table, loaded=self._memory.loaded)
         runner, memory = self._runner, self._memory
         size = steps * self.num_envs * (runner.spaces[0].row_size + runner.spaces[1].row_size + 20)
         checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
         table = self._current_table()
         draws = TrialDraws(runner, self._key, table, self._weights)
         plan = runner.prepare(self._plan(table, params))
-        saved = memory.saved or SavedState(memory.progress, runner.shares, runner.memory)
-        self._memory = memory._replace(saved=saved)
-        try:
-            if runner.progress is not memory.progress:  # the first call, or one after a failure
-                runner.restore(saved.put_back(memory.progress, runner.shares))
-            runner.progress = progress = list(runner.progress or ())
-            runner.start(plan)
-            runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if runner.is_spread else 1
-            is_relisted = table is not None and (
-                table is not memory.table or table.edition != memory.edition
-            )
-            buffer = collect_steps(runner, draws, steps, math.ceil(steps / runs), is_relisted)
-            rollout = make_rollout(runner, buffer, memory.progress, saved, self.policy)
-        except BaseException:
-            runner.progress = None
-            raise
+        state = copy_state(memory.pauses, runner.shares, runner.memory)
+        if runner.pauses is not memory.pauses:  # the first call, or one after a failure
+            runner.restore(memory.pauses)
+        runner.start(plan)
+        self._memory = memory._replace(failed_steps=steps)
+        runner.pauses = pauses = list(memory.pauses)
+        runs = min(_RUNS, math.ceil(size / _LEAST_RUN)) if runner.is_spread else 1
+        is_relisted = table is not None and (
+            table is not memory.table or table.edition != memory.edition
+        )
+        buffer = collect_steps(runner, draws, steps, math.ceil(steps / runs), is_relisted)
+        rollout = make_rollout(runner, buffer, memory.pauses, state, self.policy)
         if table is None:
-            return rollout, _Memory(progress)
+            return rollout, _Memory(pauses)
         edition = table.edition
         drawn = set(rollout.task_ids[rollout.trial_starts].tolist())
         table.remember(buffer.tasks[task_id] for task_id in drawn)
-        return rollout, _Memory(progress, table, edition)
+        return rollout, _Memory(pauses, table, edition)
 
     def _current_table(self) -> TaskTable | None:
         if self._table is not None:
-            indices = [each.pause.episodes.task for each in self._memory.progress]
+            indices = [pause.episodes.task for pause in self._memory.pauses]
             return self._table.current(np.concatenate(indices))
         if self._memory.loaded is not None:
             raise ValueError("tasks must be set, as the checkpoint's collector had some, got None.")
@@ -194,7 +192,8 @@ class Collector(BaseSampler):
     def _plan(self, table: TaskTable | None, params: Any) -> Plan:
         listed: Sequence[Any] | None = [None] if table is None else table
         if table is not None and self._runner.is_spread:
-            listed = list(table) if self._sends_all_tasks else None
+            is_wanted = len(table) <= MOST_SENT_TASKS and "tasks" in Walk(self.policy, params).words
+            listed = list(table) if is_wanted else None
         return Plan(
             policies((self.policy, params)),
             self._key,
@@ -205,7 +204,13 @@ class Collector(BaseSampler):
         )
 
     def _next_trials(self) -> Array:
-        return np.concatenate([p.pause.episodes.next_trials() for p in self._memory.progress])
+        """Past all that a failed call may have begun, as the seed of one may be to blame.
+
+        How far each env really came depends on the workers, so this takes the most that it can be.
+        """
+        memory = self._memory
+        trials: Array = np.concatenate([pause.episodes.next_trials() for pause in memory.pauses])
+        return trials + math.ceil(memory.failed_steps / self._trial_length)
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able data, from which a collector on any layout goes on with new trials."""
@@ -241,5 +246,5 @@ class Collector(BaseSampler):
     def close(self) -> None:
         """Close the envs and the collector's own workers. `state_dict` still works."""
         super().close()
-        only_numbers = self._runner.no_progress(1, self._next_trials())
+        only_numbers = self._runner.before_trials(1, self._next_trials())
         self._memory = _Memory(only_numbers, self._memory.table, loaded=self._memory.loaded)

@@ -39,7 +39,8 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         num_tasks: 1 by default, or as many as a list of factories fills.
         max_path_length: episodes are truncated there. With None, only the env ends them.
         workers: 0 for the calling process, a number of subprocesses, "auto", or a pool.
-        seed: the root of all the envs' seeds. Results do not depend on `workers`.
+        seed: the root of all the envs' seeds. Results do not depend on `workers`. With None,
+            it is taken from `np.random` once the envs need it.
         set_task: `hook(env, task)` in place of the env's `set_task`. It may return another env.
         tasks: as for `Collector`. Each env then draws one before the reset that begins a trial,
             and the infos of each step have `task_id` and `trial_end`.
@@ -88,12 +89,12 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         autoreset = Autoreset[self.autoreset_mode.name]
         self._resets_at_once = autoreset is SAME_STEP
         of_engine = DISABLED if table is not None and self._resets_at_once else autoreset
-        super().__init__(
-            env, num_tasks, envs_per_task, settings, of_engine, interchangeable=table is not None
-        )
+        super().__init__(env, num_tasks, envs_per_task, settings, of_engine)
         self._trials = None
         if table is not None:
-            self._trials = ExecutorTrials(self._engine, table, trial_length, autoreset)
+            self._trials = ExecutorTrials(
+                self._engine, table, trial_length, autoreset, settings.root
+            )
         self._is_in_caller = workers == 0
         self._used_send = False  # since the last `step_async`
         description = self._engine.description
@@ -217,7 +218,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         self._follow_spaces()
         if infos is not None and len(rows) < self.num_envs:
             infos = arrange([(rows, infos)], np.arange(self.num_envs))
-        arrays = engine.last_seen().observations
+        arrays = self._status.last_seen().observations
         observations = engine.observations.batch(trees.unshared(arrays))
         return observations, {} if infos is None else infos.build(all_masks=True)
 
@@ -279,7 +280,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             if ids is not None and not len(ids):
                 _check_no_actions(actions)
                 return
-            engine.remember_stepping_envs()
+            self._status.remember_stepping_envs()
             self._send(actions, ids)
             self._used_send = True
 
@@ -290,9 +291,8 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         `infos["env_id"]` says which those are, in ascending order.
         """
         min_envs = checks.optional_integer("min_envs", min_envs)
-        engine = self._engine
-        with engine.serving():
-            count = len(engine.stepping())
+        with self._engine.serving():
+            count = len(self._status.stepping())
             if not count:
                 raise StateError("No env is in flight. Call send(actions, env_ids) first.")
             if min_envs is not None and min_envs > count:

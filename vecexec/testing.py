@@ -7,18 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import Space
 
-from vecexec._engine import cloning, gym_compat
+from vecexec._code.walk import Walk
+from vecexec._engine import cloning
 from vecexec._engine.engine import Engine
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import DISABLED
 from vecexec._engine.settings import Settings
-from vecexec._random import generators
+from vecexec._random.streams import Source, Streams, process_wide
+from vecexec._sampling.tasks import task_seed
 from vecexec._sync.watch import Watch
-from vecexec._util import checks, pickling, trees
-from vecexec._util.digest import Scan, task_checksum
+from vecexec._util import checks, generators, gym_compat, pickling, trees
+from vecexec._util.digest import Scan, digest
 from vecexec._util.trees import Array
 from vecexec.errors import EnvError, VecExecError
 from vecexec.protocols import TaskHook
@@ -29,13 +32,19 @@ _FIXES = {
     "rebuild": "Pass a factory that builds the env from scratch, holds no open file, lock or "
     "connection, and whose modules a fresh interpreter can import.",
     "error": "Mend the env, or pass tasks if it cannot run without one.",
-    "seed": "In reset, call super().reset(seed=seed), and draw only from self.np_random "
-    "or np.random.",
+    "seed": "In reset, call super().reset(seed=seed), and draw from self.np_random.",
+    "constructor": "Draw in reset, or pass what varies as tasks. To give all envs one draw, pass "
+    "an instance, or use a generator with a fixed seed, such as np.random.default_rng(0).",
     "state": "In reset, restore everything that step changes, and keep it in self.",
     "task": "Make set_task replace all that reset and step read of a task, and do not draw a new "
     "task in reset.",
     "spaces": "Declare the shape, dtype and bounds that the env really returns.",
 }
+_WRAP = "Wrap it in your factory, as in `lambda: vecexec.OwnGenerators(MyEnv())`."
+_NAME = (
+    "OwnGenerators is for Gymnasium envs. Give this one's class the attribute `draws_from = {}`."
+)
+_LIBRARIES = {"np.random": Source.NUMPY, "random": Source.RANDOM, "torch": Source.TORCH}
 _PROCESS = (
     "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
     "a setting that the script has made in an installed package."
@@ -47,7 +56,7 @@ _SEEDS = (11, 12, 13)
 class Finding(NamedTuple):
     """A `problem` of one `kind`, and its `fix`."""
 
-    kind: str  # "rebuild", "error", "seed", "state", "task" or "spaces"
+    kind: str  # "rebuild", "error", "seed", "constructor", "state", "task" or "spaces"
     problem: str
     fix: str
 
@@ -62,15 +71,15 @@ def _finding(kind: str, problem: str) -> Finding:
 class _Probe:
     """A new env, run through the engine with the same actions in every episode."""
 
-    def __init__(self, factory: EnvFactory, steps: int, workers: int = 0) -> None:
-        self.engine = Engine(factory, Settings(seed=0, workers=workers))
+    def __init__(self, factory: EnvFactory, steps: int, workers: int = 0, seed: int = 0) -> None:
+        self.engine = Engine(factory, Settings(seed=seed, workers=workers))
         self._steps = steps
 
     def set_task(self, task: Any) -> _Probe:
         if task is not None:
             data = pickling.freeze(task, "each of tasks")
             self.engine.update_workers([task])
-            self.engine.edit([0], None, [data], [task_checksum(task, data)])
+            self.engine.edit([0], None, [data], [task_seed(0, task)])
         return self
 
     @property
@@ -111,42 +120,88 @@ def _outside(space: Space[Any], observation: Any) -> bool:
         return not space.contains(observation)
 
 
+def _unseen_draws(new: Any, task: Any, has_own_tasks: bool) -> Finding | None:
+    """Whether an env moves the process's generators, and so has no streams of its own for them."""
+
+    def checksums() -> dict[str, int]:
+        return {name: generators.checksum(*process_wide(of)) for name, of in _LIBRARIES.items()}
+
+    before = checksums()
+    probe = new()
+    if has_own_tasks:
+        _own_tasks(probe)
+    probe.set_task(task).episodes()
+    names = [name for name, checksum in checksums().items() if checksum != before[name]]
+    if not names:
+        return None
+    problem = (
+        f"It draws from {' and '.join(names)} through another package, so no seed reaches that."
+    )
+    is_gymnasium = isinstance(probe.env, gymnasium.Env)
+    return Finding("seed", problem, _WRAP if is_gymnasium else _NAME.format(", ".join(names)))
+
+
+def _unseeded_generator(probe: _Probe) -> Finding | None:
+    """Whether episodes draw from a generator that their seed leaves as it was."""
+    found = _generators(probe)
+
+    def after_episodes() -> dict[str, int]:
+        probe.episodes()
+        return {name: generators.checksum(each) for name, each in found.items()}
+
+    first, second = after_episodes(), after_episodes()
+    names = [name for name in found if first[name] != second[name]]
+    return (
+        _finding("seed", f"It draws from {names[0]}, which reset does not seed.") if names else None
+    )
+
+
+def _drawing_constructor(new: Any, task: Any, reference: list[Any]) -> Finding | None:
+    """Each env's constructor gets other random numbers."""
+    if all(
+        trees.equal(reference, new(seed=seed).set_task(task).episodes()) for seed in range(1, 6)
+    ):
+        return None
+    return _finding(
+        "constructor",
+        "Its constructor or factory draws random numbers that change its episodes. Each env gets "
+        "other numbers, so a sampler's paths depend on num_envs and on which env runs them.",
+    )
+
+
 def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Finding | None:
     """What else than task and seed the episodes depend on. `first` has given the `reference`."""
+    if finding := _unseeded_generator(first):
+        return finding
 
-    def play_backwards() -> list[Any]:
-        """An env that goes round a list might be back at its start after one more round."""
-        return [first.episode(seed) for seed in reversed(_SEEDS)][::-1]
-
+    # Backwards, as an env that goes round a list might be back at its start after one more round.
+    repeats = trees.equal(reference, [first.episode(seed) for seed in reversed(_SEEDS)][::-1])
     second = new().set_task(task)
     if not trees.equal(reference, second.episodes()):
         problem = "Two new envs gave different episodes for one seed and the same actions."
+        unseeded = "a generator that was made without a seed or is in a global"
         if cause := _shared_changes(first.env, lambda: new().set_task(task).episodes()):
             return _finding("state", f"{problem} {cause}")
-        return _finding("seed", f"{problem} It uses the clock, or a generator that we cannot seed.")
+        if not repeats:
+            return _finding("seed", f"{problem} They use the clock, or {unseeded}.")
+        if not trees.equal(reference, first.set_task(task).episodes()):
+            return _finding("seed", f"{problem} Their set_task uses the clock, or {unseeded}.")
+        return _finding(
+            "constructor", f"{problem} Their constructor uses the clock, or {unseeded}."
+        )
 
-    if not trees.equal(reference, play_backwards()):
+    if not repeats:
         problem = (
             "An env that had run before gave other episodes than a new one, for the same seeds."
         )
-        drawn_from = _own_draws(first.env, play_backwards)
-        if names := [name for name in drawn_from if name != "self.np_random"]:
-            return _finding(
-                "seed", f"{problem} It draws from {names[0]}, which reset does not seed."
-            )
-        if "self.np_random" in drawn_from and not _seeds_own_generator(first):
-            return _finding("seed", f"{problem} Its reset does not seed self.np_random.")
         return _finding("state", problem)
 
     if not trees.equal(reference, first.episodes(meanwhile=lambda: second.episode(0))):
         problem = "An env gave other episodes while another env ran in its process."
         cause = _shared_changes(first.env, lambda: second.episode(1))
         return _finding("state", f"{problem} {cause}".strip())
-    return None
-
-
-def _seeds_own_generator(probe: _Probe) -> bool:
-    return bool(probe.engine.call([0], "np_random_seed")[0] == _SEEDS[0])
+    is_drawing = first.engine.description.constructors_draw
+    return _drawing_constructor(new, task, reference) if is_drawing else None
 
 
 def _own_tasks(probe: _Probe) -> list[Any]:
@@ -195,8 +250,8 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
     if description.spaces.observation is None or description.spaces.action is None:
         yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
         return
-    if tasks is None:
-        tasks = _own_tasks(first)
+    has_own_tasks = tasks is None
+    tasks = _own_tasks(first) if tasks is None else tasks
     task = tasks[0] if tasks else None
 
     reference = first.set_task(task).episodes()
@@ -207,10 +262,13 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
             yield _finding("spaces", f"The observation {observation!r} is not in {space}.")
             break
 
-    dependence = _dependence(new, first, task, reference)
+    dependence = _unseen_draws(new, task, has_own_tasks) or _dependence(new, first, task, reference)
     repeatable = dependence is None
     if dependence is not None:
         yield dependence
+    elif has_own_tasks and digest(_own_tasks(new())) != digest(tasks):
+        problem = "sample_tasks gave two new envs different tasks for one seed."
+        yield Finding("seed", problem, "In sample_tasks, draw from self.np_random or np.random.")
 
     try:
         remote = new(workers=1).set_task(task).episodes()
@@ -226,7 +284,7 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
     if is_in_doubt and (doubt := _two_setters(new(), task, reference)):
         yield doubt
 
-    others = [other for other in tasks or () if not trees.equal(other, task)]
+    others = [other for other in tasks if not trees.equal(other, task)]
     if others and (replaced := _replaced_task(new(), task, others[0])):
         yield replaced
     elif others and repeatable:
@@ -284,7 +342,8 @@ def check_env(
             raise
         return [_finding("rebuild", str(error))]
     try:
-        found.extend(_findings(new, tasks, set_task is not None))
+        # On streams of ours, as the env may draw from the generators of the process.
+        Streams(Source.ALL).call(found.extend, _findings(new, tasks, set_task is not None))
     except EnvError as error:
         kinds = (kind for word, kind in _REFUSALS.items() if word in _headline(error))
         kind = "error" if error.original_type else next(kinds, "error")
@@ -298,18 +357,18 @@ def check_env(
 # Naming why episodes depend on more than task and seed
 
 
-def _own_draws(env: Any, work: Callable[[], Any]) -> list[str]:
-    """The env's attributes that hold a generator from which `work` draws."""
-    found = {
+def _generators(probe: _Probe) -> dict[str, Any]:
+    """By name: those in the env's attributes, and in the variables that its code names."""
+    layers = list(gym_compat.layers(probe.env))
+    held = {
         "self.np_random" if name == "_np_random" else f"self.{name}": generator
-        for layer in gym_compat.layers(env)
+        for layer in layers
         for name, value in getattr(layer, "__dict__", {}).items()
         if not hasattr(value, "step")
         for generator in Scan(value, contents=False).generators[:1]
     }
-    before = {name: generators.checksum(generator) for name, generator in found.items()}
-    work()
-    return [name for name in found if generators.checksum(found[name]) != before[name]]
+    named = Walk(*map(type, layers)).reached.values()
+    return {name: value for name, value in named if generators.is_private(value)} | held
 
 
 def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
@@ -333,5 +392,5 @@ def _overwritten_task(env: Any, set_task: Callable[[], Any], reset: Callable[[],
     written = {name: new for name, new in _fingerprints(env).items() if new != before.get(name)}
     reset()
     after = _fingerprints(env)
-    changed = [digest for name, digest in after.items() if digest != before.get(name)]
-    return [] if any(digest in changed for digest in written.values()) else list(written)
+    changed = [now for name, now in after.items() if now != before.get(name)]
+    return [] if any(each in changed for each in written.values()) else list(written)

@@ -204,7 +204,7 @@ class Listed(Pearl):
 
 
 def test_the_check_takes_pearls_indices():
-    assert check_env(Listed, steps=2) == []
+    assert [finding.kind for finding in check_env(Listed, steps=2)] == ["constructor"]
     assert check_env(Listed(), steps=2) == []
 
 

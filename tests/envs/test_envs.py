@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env as gymnasium_check
-from helpers import assert_same
+from helpers import assert_same, users_generators
 from zoo import Count, Deaf, Script, Walk
 
 import vecexec
@@ -168,11 +168,50 @@ def test_the_checker_takes_tasks_and_a_hook():
     assert finding.kind == "task"
 
 
+def held(make):
+    return lambda self, **_: setattr(self, "rng", make())
+
+
+@pytest.mark.parametrize(
+    ("methods", "kind", "cause"),
+    [
+        ({"reset": offset(lambda _: SHARED.random())}, "seed", "SHARED, which reset does not seed"),
+        ({"step": offset(lambda _: SHARED.random() > 0.99999)}, "seed", "SHARED"),
+        ({"reset": offset(lambda _: np.random.default_rng().random())}, "seed", "without a seed"),
+        ({"step": offset(lambda _: gym.spaces.Box(0, 1).sample())}, "seed", "without a seed"),
+        ({"set_task": offset(lambda _: random.Random().random())}, "seed", "set_task uses"),
+        (
+            {"__init__": held(random.Random), "step": offset(lambda env: env.rng.random())},
+            "seed",
+            "self.rng",
+        ),
+        ({"__init__": offset(lambda _: np.random.random())}, "constructor", "Each env gets other"),
+        ({"__init__": offset(lambda _: random.random() < 0.5)}, "constructor", "Each env gets"),
+        ({"__init__": offset(lambda _: SHARED.random())}, "constructor", "in a global"),
+        ({"__init__": offset(lambda _: random.Random().random())}, "constructor", "without a seed"),
+    ],
+)
+def test_the_checker_finds_each_draw_that_no_seed_reaches(methods, kind, cause):
+    before, (finding,) = users_generators(), check_env(walk_with(**methods), tasks=[0.0])
+    assert finding.kind == kind and cause in finding.problem
+    assert users_generators() == before
+
+
+def test_the_checker_finds_tasks_that_no_seed_reaches():
+    class Fickle(Walk):
+        def sample_tasks(self, n):
+            return np.random.default_rng().random(n)
+
+    (finding,) = check_env(Fickle)
+    assert "sample_tasks gave two new envs different tasks" in finding.problem
+
+
 @pytest.mark.parametrize(
     "methods",
     [
-        {"reset": offset(lambda _: SHARED.random())},
-        {"__init__": offset(lambda _: np.random.random())},
+        {"__init__": offset(lambda _: 0 * np.random.random())},
+        {"__init__": offset(lambda _: np.random.seed(1337) or np.random.random())},
+        {"step": offset(lambda env: env.action_space.sample())},
         {"set_task": offset(lambda env: env.np_random.random())},
     ],
 )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from helpers import assert_same, eventually
-from zoo import Count, Script, Trap, Walk, kill, noisy, zeros
+from zoo import Count, Script, Trap, Walk, noisy, zeros
 
 from vecexec import Act, Batcher, EnvError, Paths, Sampler, StateError
 
@@ -33,25 +33,6 @@ def test_slices_equal_whole_episodes_under_a_recurrent_policy(remote, autoreset)
         assert [p["terminated"] or p["truncated"] for p in parts] == [False] * (len(parts) - 1) + [
             True
         ]
-
-
-def test_a_lost_worker_changes_no_slice(remote):
-    def policy(obs, ctx):
-        act = noisy(obs, ctx)
-        return Act(act.actions * ctx.params, act.extras, act.state)
-
-    def collect(kills):
-        settings = {"num_envs": 4, "workers": remote, "autoreset": True, "seed": 0, "restarts": 3}
-        with Batcher(Walk, policy, 2, **settings) as batcher:
-            batcher.reset(tasks=TASKS)
-            for i in range(10):
-                batcher.update(i)
-                if i in kills:
-                    kill(batcher.worker_pids[i % 2])
-                batcher.execute()
-                yield batcher.get()
-
-    assert_same(list(collect({0, 4, 7})), list(collect(())))
 
 
 def test_infos_params_and_the_order_of_calls(tmp_path, keep):

@@ -191,7 +191,7 @@ def test_the_constructors_seed_covers_the_tasks_unless_they_have_their_own_gener
     for protocol in ("batch", "recurrent"):
         for function in (
             lambda n: np.random.rand(n, 2),
-            lambda n: np.random.default_rng().random((n, 2)),
+            lambda n, seed=None: np.random.default_rng(seed).random((n, 2)),
         ):
             first, second = names(function, protocol)
             assert [first, second] == names(function, protocol) and first != second

@@ -11,8 +11,7 @@ from zoo import Count, Script
 
 import vecexec
 from vecexec import Act, Executor, Sampler
-from vecexec._random import generators
-from vecexec._util import pickling
+from vecexec._util import generators, pickling
 
 
 def torch():
@@ -67,6 +66,21 @@ def test_workers_do_not_repeat_each_other_from_a_generator_that_all_envs_share(k
     assert len(set(drawn)) == 4 and shared.random() == np.random.default_rng(0).random()
 
 
+@pytest.mark.parametrize("place", ["script", "module"])
+def test_nor_from_a_generator_in_a_global(place, tmp_path):
+    env = """if True:
+        import numpy as np, vecexec, zoo
+        DATA, RNG = list(range(100_001)), np.random.default_rng(0)
+        class Env(zoo.Count):
+            def observe(self): return [0, DATA[RNG.integers(len(DATA))]]
+    """
+    (tmp_path / "drawing.py").write_text(env)
+    trainer = "\nprint(*vecexec.Executor(Env, 2, workers=2, seed=0).reset()[0][:, 1])"
+    code = env if place == "script" else "from drawing import *"
+    first, second = run(code + trainer, cwd=tmp_path)[0].split()
+    assert first != second
+
+
 @pytest.mark.parametrize("layout", [0, "auto", "pool"])
 @pytest.mark.parametrize("name", [*OWN, *PROCESS_WIDE])
 def test_a_policy_in_workers_never_repeats_its_noise(name, layout, pool):
@@ -115,7 +129,7 @@ def test_a_batchers_policy_has_new_noise_in_each_slice_and_worker(keep):
     assert len(set(noise)) == 16
 
 
-def test_a_replayed_set_task_draws_what_it_drew(remote, keep):
+def test_a_new_workers_set_task_draws_what_the_lost_ones_drew(remote, keep):
     def hook(env, task):
         env.task = task + np.random.random()
 
@@ -141,7 +155,7 @@ def test_what_a_hook_draws_is_the_same_in_every_run_of_a_script():
         def hook(env, task):
             env.task = np.random.randint(100, 10**6)
         tasks = [Goal(), Side.LEFT, set("abcdefgh"), lambda: 1]
-        sampler = vecexec.Sampler(zoo.Count, zoo.zeros, max_path_length=1, set_task=hook)
+        sampler = vecexec.Sampler(zoo.Count, zoo.zeros, max_path_length=1, set_task=hook, seed=0)
         print(*sampler.sample(1, tasks=tasks).observations[:, 1])
     """
     first, second = run(code)[0], run(code)[0]

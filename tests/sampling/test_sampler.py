@@ -408,18 +408,6 @@ def test_sampling_allocates_less_than_twice_its_result(env, episodes, layout):
     assert peak < 2 * size
 
 
-def test_what_a_hook_draws_depends_on_the_task_alone(make):
-    def hook(env, task):
-        env.task = int(np.random.randint(1, 9))
-
-    request = {"episodes": 3, "tasks": range(6)}
-    lengths = make(set_task=hook).sample(**request).lengths
-    assert_same(
-        lengths, Sampler(Count, zeros, max_path_length=10, set_task=hook).sample(**request).lengths
-    )
-    assert len(set(lengths)) > 1
-
-
 def test_the_progress_bar_moves_before_any_episode_ends(capsys):
     def slow(obs, ctx):
         time.sleep(0.06)

@@ -9,11 +9,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import assert_same, run
-from zoo import Count, Script, Walk, kill, noisy, zeros
+from zoo import Script, Walk, kill, noisy, zeros
 
 import vecexec
-from vecexec import Act, Collector, PolicyError, Sampler, random_policy
-from vecexec._sampling import trials
+from vecexec import Act, Collector, Sampler
 
 
 class Cache:
@@ -34,8 +33,6 @@ class Cache:
         self.seen.add(np.asarray(first).ctypes.data)
         first += 1
         second += 2
-        if ctx.params and (ctx.t == 2).any():
-            raise KeyError
         return Act(ctx.normal(2), {"count": first[:, 0] + second[:, 0]}, (first, second))
 
 
@@ -64,20 +61,6 @@ def test_a_collector_never_moves_a_state_that_is_edited_in_place(library, schedu
         assert (
             3 * np.asarray(rollout.initial_state[0][:, 0]) + 3 == rollout.agent_infos["count"][0]
         ).all()
-
-
-@pytest.mark.parametrize("schedule", ["lockstep", "alternate", "first_ready"])
-def test_a_call_that_fails_gives_back_a_state_that_was_edited_in_place(
-    workers, policy_in, schedule
-):
-    layout = {"workers": workers, "policy_in": policy_in, "schedule": schedule}
-    with collector(Cache(), **layout) as it, collector(Cache()) as calm:
-        for steps in (3, 8):
-            found, expected = it.collect(steps), calm.collect(steps)
-            assert_same(*([r.agent_infos, r.initial_state, r.rewards] for r in (found, expected)))
-            for _ in range(2):
-                with pytest.raises(PolicyError, match="KeyError"):
-                    it.collect(30, params=True)
 
 
 def test_a_sampler_moves_no_state_while_its_rows_stay():
@@ -174,42 +157,6 @@ def test_a_jitted_policys_state_stays_a_jax_array_and_may_be_donated():
     run(code)
 
 
-def test_only_lost_envs_replay_and_one_that_gives_other_rewards_begins_a_new_trial(policy_in, keep):
-    def env():
-        return gym.wrappers.NormalizeReward(gym.make("Pendulum-v1"))
-
-    settings = {"num_envs": 4, "max_path_length": 20, "seed": 0}
-    calm = keep(Collector(env, random_policy, **settings))
-    layout = {"workers": 2, "restarts": 1, "policy_in": policy_in}
-    struck = keep(Collector(env, random_policy, **settings, **layout))
-    first = struck.collect(45)
-    calm.collect(45)
-    kill(struck.worker_pids[0])
-    found, expected = struck.collect(10), calm.collect(30)
-    assert found.trial_starts.any(0).tolist() == found.trial_starts[0].tolist() == [1, 1, 0, 0]
-    assert_same(found.rewards[:, 2:], expected.rewards[:10, 2:])
-    assert_same(found.observations[:, :2], expected.observations[15:25, :2])
-    assert not (found.observations[0, 0] == first.observations[:, 0]).all(1).any()
-
-
-@pytest.mark.parametrize("schedule", ["lockstep", "alternate", "first_ready"])
-def test_a_worker_that_is_lost_within_a_call_is_hidden_from_the_policy(schedule, keep):
-    rows = []
-
-    def policy(obs, ctx):
-        rows.extend(ctx.env)
-        if ctx.params and rows.count(0) == 9:
-            kill(ctx.params.pop())
-        return noisy(obs, ctx)
-
-    struck = keep(collector(policy, workers=2, restarts=1, schedule=schedule))
-    calm = keep(collector(noisy))
-    for steps, pids in ((4, []), (12, struck.worker_pids[:1])):
-        found, expected = struck.collect(steps, params=pids), calm.collect(steps)
-        assert_same(*([r.rewards, r.env_infos, r.episodes] for r in (found, expected)))
-    assert not pids and len(rows) == 6 * 16
-
-
 def test_a_trial_that_is_lost_within_a_call_is_truncated_at_its_last_step(keep):
     def policy(obs, ctx):
         if ctx.params and obs[0, 0] == 3:
@@ -225,17 +172,6 @@ def test_a_trial_that_is_lost_within_a_call_is_truncated_at_its_last_step(keep):
     assert rollout.next_observations[:, 0, 0].tolist() == [1, 2, 3, 1, 2, 3, 4, 5]
     assert np.flatnonzero(rollout.truncated[:, 0] & rollout.trial_ends[:, 0]).tolist() == [2, 7]
     assert rollout.episodes["length"].tolist() == [3, 5, 5]
-
-
-def test_an_endless_trial_keeps_a_bounded_history_and_is_not_replayed(monkeypatch, keep):
-    monkeypatch.setattr(trials, "LONGEST_REPLAY", 8)
-    it = keep(Collector(Count, lambda obs, ctx: zeros(obs, ctx) + ctx.params, num_envs=2))
-    for steps, is_replayed in ((3, True), (4, True), (1, False)):
-        for _ in range(steps):
-            it.collect(1, params=0)
-        with pytest.raises(PolicyError):
-            it.collect(1)
-        assert it.collect(1, params=0).trial_starts.all() != is_replayed
 
 
 def test_a_td_error_does_not_depend_on_where_the_rollout_is_cut():

@@ -182,6 +182,20 @@ def test_ctx_task_indexes_the_list_and_then_the_other_running_tasks(workers, pol
             assert (infos["joined"] == seen).all() and (infos["env"] == np.arange(7)).all()
 
 
+def test_a_policy_in_workers_is_called_once_for_each_step_whichever_tasks_it_reads(pool, tmp_path):
+    def policy(obs, ctx):
+        with open(tmp_path / "calls", "a") as file:
+            file.write("x" * len(obs))
+        return Act(zeros(obs, ctx), {"total": [sum(ctx.tasks)] * len(obs)})
+
+    with make(range(5, 105), policy, workers=pool, policy_in="workers") as collector:
+        assert (collector.collect(3).agent_infos["total"] == 5450).all()
+        assert len((tmp_path / "calls").read_text()) == 3 * collector.num_envs
+        collector.tasks = range(5, 1006)
+        with pytest.raises(vecexec.PolicyError, match=r"at most 1,000 of them.*in params"):
+            collector.collect(3)
+
+
 def test_ctx_env_stays_the_same_through_a_samplers_trial(workers, policy_in):
     def policy(obs, ctx):
         return Act(zeros(obs, ctx), {"env": ctx.env})

@@ -35,7 +35,7 @@ def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
 class BaseExecutor(Closeable):
     """Subclasses choose the form in which results come, and call the methods with an underscore.
 
-    `native` and `interchangeable` are for the `EnvFactory`.
+    `native` is for the `EnvFactory`.
     """
 
     def __init__(
@@ -46,27 +46,25 @@ class BaseExecutor(Closeable):
         settings: Settings,
         autoreset: Autoreset = SAME_STEP,
         native: bool = False,
-        interchangeable: bool = False,
     ) -> None:
         self.envs_per_task = checks.integer("envs_per_task", envs_per_task)
         self.num_envs = _count_envs(env, num_tasks, self.envs_per_task)
         self.num_tasks = self.num_envs // self.envs_per_task
         self.max_path_length = settings.max_path_length
         self._autoreset = autoreset
-        factory = EnvFactory(
-            env, self.num_envs, settings, native=native, interchangeable=interchangeable
-        )
+        factory = EnvFactory(env, self.num_envs, settings, native=native)
         if not factory.capabilities.resets_rows and autoreset is not NEXT_STEP:
             raise ValueError(
                 "This batched env resets its rows by itself, one step after they end, so it needs "
                 f"an Executor with autoreset_mode=NEXT_STEP, got {autoreset.name}."
             )
-        self._engine = Engine(factory, settings, seeded=settings.seed is not None)
+        self._settings = settings
+        self._engine = Engine(factory, settings)
+        self._status = self._engine.status
         self._tasks: list[Any] = [None] * self.num_tasks
         self._task_draws = 0
         # By env, for what `set_task` draws. A key moves on with each task, and restarts at a seed.
-        key = seeding.branch(settings.root, seeding.TASKS)
-        self._task_keys = [seeding.child(key, row) for row in range(self.num_envs)]
+        self._task_keys: dict[int, int] = {}
         warn(self._engine.description)
 
     @property
@@ -77,7 +75,8 @@ class BaseExecutor(Closeable):
     @property
     def timesteps(self) -> Array:
         """A copy of the envs' step counters."""
-        return self._engine.step_counts()
+        self._engine.supervisor.check_open()
+        return self._status.step_counts()
 
     @property
     def worker_pids(self) -> list[int]:
@@ -97,7 +96,7 @@ class BaseExecutor(Closeable):
 
     def sample_tasks(self, n: int) -> Any:
         """Ask the first env for `n` tasks."""
-        key = seeding.branch(self._engine.root, seeding.TASKS, 0, self._task_draws)
+        key = seeding.branch(self._settings.root(), seeding.TASKS, 0, self._task_draws)
         tasks = self._engine.sample_tasks(key, checks.integer("n", n))
         self._task_draws += 1
         return tasks
@@ -110,17 +109,24 @@ class BaseExecutor(Closeable):
     def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
         """Give `tasks[k]` to the `k`-th block of `width` envs."""
         engine = self._engine
+        engine.description.check_tasks(tasks.values())
         frozen = pickling.freeze_each(map(tasks.get, range(engine.size // width)), "tasks[{}]")
         rows = [row for k in tasks for row in range(k * width, (k + 1) * width)]
         with engine.serving():
             engine.begin_on(rows, list(tasks.values()), globals_only=False)
-            keys = {k: seeding.child(self._task_keys[k * width], seeding.NEXT_TASK) for k in tasks}
+            keys = {k: self._next_task_key(k * width) for k in tasks}
             blocks = [row // width for row in rows]
             engine.edit(rows, None, [frozen[k] for k in blocks], [keys[k] for k in blocks])
             for k, key in keys.items():
                 self._task_keys[k * width] = key
             firsts = range(0, engine.size, self.envs_per_task)
             self._tasks = [tasks.get(row // width, old) for row, old in zip(firsts, self._tasks)]
+
+    def _next_task_key(self, row: int) -> int:
+        if row not in self._task_keys:
+            first = seeding.branch(self._settings.root(), seeding.TASKS)
+            self._task_keys[row] = seeding.child(first, row)
+        return seeding.child(self._task_keys[row], seeding.NEXT_TASK)
 
     def _set_attribute(self, rows: list[int], name: str, values: Sequence[Any]) -> None:
         engine = self._engine
@@ -143,12 +149,11 @@ class BaseExecutor(Closeable):
         engine = self._engine
         given = {id(each): each for each in options if each is not None}
         frozen = {key: pickling.freeze(each, "options") for key, each in given.items()}
-        if abandon and engine.is_busy:
-            engine.expire()
+        if abandon and self._status.is_busy:
+            self._status.expire()
         engine.begin_on(rows, list(given.values()), globals_only=len(rows) < engine.size)
         chosen = rows.tolist()
-        for row in chosen:
-            self._task_keys[row] = self._task_keys[row] if seeds[row] is None else seeds[row]
+        self._task_keys |= {row: seeds[row] for row in chosen if seeds[row] is not None}
         return rows, [seeds[row] for row in chosen], [frozen.get(id(options[r])) for r in chosen]
 
     def _join_actions(self, actions: Any) -> Any:
@@ -166,7 +171,7 @@ class BaseExecutor(Closeable):
         engine = self._engine
         rows = None if ids is None else np.sort(ids)
         engine.begin()
-        engine.check_ready(self._autoreset, rows)
+        self._status.check_ready(self._autoreset, rows)
         count = engine.size if ids is None else len(ids)
         try:
             arrays = engine.actions.split_actions(actions, count)
@@ -189,7 +194,7 @@ class BaseExecutor(Closeable):
     def _finish_step(self, timeout: float | None = None) -> Step:
         """The second half of a step of all envs."""
         engine = self._engine
-        count = len(engine.stepping())
+        count = len(self._status.stepping())
         if not count:
             raise StateError("No step is under way. Call step_async(actions) first.")
         if count < engine.size:

@@ -54,12 +54,17 @@ class BatchedRows(Envs):
         warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
         return Description(metadata, None, warnings, {self.share.start: spaces})
 
+    def offer_seed(self, row: int, seed: int) -> bool:
+        self.first_seeds[row] = seed
+        return True
+
     def edit(self, edits: Sequence[Edit]) -> list[int]:
         rows, values = [edit[0] for edit in edits], [edit[2] for edit in edits]
         env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
             tasks = {key: thaw(value) for key, value in dict(zip(map(id, values), values)).items()}
-            env.set_tasks(np.array(rows), [tasks[id(value)] for value in values])
+            each = [tasks[id(value)] for value in values]
+            self.streams[0].call(env.set_tasks, np.array(rows), each)
             found = Spaces(env.single_observation_space, env.single_action_space)
             if found.outlines() != self._spaces.outlines():
                 raise Refusal(
@@ -78,24 +83,18 @@ class BatchedRows(Envs):
 
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
         index = np.asarray(rows, np.intp)
+        env, streams = self.envs[0], self.streams[0]
         if seeds[0] is not None:
-            self.streams.reseed(0, int(seeds[0]))
-        if isinstance(seeds, np.ndarray) and not hasattr(self.envs[0], "takes_array_of_seeds"):
+            streams.seed(int(seeds[0]))
+        if isinstance(seeds, np.ndarray) and not hasattr(env, "takes_array_of_seeds"):
             seeds = seeds.tolist()
         try:  # as `calling` does, without the cost of a generator
-            self._use_stream("reset")
-            observations, infos = self.envs[0].reset(index.copy(), seeds, options)
+            observations, infos = streams.run(env.reset, index.copy(), seeds, options)
             HEARTBEAT.beat()
             self._store(trees.index_of(index), len(rows), observations)
             return _infos(infos, len(rows)) if infos else None
         except USER_ERRORS as error:
             raise self.blame(int(index[0]), "reset", error) from error
-
-    def _use_stream(self, loop: str) -> None:
-        """Most batched envs never draw from it, and then it need not be seeded either."""
-        self.streams.expect(loop)
-        if self.streams.eager:
-            self.streams.install(0)
 
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
@@ -106,10 +105,10 @@ class BatchedRows(Envs):
         results = self.results
         where = ... if rows is None else trees.index_of(rows)
         try:
-            self._use_stream("step")
             if self._records_states:
                 states = self.envs[0].get_states(self._all if rows is None else rows)
-            observations, rewards, terminated, truncated, infos = self.envs[0].step(
+            observations, rewards, terminated, truncated, infos = self.streams[0].run(
+                self.envs[0].step,
                 self._all if rows is None else rows.copy(),
                 actions[0] if self.actions.plain else self.actions.batch(actions),
             )

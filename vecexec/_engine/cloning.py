@@ -9,12 +9,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecexec._engine import gym_compat
 from vecexec._engine.spaces import Refusal
-from vecexec._random import generators
 from vecexec._sync import mirror
 from vecexec._sync.usage import code_in
-from vecexec._util import pickling, trees
+from vecexec._util import generators, gym_compat, pickling, trees
 from vecexec._util.digest import Scan
 
 ADVICE = "Pass a factory instead, as in `lambda: MyEnv(...)`."
@@ -41,7 +39,7 @@ class _Pickler(pickling.Pickler):
             unseeded = copy.copy(value)
             vars(unseeded)["_np_random"] = None
             return unseeded.__reduce_ex__(4)
-        if not generators.is_generator(value) or generators.process_wide_name(value):
+        if not generators.is_private(value):
             return super().reducer_override(value)
         if isinstance(value, np.random.Generator):
             return _fresh, (type(value), type(value.bit_generator))
@@ -102,6 +100,7 @@ class Cloner:
         self._fingerprints = {place: fingerprint(value) for place, value in found.items()}
         self._attributes = pickling.dumps({at: found[at] for at in found if _is_data(found[at])})
         self.code = code_in(env)
+        self.has_generators = bool(Scan(env, contents=False).generators)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "code": []}

@@ -5,24 +5,22 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from vecexec import _os
 from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
-from vecexec._engine import gym_compat
 from vecexec._engine.buffers import Results
+from vecexec._engine.builder import Builder
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import Description, Edit
 from vecexec._engine.spaces import Refusal, Spaces, outline
-from vecexec._random import generators, seeding
-from vecexec._random.streams import SPARE, Streams
+from vecexec._random import seeding
+from vecexec._random.streams import Borrower, Source, Streams
 from vecexec._sync import mirror
-from vecexec._sync.usage import MOST_FOLLOWED, TooMuch, Usage
-from vecexec._util import checks, trees
+from vecexec._util import checks, gym_compat, trees
 from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
@@ -50,9 +48,11 @@ def agree(descriptions: Sequence[Description], alike: bool) -> Description:
             raise EnvError(
                 f"has {spaces.action} for actions, but the first env has {first.action}.", index
             )
-    draws = any(description.constructors_draw for description in descriptions)
     return descriptions[0]._replace(
-        warnings=list(notes), spaces_from=spaces_from, constructors_draw=draws
+        warnings=list(notes),
+        spaces_from=spaces_from,
+        constructors_draw=any(each.constructors_draw for each in descriptions),
+        draws=frozenset().union(*(each.draws for each in descriptions)),
     )
 
 
@@ -71,24 +71,26 @@ def warn(description: Description) -> None:
 class Envs(abc.ABC):
     """Calls the envs `share`, and writes what they return into `results`.
 
-    Rows count from the first of them. The shard has borrowed the generators around every method.
+    Rows count from the first of them. `reset` and `step` must run within `borrower.call`.
     """
 
     results: Results
     observations: FlatSpace
     actions: FlatSpace
 
-    def __init__(self, factory: EnvFactory, share: range, streams: Streams) -> None:
+    def __init__(self, factory: EnvFactory, share: range) -> None:
         self.factory = factory
         self.share = share
-        self.streams = streams
         self.envs: list[Any] = []
+        self.streams: list[Streams] = []  # of each of those
+        self.borrower = Borrower(Source.NOTHING)  # of the generators that any of them uses
         self._unclosed = enumerate(self.envs)
-        # Rows whose next reset gets a seed of ours, unless it brings one.
-        self.first_seeds: dict[int, int] = {}
+        # Rows that have not been reset yet, and the seed for a reset that brings none.
+        self.first_seeds: dict[int, int | None] = dict.fromkeys(range(len(share)))
         # What tasks have made of rows' spaces, until the shard has reported it.
         self.new_spaces: dict[int, Spaces] = {}
         self.constructors_draw = False
+        self.draws: set[int | None] = set()  # for the `Description`
 
     @abc.abstractmethod
     def build(self, key: int) -> Description:
@@ -111,11 +113,14 @@ class Envs(abc.ABC):
         With `raw_infos`, the caller wants the infos as one dict per env in the end.
         """
 
+    @abc.abstractmethod
+    def offer_seed(self, row: int, seed: int) -> bool:
+        """Before a first reset without a seed. Return whether the row has any use for this one."""
+
     def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         self.results = results
         self.observations = observations
         self.actions = actions
-        self.streams.be_lazy()
 
     def allow_new_tasks(self, rows: Iterable[int]) -> None:  # noqa: B027
         """The user is about to reach these envs, and may give them other tasks by hand."""
@@ -125,47 +130,24 @@ class Envs(abc.ABC):
         layers = (layer for env in self.envs for layer in gym_compat.layers(env))
         return list(dict.fromkeys(map(type, layers)))
 
-    def follow_code(self) -> set[int]:
-        """Tell the streams which generators the envs' code names. Return the ids of those."""
-        roots = [*map(self.factory.maker, self.share), self.factory.hooks(), *self.classes()]
-        try:
-            usage = Usage((("", root) for root in roots), MOST_FOLLOWED)
-        except TooMuch:
-            return set()
-        usage.import_torch()
-        self.streams.count_as_used(usage.libraries, usage.generators, usage.idle_generators())
-        return {id(generator) for _, generator in usage.generators}
-
     def construct(self, row: int, key: int, make: Callable[[], Any]) -> None:
-        """Add `make()` to the envs. What it draws follows from `key` and the env's index.
-
-        Interchangeable envs all draw the same. The generators that they have seeded from those
-        draws then get other seeds, or all would play the same noise.
-        """
+        """Add `make()` to the envs. What it draws follows from `key` and the env's index."""
         index = self.share[row]
-        with self.calling(row, "its factory", spare=True):
+        with self.calling(row, "its factory"):
             maker = self.factory.maker(index)  # which a worker has yet to unpickle
-        is_common = self.factory.interchangeable and not isinstance(maker, Cloner)
-        if row == 0:
-            self._users_generators = self.follow_code()
-        is_first = row == 0 or maker is not self.factory.maker(index - 1)
-        for is_last_try in (False, True):
-            modules = len(sys.modules)
-            self.streams.start(row, seeding.child(key, index))
-            self.streams.reseed(SPARE, key)
-            with self.calling(row, "its factory", spare=is_common, watch=True):
-                before = is_first and self.streams.checksums()
-                self.envs.append(make())
-                drew = is_first and self.streams.checksums() != before
-                # An import may have drawn too, as it will not for the next env.
-                if is_last_try or not drew or len(sys.modules) == modules:
-                    break
-                getattr(self.envs.pop(), "close", int)()
-        self.constructors_draw |= drew
-        if is_common and self.constructors_draw:
-            for number, generator in enumerate(generators.held_by(self.envs[-1])):
-                if id(generator) not in self._users_generators:
-                    generators.seed(generator, seeding.branch(key, index, number))
+            if row == 0 or maker is not self.builder.maker:
+                self.builder: Builder = Builder(maker, self.factory.hooks())
+            env, streams, draws = self.builder.build(make, seeding.child(key, index))
+        self.envs.append(env)
+        self.streams.append(streams)
+        self.add_sources(row, streams.sources)
+        self.constructors_draw |= draws is not None
+        self.draws.add(None if isinstance(maker, Cloner) else draws)
+
+    def add_sources(self, row: int, sources: Source) -> None:
+        """Give an env streams for these too."""
+        self.streams[row].use(self.streams[row].sources | sources)
+        self.borrower = Borrower(self.borrower.sources | sources)
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         """`request` is a pickled `(function, args)`, to be run as `function(env, *args)`."""
@@ -174,7 +156,8 @@ class Envs(abc.ABC):
         for row in rows:
             with self.calling(row, doing):
                 function, args = mirror.load(request)
-                results.append(trees.snapshot(function(self.envs[row], *args)))
+                result = self.streams[row].call(function, self.envs[row], *args)
+                results.append(trees.snapshot(result))
         return results
 
     def close(self) -> EnvError | None:
@@ -199,13 +182,9 @@ class Envs(abc.ABC):
         return failures[0] if failures else None
 
     @contextlib.contextmanager
-    def calling(
-        self, row: int, doing: str, spare: bool = False, watch: bool = False
-    ) -> Iterator[None]:
-        """Around a call into an env: its own streams, or the `spare` ones, and errors as ours."""
+    def calling(self, row: int, doing: str) -> Iterator[None]:
+        """Around a call into an env, whose errors become ours."""
         try:
-            self.streams.expect(doing, watch)
-            self.streams.install(SPARE if spare else 0 if self.factory.batched else row)
             yield
         except USER_ERRORS as error:
             raise self.blame(row, doing, error) from error

@@ -14,7 +14,7 @@ from typing import Any
 
 from gymnasium.wrappers import RecordEpisodeStatistics
 
-from vecexec._engine import gym_compat
+from vecexec._util import gym_compat
 
 
 def adapt(env: Any, adapted: Any, is_last_step: Callable[[], bool]) -> Any:

@@ -10,7 +10,6 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from vecexec._data.flat_space import FlatSpace
-from vecexec._engine import gym_compat
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import Description
@@ -19,7 +18,7 @@ from vecexec._sync import mirror, registry
 from vecexec._sync.tracking import ChangeDetector
 from vecexec._sync.usage import EntryPoint, Root
 from vecexec._sync.watch import Watch
-from vecexec._util import checks
+from vecexec._util import checks, gym_compat
 from vecexec._util.pickling import LazyPickle, public
 from vecexec.protocols import BatchedEnv
 
@@ -75,7 +74,7 @@ class EnvFactory:
     """Makes the envs of all shards. `size` is their number.
 
     With `native`, observations keep the dtype that the env gives them. With `alike`, all envs must
-    have the same action space. `interchangeable` ones make the same draws in their constructors.
+    have the same action space.
     """
 
     def __init__(
@@ -86,10 +85,9 @@ class EnvFactory:
         *,
         native: bool = False,
         alike: bool = False,
-        interchangeable: bool = False,
     ) -> None:
         self.batched = isinstance(env, Batched)
-        # Each single env has a random stream of 2.5 kB, and some objects of ours.
+        # Each single env has some objects of ours, and perhaps a random stream of 2.5 kB.
         checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
         hooks = Hooks(settings.set_task, settings.init_state, settings.get_state)
         hooks.check(self.batched, self.batched and env.has_states)
@@ -98,7 +96,6 @@ class EnvFactory:
         self.native = native and not self.batched
         self.capabilities = env.capabilities if self.batched else Capabilities()
         self.alike = alike
-        self.interchangeable = interchangeable
         if isinstance(env, list | tuple):
             entries = enumerate(checks.sequence("env", env, size))
             makers = [_maker(entry, f"env[{index}]") for index, entry in entries]

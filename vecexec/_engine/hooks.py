@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec._data.flat_space import Unusable
-from vecexec._engine import gym_compat
 from vecexec._engine.spaces import Refusal
-from vecexec._random import generators
-from vecexec._random.swap import Seeded, installed
-from vecexec._util import checks, trees
+from vecexec._random import seeding
+from vecexec._random.sources import Seeded
+from vecexec._util import checks, generators, gym_compat, trees
 from vecexec._util.digest import digest
 from vecexec.protocols import GetState, InitState, TaskHook
 
@@ -47,10 +46,10 @@ class Hooks(NamedTuple):
                     "tasks in its set_tasks(rows, tasks), and states in its reset options."
                 )
 
-    def give_task(self, env: Any, task: Any) -> Any:
+    def give_task(self, env: Any, task: Any, bits: np.random.BitGenerator) -> Any:
         """Return the env to use from now on.
 
-        Meanwhile its `np_random` is `np.random`, or its draws would depend on earlier episodes.
+        Meanwhile its `np_random` draws from `bits`, or its draws would depend on earlier episodes.
         """
         *_, inner = gym_compat.layers(env)
         name = "_np_random" if hasattr(inner, "_np_random") else "np_random"
@@ -58,9 +57,7 @@ class Hooks(NamedTuple):
         if own is not None and not generators.is_generator(own):
             return self._give_task(env, task)
         is_legacy = isinstance(own, np.random.RandomState)
-        lent = (
-            generators.process_wide("np.random") if is_legacy else np.random.Generator(installed())
-        )
+        lent = np.random.RandomState(bits) if is_legacy else np.random.Generator(bits)
         setattr(inner, name, lent)
         try:
             return self._give_task(env, task)
@@ -105,16 +102,19 @@ def sample_tasks(env: Any, key: int, *args: Any) -> Any:
     if not gym_compat.accepts(method, *args):
         form = "sample_tasks(n)" if len(args) == 1 else "sample_tasks(n, seed), as a seed was given"
         raise TypeError(f"it must be callable as {form}, but is {inspect.signature(method)}")
-    return draw_tasks(key, method, *args)
+    return draw_tasks(method, key, *args)
 
 
-def draw_tasks(key: int, function: Callable[..., Any], *args: Any) -> Any:
-    """Call it with generators that follow from `key`: the process's, and its env's."""
-    env = getattr(function, "__self__", None)
-    if not gym_compat.is_env(env):
-        return Seeded().run(key, (), function, *args)
-    getattr(env, "np_random", None)  # Gymnasium makes it on first use
-    return Seeded().run(key, generators.held_by(env), function, *args)
+def draw_tasks(function: Callable[..., Any], key: int, *args: Any) -> Any:
+    """One that only has `default_rng(seed)` to draw from gets a seed in place of its None."""
+    seeded = Seeded(function)
+    if (
+        len(args) == 1
+        and not seeded.has_generators
+        and gym_compat.default_of(function, "seed") is None
+    ):
+        return function(*args, seed=seeding.env_seed(key))
+    return seeded(key, *args)
 
 
 class TaskGuard:

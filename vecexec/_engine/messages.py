@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,12 +40,26 @@ class Description(NamedTuple):
     warnings: list[str]
     spaces_from: dict[int, Spaces]  # by env: the first one's, and where they differ from the last
     classes: Sequence[str] = ()  # of the envs and their wrappers, as "module:name"
-    constructors_draw: bool = False
+    constructors_draw: bool = False  # from `np.random`, `random` or torch
+    # One checksum of what each constructor has drawn, unless its env is a clone.
+    draws: frozenset[int | None] = frozenset()
 
     @property
     def spaces(self) -> Spaces:
         """The first env's."""
         return next(iter(self.spaces_from.values()))
+
+    def check_tasks(self, tasks: Iterable[Any]) -> None:
+        """Refuse an integer, if it may be an index into a list that differs from env to env."""
+        for task in tasks if len(self.draws) > 1 else ():
+            if isinstance(task, int | np.integer) and not isinstance(task, bool):
+                raise ValueError(
+                    f"tasks must not be integers for these envs, got {task}. Their constructors "
+                    "have drawn different random numbers, so an index into a list that they have "
+                    "drawn would mean another task in each env. Pass an instance as env, whose "
+                    "clones share its list, or draw the list from a seed of its own, as with "
+                    "np.random.default_rng(0). If the tasks are no indices, pass them as floats."
+                )
 
     def spaces_as_built(self, index: int) -> Spaces:
         return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
@@ -71,25 +85,6 @@ class LastSeen(NamedTuple):
     observations: list[Array]
     done: Array
     steps: Array
-
-
-class Replay(NamedTuple):
-    """The trials of the ascending `rows` so far. All else has an entry or column for each."""
-
-    rows: Array
-    seeds: list[list[int]]  # of the episodes that each has begun. None of them if it is not known.
-    options: list[bytes | None]
-    steps: Array
-    actions: list[Array]  # for each leaf, (the most steps, rows, ...)
-    rewards: Array
-    episode_steps: Array  # those of the last episode
-    observations: list[Array]  # after the last step
-
-    def part(self, span: slice, first_row: int) -> Replay:
-        facts = self.seeds[span], self.options[span], self.steps[span]
-        actions, rewards = [array[:, span] for array in self.actions], self.rewards[:, span]
-        outcome = self.episode_steps[span], [array[span] for array in self.observations]
-        return Replay(self.rows[span] - first_row, *facts, actions, rewards, *outcome)
 
 
 class StepCommand(NamedTuple):

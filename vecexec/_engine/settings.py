@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
+from vecexec._random import seeding
 from vecexec._util import checks
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits
@@ -20,7 +21,6 @@ class Settings:
     """The fields are the public arguments of the same names.
 
     Attributes:
-        root: `seed`, or fresh entropy for None.
         limits: the three timeouts and `restarts`.
     """
 
@@ -41,7 +41,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.max_path_length = checks.optional_integer("max_path_length", self.max_path_length)
         self.fixed_batch = checks.flag("fixed_batch", self.fixed_batch)
-        self.root = checks.root_seed(self.seed)
+        self.seed = checks.optional_integer("seed", self.seed, 0)
         limits = Limits(self.timeout, self.restarts, self.start_timeout, self.close_timeout)
         self.limits = limits.checked()
         if self.policy_in not in get_args(PolicyIn):
@@ -56,6 +56,16 @@ class Settings:
                 "env in the calling process can be neither interrupted nor replaced. Pass "
                 'workers=1 or "auto".'
             )
+
+    def root(self) -> int:
+        """The root of all seeds. For `seed=None`, the first call takes it from `np.random`."""
+        if self.seed is None:
+            self.seed = seeding.take_root()
+        return self.seed
+
+    def root_if_needed(self) -> int:
+        """What `root` would give now. Whoever goes on to use it must call that."""
+        return seeding.peek_root() if self.seed is None else self.seed
 
     @staticmethod
     def of(arguments: Mapping[str, Any]) -> Settings:

@@ -20,7 +20,6 @@ from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import (
     ANSWERS,
     BOUND,
-    DISABLED,
     EVENTFUL,
     INFOS,
     NEXT_STEP,
@@ -33,15 +32,13 @@ from vecexec._engine.messages import (
     Description,
     Edit,
     LastSeen,
-    Replay,
     StepCommand,
     StepReply,
 )
 from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.spaces import Spaces
-from vecexec._random import generators, seeding
-from vecexec._random.streams import Streams
-from vecexec._random.swap import RngSwap
+from vecexec._random import seeding
+from vecexec._random.sources import seed_worker
 from vecexec._sync import mirror
 from vecexec._util import machine, trees
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
@@ -76,13 +73,14 @@ class _Order:
 
 
 class Shard:
-    """The envs `share`, all in one process. Rows count from the first of them."""
+    """The envs `share`, all in one process. Rows count from the first of them.
 
-    def __init__(self, factory: EnvFactory, share: range, root: int, generation: int) -> None:
-        self._streams = Streams()
-        self.envs: Envs = (BatchedRows if factory.batched else SingleEnvs)(
-            factory, share, self._streams
-        )
+    What their constructors draw follows from `key`. In a worker, the generators of the whole
+    process follow from `worker_key`.
+    """
+
+    def __init__(self, factory: EnvFactory, share: range, key: int, worker_key: int) -> None:
+        self.envs: Envs = (BatchedRows if factory.batched else SingleEnvs)(factory, share)
         self._limit = factory.limit or sys.maxsize
         self._size = len(share)
         self._ones = np.ones(self._size, np.int64)
@@ -90,12 +88,11 @@ class Shard:
         self._safe_steps = 0  # no env reaches the limit within so many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
         self._lost: set[int] = set()  # rows whose episode went with the shard before this one
-        self._swap = RngSwap()  # for `handler`
         crowded = machine.CROWDED.set(in_worker() or len(share) < factory.size)
         try:
-            key = seeding.branch(root, seeding.CONSTRUCTORS)
+            seed_worker(worker_key)
             with HEARTBEAT.marked(STARTING):
-                description = self._streams.lend(self.envs.build, key)
+                description = self.envs.build(key)
         except BaseException:
             self.close()
             raise
@@ -103,11 +100,11 @@ class Shard:
             machine.CROWDED.reset(crowded)
         classes = [f"{cls.__module__}:{cls.__qualname__}" for cls in self.envs.classes()]
         self._description = description._replace(
-            classes=classes, constructors_draw=self.envs.constructors_draw
+            classes=classes,
+            constructors_draw=self.envs.constructors_draw,
+            draws=frozenset(self.envs.draws),
         )
-        self.envs.follow_code()
-        if in_worker():
-            generators.seed_worker(seeding.branch(root, seeding.PROCESSES, share.start, generation))
+        seed_worker(worker_key)  # once more, as a module may have seeded them when it was imported
 
     # Stepping
 
@@ -118,19 +115,18 @@ class Shard:
 
         `inputs` are the leaves of their actions, and for the mode PLANNED their next episodes.
         """
-        return self._streams.lend(self._step, _Order(autoreset, raw_infos, rows, inputs))
+        return self._run(_Order(autoreset, raw_infos, rows, inputs))
 
     def prepare(self, command: StepCommand) -> Callable[[], Answer]:
         """A function that does what `step` does, with the inputs that are in the buffers then."""
-        return functools.partial(self._streams.lend, self._step, self._order(command))
+        return functools.partial(self._run, self._order(command))
 
     def handler(self, command: bytes) -> Callable[[], Answer]:
-        """`prepare` in a worker, where nobody else wants the generators before `rest`."""
-        self._streams.borrow(self._swap)
-        return functools.partial(self._step, self._order(StepCommand.decode(command)))
+        """`prepare`, for a command that has come through a pipe."""
+        return self.prepare(StepCommand.decode(command))
 
-    def rest(self) -> None:
-        self._streams.give_back(self._swap)
+    def _run(self, order: _Order) -> Answer:
+        return self.envs.borrower.call(self._step, order)
 
     def _order(self, command: StepCommand) -> _Order:
         buffers, share = self._buffers, self._share
@@ -294,7 +290,7 @@ class Shard:
     ) -> tuple[Infos | None, list[Any], dict[int, Spaces]]:
         """Return the infos, what must be carried of the results, and spaces that have changed."""
         given = [data and mirror.load(data) for data in options]
-        infos = self._streams.lend(self._reset, rows, seeds, given)
+        infos = self.envs.borrower.call(self._reset, rows, seeds, given)
         index = np.array(rows)
         self._clear_flags(index)
         carried = self._results.export(index, False) if self._carries else []
@@ -305,7 +301,7 @@ class Shard:
         first_seeds = self.envs.first_seeds
         if first_seeds:
             given = zip(rows, seeds.tolist() if isinstance(seeds, np.ndarray) else seeds)
-            seeds = [first_seeds.get(row) if seed is None else seed for row, seed in given]
+            seeds = [self._first_seed(row) if seed is None else seed for row, seed in given]
         infos = self.envs.reset(rows, seeds, options or [None] * len(rows))
         if isinstance(rows, list):
             for row in rows:
@@ -317,6 +313,22 @@ class Shard:
             for row in rows:
                 first_seeds.pop(row, None)
         return infos
+
+    def _first_seed(self, row: int) -> int | None:
+        """If the reset fails, the next gets another seed, as this one may be to blame."""
+        seed = self.envs.first_seeds.get(row)
+        if seed is not None:
+            self.envs.first_seeds[row] = seeding.env_seed(seeding.child(seed, 0))
+        return seed
+
+    def offer_seeds(self, key: int) -> bool:
+        """For envs that have no seed for their first reset. Return whether any has taken one."""
+        unseeded = [row for row, seed in self.envs.first_seeds.items() if seed is None]
+        taken = [self.envs.offer_seed(row, self._seed_of(row, key)) for row in unseeded]
+        return any(taken)
+
+    def _seed_of(self, row: int, key: int) -> int:
+        return seeding.env_seed(seeding.child(key, self.envs.share[row]))
 
     # Everything else
 
@@ -361,8 +373,7 @@ class Shard:
         ]
         self.envs.attach(self._results, observations, actions)
         if key is not None:
-            seeds = (seeding.env_seed(seeding.child(key, index)) for index in self.envs.share)
-            self.envs.first_seeds = dict(enumerate(seeds))
+            self.envs.first_seeds = {row: self._seed_of(row, key) for row in range(self._size)}
 
     def take_over(self, last: LastSeen) -> None:
         """Stand in for a lost shard. Its running episodes end as truncated at their next step."""
@@ -375,46 +386,16 @@ class Shard:
         self._flags_set = True
         self._lost = set(range(self._size))
 
-    def replay(self, replay: Replay) -> tuple[Array, list[Any], dict[int, Spaces]]:
-        """Take these trials' steps again, and compare. Those that differ count as lost.
-
-        Return their rows, what must be carried of the results, and spaces that have changed.
-        """
-        results, rows = self._results, replay.rows
-        seeds = [list(each) for each in replay.seeds]
-        is_exact = np.ones(len(rows), bool)
-        spaces: dict[int, Spaces] = {}
-        due = np.arange(len(rows))
-        for t in range(len(replay.rewards) + 1):
-            is_exact[due] = [bool(seeds[i]) for i in due]
-            if starting := due[is_exact[due]].tolist():
-                given = [seeds[i].pop(0) for i in starting], [replay.options[i] for i in starting]
-                spaces |= self.reset(rows[starting].tolist(), *given)[2]
-            some = (is_exact & (replay.steps > t)).nonzero()[0]
-            if not len(some) or HEARTBEAT.cancelled():
-                break
-            self.step(DISABLED, False, rows[some], [array[t, some] for array in replay.actions])
-            found, expected = results.rewards[rows[some]], replay.rewards[t, some]
-            is_exact[some] = (found == expected) | (np.isnan(found) & np.isnan(expected))
-            due = some[results.done[rows[some]] & is_exact[some]]
-        is_exact &= (results.steps[rows] == replay.episode_steps) & [not each for each in seeds]
-        for array, observations in zip(results.observations, replay.observations):
-            is_exact &= list(map(trees.equal, array[rows], observations))
-            array[rows] = observations
-        self._lost.update(rows[~is_exact].tolist())
-        carried = results.export(rows, False) if self._carries else []
-        return rows[~is_exact], carried, spaces
-
     def edit(self, edits: Sequence[Edit]) -> tuple[list[int], dict[int, Spaces]]:
         """Return the rows that have another env now, and spaces that have changed."""
-        return self._streams.lend(self.envs.edit, edits), self._new_spaces()
+        return self.envs.edit(edits), self._new_spaces()
 
     def _new_spaces(self) -> dict[int, Spaces]:
         found, self.envs.new_spaces = self.envs.new_spaces, {}
         return found
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
-        return self._streams.lend(self.envs.apply, rows, doing, request)
+        return self.envs.apply(rows, doing, request)
 
     def close(self) -> EnvError | None:
-        return self._streams.lend(self.envs.close)
+        return self.envs.close()

@@ -8,17 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from vecexec._code.walk import Walk
 from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import DictPacker, InfoPacker, Infos
-from vecexec._engine import episode_statistics, gym_compat
+from vecexec._engine import episode_statistics
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
 from vecexec._engine.hooks import TaskGuard
 from vecexec._engine.messages import Description, Edit, Frozen, thaw
 from vecexec._engine.spaces import Spaces
-from vecexec._random.streams import SPARE
+from vecexec._random import seeding
+from vecexec._random.sources import sources_of
+from vecexec._random.streams import Source, Streams, process_wide
+from vecexec._random.wrapper import (
+    OwnGenerators,
+    WithStreams,
+    sampled_spaces,
+    seed_episode,
+    unshare_spaces,
+)
 from vecexec._sync import registry
-from vecexec._util import checks, trees
+from vecexec._util import checks, generators, gym_compat, trees
 from vecexec._util.codegen import FunctionWriter
 from vecexec._util.heartbeat import BEATS, HEARTBEAT, in_worker
 from vecexec._util.trees import Array
@@ -48,18 +58,14 @@ class SingleEnvs(Envs):
         slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
         each_action = actions[0] if self._simple_actions else self.actions.rows(actions)
         packer = self._dict_packer if raw_infos else self._step_packer
-        streams, rewards, pack = self.streams, self._rewards, packer.pack
+        rewards, pack = self._rewards, packer.pack
         heartbeat, ticks, watched = HEARTBEAT.cells, HEARTBEAT.ticks, self._in_worker
-        ended, infos = [], {}
-        if streams.armed_for != "step":
-            streams.expect("step")
+        ended, infos, row = [], {}, 0
         try:
             for slot, action in zip(slots, each_action):
                 if watched:
                     heartbeat[BEATS] = next(ticks)
-                row = streams.row = slot.row
-                if streams.eager:
-                    streams.install(row)
+                row = slot.row
                 observation, reward, terminated, truncated, info = slot.env.step(action)
                 try:
                     if slot.view is None:
@@ -78,7 +84,7 @@ class SingleEnvs(Envs):
                 if info:
                     infos[row] = pack(info)
         except USER_ERRORS as error:
-            raise self.blame(streams.row, "step", error, self._hint(actions, error)) from error
+            raise self.blame(row, "step", error, self._hint(actions, error)) from error
         return packer.finish(infos, chosen) if infos else None, ended
 
     def _hint(self, actions: list[Array], error: BaseException) -> str:
@@ -89,19 +95,13 @@ class SingleEnvs(Envs):
         return ""
 
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
-        streams, infos = self.streams, {}
+        infos, row = {}, 0
         rows = rows if isinstance(rows, list) else rows.tolist()
         seeds = seeds.tolist() if isinstance(seeds, np.ndarray) else seeds
-        streams.expect("reset")
         try:
             for row, seed, given in zip(rows, seeds, options):
                 if self._in_worker:
                     HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
-                streams.row = row
-                if seed is not None:
-                    streams.reseed(row, seed)
-                if streams.eager:
-                    streams.install(row)
                 slot = self._slots[row]
                 result = slot.env.reset(seed=seed, options=given)
                 if not isinstance(result, tuple) or len(result) != 2:
@@ -119,7 +119,7 @@ class SingleEnvs(Envs):
                 if slot.guard is not None:
                     slot.guard.check()
         except USER_ERRORS as error:
-            raise self.blame(streams.row, "reset", error) from error
+            raise self.blame(row, "reset", error) from error
         if self._new_tasks:  # some envs take a task on only in their next reset
             for row in sorted(self._new_tasks.intersection(rows)):
                 self._note_spaces(row)
@@ -134,6 +134,7 @@ class SingleEnvs(Envs):
     def build(self, key: int) -> Description:
         self._outlines: list[Any] = []
         self._new_tasks: set[int] = set()  # rows that have not been reset under their task yet
+        self._task_streams = Streams(Source.NOTHING)  # for `set_task`, in any env
         self._owners: dict[int, int] = {}  # rows, by the id of their innermost env
         warnings = []
         spaces_from: dict[int, Spaces] = {}
@@ -141,6 +142,8 @@ class SingleEnvs(Envs):
             self.construct(row, key, functools.partial(self._make, row))
             with self.calling(row, "describing itself"):
                 env = self.envs[row]
+                if Source.SPACES in self.streams[row].sources:
+                    unshare_spaces(env)
                 spaces = Spaces.of(env)
                 self._outlines.append(spaces.outlines())
                 note_if_different(spaces_from, index, spaces)
@@ -208,6 +211,17 @@ class SingleEnvs(Envs):
                 swapped.append(row)
         return swapped
 
+    def offer_seed(self, row: int, seed: int) -> bool:
+        """What the env's factory has seeded stays as it is."""
+        env, streams = self.envs[row], self.streams[row]
+        if gym_compat.lacks_generator(env):
+            self.first_seeds[row] = seed
+        elif streams.sources and not self.constructors_draw:
+            seed_episode(env, streams, seed)
+        else:
+            return False
+        return True
+
     def allow_new_tasks(self, rows: Iterable[int]) -> None:
         for row in rows:
             if guard := self._slots[row].guard:
@@ -216,21 +230,32 @@ class SingleEnvs(Envs):
     def _set_attribute(self, row: int, name: str, data: Frozen) -> None:
         self.allow_new_tasks([row])
         with self.calling(row, f"setting {name}"):
-            gym_compat.set_attribute(self.envs[row], name, thaw(data))
+            value = thaw(data)
+            self._follow(row, value)
+            self.streams[row].call(gym_compat.set_attribute, self.envs[row], name, value)
+            self._use(row, self.envs[row])
+
+    def _follow(self, row: int, value: Any) -> None:
+        """A task or an attribute may bring code that draws."""
+        if not _is_plain(value):
+            self._draws_from(row, sources_of(Walk(value)))
+
+    def _draws_from(self, row: int, sources: Source) -> None:
+        if new := sources & ~self.streams[row].sources:
+            self.add_sources(row, new)
+            if Source.SPACES in new:
+                unshare_spaces(self.envs[row])
             self._use(row, self.envs[row])
 
     def _set_task(self, row: int, data: Frozen, seed: int | None) -> bool:
         """Return whether the row has another env now."""
-        old, streams, slot = self.envs[row], self.streams, self._slots[row]
-        streams.reseed(SPARE, seed or 0)
-        with self.calling(row, "set_task", spare=True, watch=seed is None):
+        old, slot = self.envs[row], self._slots[row]
+        with self.calling(row, "set_task"):
             task, guard, slot.guard = thaw(data), slot.guard or TaskGuard(old), None
-            before = seed is None and streams.checksums()
-            env = registry.call(self._hooks.give_task, old, task)
-            has_drawn = seed is None and streams.checksums() != before
+            self._follow(row, task)
+            env, has_drawn = self._give_task(row, task, seed)
             if env is not old:
-                streams.install(row)
-                self._swap(row, env)
+                self._swap(row, env, seeding.child(seed or 0, self.share[row]))
                 guard = TaskGuard(env)
             elif self._hooks.set_task is not None:
                 self._use(row, env)
@@ -246,15 +271,34 @@ class SingleEnvs(Envs):
         self._new_tasks.add(row)
         return env is not old
 
-    def _swap(self, row: int, env: Any) -> None:
+    def _give_task(self, row: int, task: Any, seed: int | None) -> tuple[Any, bool]:
+        """Return the env to use, and whether it has drawn anything where there is no `seed`."""
+        env, streams, sources = self.envs[row], self._task_streams, self.streams[row].sources
+        if streams.sources is not sources:
+            streams.use(sources)
+        bits, spaces = streams.bit_generator(), sampled_spaces(env, sources)
+        watched = [bits, *spaces, *process_wide(sources)] if seed is None else []
+
+        def give() -> tuple[Any, bool]:
+            before = generators.checksum(*watched)
+            new = registry.call(self._hooks.give_task, env, task, bits)
+            return new, generators.checksum(*watched) != before
+
+        return streams.call_seeded(seed or 0, spaces, give)
+
+    def _swap(self, row: int, env: Any, key: int) -> None:
         usable = False
         try:
             self._claim(row, env)
             Spaces.of(env).check_fit(self.observations, self.actions)
             usable = True
         finally:  # the hook may have closed the old env, so we cannot fall back on that
-            self._use(row, env if usable else self._make(row))
-            self.first_seeds[row] = int(np.random.randint(2**32, dtype=np.uint32))
+            env = env if usable else self.streams[row].call(self._make, row)
+            self.add_sources(row, self.builder.sources_of_env(env))
+            if Source.SPACES in self.streams[row].sources:
+                unshare_spaces(env)
+            self._use(row, env)
+            self.first_seeds[row] = seeding.env_seed(key)
 
     def _note_spaces(self, row: int) -> None:
         try:
@@ -273,10 +317,20 @@ class SingleEnvs(Envs):
         self._slots[row].env = self._adapt(row, env)
 
     def _adapt(self, row: int, env: Any) -> Any:
-        adapted, steps, limit = self._hooks.adapt(env), self.results.steps, self.factory.limit
+        streams, steps, limit = self.streams[row], self.results.steps, self.factory.limit
+        # The row's streams are the same as this wrapper's, and are borrowed once for all rows.
+        adapted = self._hooks.adapt(env.env if type(env) is OwnGenerators else env)
+        if streams.sources:
+            adapted = WithStreams(env, adapted, streams)
         if limit is None:
             return adapted
         return episode_statistics.adapt(env, adapted, lambda: steps.item(row) + 1 >= limit)
+
+
+def _is_plain(value: Any) -> bool:
+    """As most tasks are. They hold no code."""
+    parts = value.values() if type(value) is dict else [value]
+    return all(type(part) in trees.IMMUTABLE or trees.is_numeric(part) for part in parts)
 
 
 def as_reward(reward: Any) -> float:

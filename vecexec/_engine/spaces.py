@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from vecexec._data.flat_space import FlatSpace
-from vecexec._engine import gym_compat
+from vecexec._util import gym_compat
 
 
 class Refusal(Exception):

@@ -30,7 +30,6 @@ from vecexec._os.mp_compat import (
     working_folder,
 )
 from vecexec._os.network import same_host
-from vecexec._os.objects import fields_of
 from vecexec._os.pipes import Channel, Poller
 
 if sys.platform == "win32":

@@ -1,1 +1,1 @@
-"""Seeds, and the random generators of envs, policies and the process."""
+"""Seeds, and streams of their own for code that draws from the process-wide generators."""

@@ -6,6 +6,7 @@ their results must never change.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from typing import Any
@@ -15,10 +16,9 @@ from numpy.typing import NDArray
 
 # Branches of a root seed.
 ENVS, CALLS, FIXED_CALLS, PROCESSES, CONSTRUCTORS, DOMAINS = range(6)
-TRIALS, TASKS = 7, 8
+TRIALS, TASKS, TASK_VALUES = 7, 8, 9
 # Children of a key that are not those of envs or episodes, which count up from 0.
-NEXT_TASK, FRESH, QUIET, POLICIES = -1, -2, -3, -5
-TASK_DRAWS, TASK_HOOKS = -3, -4  # of the key of all trials, which has no QUIET
+NEXT_TASK, TASK_DRAWS, TASK_HOOKS, POLICIES, SPACES, OPTIONS = -1, -3, -4, -5, -6, -7
 
 _MASK = 2**64 - 1
 _GAMMA, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64
@@ -27,6 +27,17 @@ _U = np.uint64
 _GAMMA_U, _11, _31, _32 = (np.array(number, _U) for number in (_GAMMA, 11, 31, 32))
 _PER_STEP = np.array((_GAMMA << 32) & _MASK, _U)
 _27, _30, _MIX1_U, _MIX2_U = (np.array(number, _U) for number in (27, 30, _MIX1, _MIX2))
+
+
+def take_root() -> int:
+    """What `seed=None` stands for: the next numbers of `np.random`."""
+    return int.from_bytes(np.random.bytes(16), "little")
+
+
+def peek_root() -> int:
+    """What `take_root` would give now. `np.random` stays where it is."""
+    twin = copy.copy(np.random.get_bit_generator())  # type: ignore[attr-defined]
+    return int.from_bytes(np.random.RandomState(twin).bytes(16), "little")
 
 
 def branch(root: int, *path: int) -> int:

@@ -1,305 +1,273 @@
-"""Each env's own streams behind `np.random`, `random`, torch's generator and those in globals.
-
-While a shard works, it borrows those, installs the streams of whichever env it calls, and in the
-end gives back what it found.
-"""
+"""Streams that stand in for `np.random`, `random` and torch's generators while some code runs."""
 
 from __future__ import annotations
 
-import collections
+import enum
 import functools
+import random
+import sys
+import threading
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from vecexec._random import generators, seeding, swap
-from vecexec._random.generators import RANDOM, RANDOM_FIELDS
-from vecexec._random.swap import RngSwap, install, installed
+from vecexec import _os
+from vecexec._random import seeding
+from vecexec._util import generators
 
 T = TypeVar("T")
 
-SPARE = -1  # the row of one more set of streams, for draws that must not depend on the env
-
-_WATCHED_CALLS = 100  # of each kind
-
-_get = object.__getattribute__
-_set_class = vars(object)["__class__"].__set__
+_numpy: Any = np.random  # whose stubs lack some of its functions
 
 
-class _Shared:
-    """A generator that cannot be replaced as `np.random` can, and each row's state of it."""
+class Source(enum.Flag):
+    """What some code draws from."""
 
-    def __init__(self, generator: Any, name: str) -> None:
-        self.generator = generator
-        self.is_used = False
-        self.states: dict[int, Any] = {}  # a row that has none starts from its seed
-        self._salt = zlib.crc32(name.encode())
-        self._row: int | None = None  # whose state it has been given
-        self._given: Any = None
+    NOTHING = 0
+    NUMPY = enum.auto()
+    RANDOM = enum.auto()
+    TORCH = enum.auto()
+    SPACES = enum.auto()  # it calls `sample`. Those have generators of their own.
+    ALL = NUMPY | RANDOM | TORCH | SPACES
 
-    def install(self, row: int, seed: int, borrowing: RngSwap) -> None:
-        generator, state = self.generator, self.states.get(row)
-        if generator not in borrowing.states:  # for `random`, that is its quiet state
-            borrowing.states[generator] = generators.get_state(generator)
-        if state is None:
-            generators.seed(generator, seeding.child(seed, self._salt))
-            state = self.states[row] = generators.get_state(generator)
-        else:
-            generators.set_state(generator, state)
-        self._row, self._given = row, state
 
-    def put_away(self) -> None:
-        """Keep what the env has made of the state."""
-        row, self._row = self._row, None
-        if row is not None:
-            state = generators.get_state(self.generator)
-            self.is_used = self.is_used or not generators.is_same(state, self._given)
-            if self.is_used and row in self.states:
-                self.states[row] = state
+def process_wide(sources: Source) -> list[Any]:
+    """The generators behind these. Torch has some once it is imported, and one for each GPU."""
+    names = {Source.NUMPY: "np.random", Source.RANDOM: "random"}
+    found = [generators.process_wide(name) for source, name in names.items() if source in sources]
+    return found + _of_torch() if Source.TORCH in sources else found
+
+
+def _of_torch() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [torch.default_generator, *torch.cuda.default_generators] if torch else []
+
+
+def _key(seed: int, library: int) -> int:
+    return seeding.child(seed, zlib.crc32(b"%d" % library))
+
+
+# A class for each library. `save` and `restore` are about the user's generator. An instance is one
+# stream: `install` puts it in that one's place, and `keep` notes how far the draws have moved it.
+
+
+class MT19937(np.random.MT19937):
+    """NumPy's, but with the lock of the user's bit generator. NumPy checks the class's name.
+
+    A thread that draws from `np.random` takes the lock of the bit generator that it finds there,
+    and draws from whichever is there once it has that lock. With two locks, it and an env could
+    draw from one generator at once, which crashes NumPy.
+    """
+
+    lock = _numpy.get_bit_generator().lock
+
+
+class _Vacancy(MT19937):
+    """It takes the place of the user's bit generator until a stream does, and notes their `spare`.
+
+    `np.random` makes normal numbers in pairs, and `set_bit_generator` drops the one that is left
+    over. Only `get_state` shows that number, and it takes 45 µs to copy the user's state along with
+    it, which would add half to a step of four CartPoles. So we ask at the moment when NumPy reads
+    our `capsule`. The number is still there then, but the state is ours, and is nothing to copy.
+    """
+
+    spare: float | None = None
+    state: Any = property(lambda self: {"bit_generator": "MT19937"})
+
+    @property
+    def capsule(self) -> Any:
+        found: Any = np.random.get_state(legacy=False)
+        self.spare = found["gauss"] if found["has_gauss"] else None
+        return super().capsule
+
+
+_VACANCY = _Vacancy(0)
+
+
+class _NumPyStream:
+    def __init__(self, key: int) -> None:
+        self.bits = MT19937(key)
+        self.install = functools.partial(_numpy.set_bit_generator, self.bits)
+
+    def seed(self, seed: int) -> None:
+        """From a child of `seed`, so as to differ from any stream that an env makes from that."""
+        np.random.RandomState(self.bits).seed(seeding.env_seed(seeding.child(seed, 0)))
+
+    @staticmethod
+    def save() -> Any:
+        theirs = _numpy.get_bit_generator()
+        if MT19937.lock is not theirs.lock:
+            MT19937.lock = theirs.lock
+        return [theirs, None]
+
+    @staticmethod
+    def vacate(saved: Any) -> None:
+        with MT19937.lock:  # no thread may be drawing while the kind of bit generator changes
+            _numpy.set_bit_generator(_VACANCY)
+            saved[1] = _VACANCY.spare
+
+    @staticmethod
+    def restore(saved: Any) -> None:
+        theirs, spare = saved
+        with MT19937.lock:
+            _numpy.set_bit_generator(theirs)
+        if spare is not None:
+            np.random.set_state({**theirs.state, "has_gauss": 1, "gauss": spare})
+
+
+class _RandomStream:
+    """Seeding `random` takes a third of the time of saving and restoring its state.
+
+    So the stream is a chain: each call begins from a seed that was drawn at the end of the last.
+    """
+
+    save = staticmethod(random.getstate)
+    restore = staticmethod(random.setstate)
+
+    def __init__(self, key: int) -> None:
+        self.seed(key)
+
+    def seed(self, seed: int) -> None:
+        self._next = _key(seed, 0)
+
+    def install(self) -> None:
+        random.seed(self._next)
+
+    def keep(self, is_step: bool) -> None:
+        """A call that is no step or reset, such as `render`, moves it only by drawing."""
+        following = random.getrandbits(64)
+        if is_step or following != random.Random(self._next).getrandbits(64):
+            self._next = following
+
+
+class _TorchStream:
+    def __init__(self, key: int) -> None:
+        self.seed(key)
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        self._states: list[Any] = []
+
+    def install(self) -> None:
+        self.restore(self._states)
+        for index, generator in enumerate(_of_torch()):
+            if index >= len(self._states):
+                generator.manual_seed(_key(self._seed, 1 + index))
+
+    def keep(self, is_step: bool) -> None:
+        self._states = self.save()
+
+    @staticmethod
+    def save() -> list[Any]:
+        return [generator.get_state() for generator in _of_torch()]
+
+    @staticmethod
+    def restore(saved: list[Any]) -> None:
+        for generator, state in zip(_of_torch(), saved):
+            generator.set_state(state)
+
+
+_KINDS: dict[Source, Any] = {
+    Source.NUMPY: _NumPyStream,
+    Source.RANDOM: _RandomStream,
+    Source.TORCH: _TorchStream,
+}
+
+_turn = threading.RLock()  # threads take turns, as the process has each generator only once
+
+
+def _forget_turn() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+_os.after_fork(_forget_turn)
+
+
+class Borrower:
+    """Saves and restores the user's generators, once for any number of streams in between."""
+
+    def __init__(self, sources: Source) -> None:
+        self.sources = sources
+        self._kinds = [kind for source, kind in _KINDS.items() if source in sources]
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        if not self._kinds:
+            return function(*args)
+        with _turn:
+            saved = [kind.save() for kind in self._kinds]
+            try:
+                if self._kinds[0] is _NumPyStream:
+                    _NumPyStream.vacate(saved[0])
+                return function(*args)
+            finally:
+                try:
+                    self._give_back(saved)
+                except BaseException:  # Ctrl-C must not cost the user's generators
+                    self._give_back(saved)
+                    raise
+
+    def _give_back(self, saved: list[Any]) -> None:
+        for kind, state in zip(self._kinds, saved):
+            kind.restore(state)
 
 
 class Streams:
-    """The streams of one shard's envs, by row.
+    """The streams of one env, function or policy, for just the `sources` that it draws from."""
 
-    Installing them costs more than a cheap env's step, while most envs never draw from theirs. So
-    a loop over envs calls `expect` once, and then only notes the `row` that it is at, unless
-    `eager` tells it to `install` before each env. It does so once there is a sign of draws:
+    def __init__(self, sources: Source, key: int = 0) -> None:
+        self._key = key
+        self._made: dict[Source, Any] = {}
+        self.use(sources)
 
-    - For `np.random`, `expect` installs a stand-in. NumPy takes a generator's lock before each
-      draw, and reads its attributes for everything else. Either trips the stand-in, which installs
-      that row's stream before anything is drawn.
-    - The others have no such hook. They count as used if the envs' code names them, or if their
-      state moves in the first calls of each kind, which are all eager. In other loops, `random` has
-      a state from the seed of row 0, so a first draw there is repeatable, and is noticed.
-    """
+    def use(self, sources: Source) -> None:
+        """Have streams for these from now on. One that is new starts from the first key."""
+        self.sources = sources
+        self._borrower = Borrower(sources)
+        used = [self._stream(source) for source in _KINDS if source in sources]
+        self.installs = [stream.install for stream in used]
+        self.keeps = [stream.keep for stream in used if hasattr(stream, "keep")]
 
-    def __init__(self) -> None:
-        swap.catch_unseeded_generators()
-        self.row = 0
-        self.eager = True
-        self.armed_for = ""  # the kind of loop, while the stand-in is installed
-        self._bit_generators: dict[int, Any] = {SPARE: np.random.MT19937(0)}
-        self._seeds: dict[int, int] = collections.defaultdict(int)
-        self._unseeded: set[int] = set()  # rows whose bit generator has yet to take its seed
-        self._fresh_keys: dict[int, int] = {}  # the last of each row's
-        self._random = _Shared(RANDOM, "0")
-        self._quiet: bytearray | None = None  # its state in loops that are not eager
-        self._given: bytearray | None = None  # the same, as of `borrow`
-        self._shared = {RANDOM: self._random}
-        self._used: list[_Shared] = []
-        self._active: Collection[_Shared] = ()  # those that `install` sets in this loop
-        self._loop = ""
-        self._calls: dict[str, int] = collections.defaultdict(int)  # the eager ones, by loop
-        self._drawing_loops: set[str] = set()
-        self._stand_in: Any = None
-        self._borrowing = RngSwap()
+    def _stream(self, source: Source) -> Any:
+        if source not in self._made:
+            self._made[source] = _KINDS[source](self._key)
+        return self._made[source]
 
-    def start(self, row: int, key: int) -> None:
-        """Give a row new streams, for the constructor of its env."""
-        self.reseed(row, key)
-        self._unseeded.remove(row)
-        self._bit_generators[row] = np.random.MT19937(key)
+    def bit_generator(self) -> np.random.BitGenerator:
+        """That of the stream for `np.random`. It follows `seed` even if it is never installed."""
+        bits: np.random.BitGenerator = self._stream(Source.NUMPY).bits
+        return bits
 
-    def reseed(self, row: int, seed: int) -> None:
-        """From its next `install` on, the row's streams follow from `seed`."""
-        self._seeds[row] = seed
-        self._unseeded.add(row)
-        self._quiet = self._quiet if row else None
-        self._fresh_keys.pop(row, None)
-        for shared in self._shared.values():
-            shared.states.pop(row, None)
+    def seed(self, seed: int) -> None:
+        for stream in self._made.values():
+            stream.seed(seed)
 
-    def count_as_used(
-        self, libraries: Collection[str], named: Iterable[tuple[str, Any]], idle: Collection[Any]
-    ) -> None:
-        """The envs' code names these `libraries`, and these generators in variables.
-
-        The `idle` among those are only watched in the first calls.
-        """
-        for shared in self._process_wide():
-            shared.is_used |= ("random" if shared is self._random else "torch") in libraries
-        names: list[str] = []
-        for name, generator in named:
-            shared = _Shared(generator, f"{name} {names.count(name)}")
-            self._shared.setdefault(generator, shared).is_used |= generator not in idle
-            names.append(name)
-        self._used = [shared for shared in self._shared.values() if shared.is_used]
-
-    def _process_wide(self) -> list[_Shared]:
-        """There may be more than last time, if torch has been imported or has found a GPU."""
-        found = generators.shared()
-        for index, generator in enumerate(found):
-            if generator not in self._shared:
-                self._shared[generator] = _Shared(generator, str(index))
-        return [self._shared[generator] for generator in found]
-
-    def checksums(self) -> list[int]:
-        """Of the installed streams. They differ after a draw."""
-        self._process_wide()
-        checksums = map(generators.checksum, [installed(), *self._shared])
-        return [*checksums, self._fresh_keys.get(self.row, 0)]
-
-    def _fresh_key(self) -> int:
-        last = self._fresh_keys.get(self.row, self._seeds[self.row])
-        self._fresh_keys[self.row] = key = seeding.child(last, seeding.FRESH)
-        return key
-
-    # Borrowing
-
-    def lend(self, function: Callable[..., T], *args: Any) -> T:
-        """Call `function`, which may use the methods below, and then restore all generators."""
-        borrowing = RngSwap()
+    def run(self, function: Callable[..., T], *args: Any, is_step: bool = True) -> T:
+        """Call `function` on these streams, within the call of a `Borrower`."""
+        for install in self.installs:
+            install()
         try:
-            self.borrow(borrowing)
             return function(*args)
         finally:
-            try:
-                self.give_back(borrowing)
-            except BaseException:  # Ctrl-C must not cost the caller its generators
-                self.give_back(borrowing)
-                raise
+            for keep in self.keeps:
+                keep(is_step)
 
-    def borrow(self, borrowing: RngSwap) -> None:
-        borrowing.begin(self._fresh_key)
-        self._borrowing = borrowing
-        if self._quiet is None:
-            RANDOM.seed(seeding.child(self._seeds[0], seeding.QUIET))
-            self._quiet = bytearray(RANDOM_FIELDS)
-        self._given = RANDOM_FIELDS[:] = self._quiet
-        RANDOM.gauss_next = None
+    def call(self, function: Callable[..., T], *args: Any, is_step: bool = False) -> T:
+        """As `run`, and give the user's generators back afterwards."""
+        return self._borrower.call(lambda: self.run(function, *args, is_step=is_step))
 
-    def give_back(self, borrowing: RngSwap) -> None:
-        """Safe to repeat."""
-        self.armed_for = ""
-        if self._active:
-            self._put_away()
-        given, self._given = self._given, None
-        if given is not None and given != RANDOM_FIELDS and not self._random.is_used:
-            self._random.is_used = True
-            self._used.append(self._random)
-        borrowing.end()
-
-    def _put_away(self) -> None:
-        for shared in self._shared.values():
-            shared.put_away()
-        self._used = [shared for shared in self._shared.values() if shared.is_used]
-        self._active = ()
-        if RANDOM in self._borrowing.states:
-            generators.set_state(RANDOM, self._borrowing.states.pop(RANDOM))
-
-    # Around the calls of envs
-
-    def be_lazy(self) -> None:
-        """Let `expect` use a stand-in from now on, if this NumPy allows."""
-        if stand_in_works():
-            self._stand_in = _Disarmed(self)
-
-    def expect(self, loop: str, watch: bool = False) -> None:
-        """Get ready for calls of the kind `loop`. With `watch`, as if they were the first."""
-        if self._active:
-            self._put_away()
-        self._loop, self._active = loop, self._used
-        if watch or self._calls[loop] < _WATCHED_CALLS:
-            self._process_wide()
-            self._active = list(self._shared.values())
-        if self._active or self._stand_in is None or loop in self._drawing_loops:
-            self.eager = True
-            self.armed_for = ""
-            return
-        self.eager = False
-        if not self.armed_for:
-            # NumPy reads two attributes to install it, which must not trip it.
-            _set_class(self._stand_in, _Disarmed)
-            install(self._stand_in)
-            _set_class(self._stand_in, _StandIn)
-        self.armed_for = loop
-
-    def install(self, row: int) -> None:
-        self.armed_for, self.row = "", row
-        install(self._bit_generators[row])
-        if row in self._unseeded:
-            swap.seed_numpy(self._seeds[row])
-            self._unseeded.remove(row)
-        if self._active:
-            self._calls[self._loop] += 1
-            for shared in self._active:
-                shared.put_away()
-                shared.install(row, self._seeds[row], self._borrowing)
-
-    def trip(self) -> None:
-        with swap.lock:
-            if self.armed_for:
-                self._drawing_loops.add(self.armed_for)
-                self.eager = True
-                self.install(self.row)
-
-
-class _Tripwire:
-    """The stand-in's lock."""
-
-    def __init__(self, streams: Streams) -> None:
-        self.streams = streams
-
-    def __enter__(self) -> None:
-        if self.streams.armed_for:
-            self.streams.trip()
-
-    def __exit__(self, *exc_info: object) -> None:
-        pass
-
-
-class _Disarmed(np.random.MT19937):
-    """The stand-in while it is being installed."""
-
-    lock: Any = None  # hides NumPy's, so that the instance's is found
-
-    def __init__(self, streams: Streams) -> None:
-        super().__init__(0)
-        self.lock = _Tripwire(streams)
-
-
-class _StandIn(_Disarmed):
-    """Whatever is asked of it goes to the stream that tripping it installs."""
-
-    def __getattribute__(self, name: str) -> Any:
-        with _get(self, "lock"):
-            real = installed()
-            return _get(self, name) if real is self else getattr(real, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        with _get(self, "lock"):
-            if name == "state" and installed() is not self:
-                np.random.set_state(value)
-
-
-@functools.cache
-def stand_in_works() -> bool:
-    """Whether this NumPy behaves as `Streams` says. If not, shards always install streams."""
-    uses: list[Callable[[], Any]] = [
-        lambda: np.random.random(),
-        lambda: np.random.normal(size=3).tolist(),
-        lambda: np.random.randint(1000),
-        lambda: np.random.permutation(9).tolist(),
-        lambda: np.random.seed(3),
-        lambda: np.random.get_state(legacy=False)["state"]["key"][1],
-    ]
-    streams = Streams()
-    streams.start(0, 0)
-
-    def agrees(number: int) -> bool:
-        use = uses[number]
-        streams.reseed(0, 1)
-        streams.install(0)
-        expected = use(), np.random.random()
-        streams.reseed(0, 1)
-        streams._calls[f"use {number}"] = _WATCHED_CALLS
-        streams.expect(f"use {number}")
-        return (use(), np.random.random()) == expected
-
-    try:
-        streams._stand_in = _Disarmed(streams)
-        return all(streams.lend(agrees, number) for number in range(len(uses)))
-    except Exception:
-        return False
+    def call_seeded(
+        self, key: int, own: Sequence[Any], function: Callable[..., T], *args: Any
+    ) -> T:
+        """As `call`, from the start of `key`. So are the generators `own`, for this call alone."""
+        states = list(map(generators.get_state, own))
+        self.seed(key)
+        try:
+            for index, generator in enumerate(own):
+                generators.seed(generator, seeding.child(key, index))
+            return self.call(function, *args, is_step=True)
+        finally:
+            for generator, state in zip(own, states):
+                generators.set_state(generator, state)

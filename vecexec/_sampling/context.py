@@ -24,6 +24,7 @@ from vecexec._util import trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 
+MOST_SENT_TASKS = 1000  # a collector sends no longer list to a policy in workers
 _AHEAD = 8192  # so many random numbers are drawn at once at most
 
 
@@ -129,10 +130,6 @@ class Batch:
         return Blocks(self.indices, self.count)
 
 
-class NeedsAllTasks(BaseException):
-    """A policy in a worker has read a task that runs nowhere there, and so has not been sent."""
-
-
 class RunningTasks(Sequence[Any]):
     """A collector's `ctx.tasks`: its list, and then the other tasks that are running.
 
@@ -163,7 +160,11 @@ class RunningTasks(Sequence[Any]):
         if index in self._env_by_index:
             return self._tasks[self._env_by_index[index]].value
         if self._plan.tasks is None:
-            raise NeedsAllTasks
+            raise ValueError(
+                f"ctx.tasks[{index}] is not running here. A collector's policy in workers gets the "
+                "other tasks only if its own code names ctx.tasks, and if there are at most "
+                f"{MOST_SENT_TASKS:,} of them. Pass what you need of them in params."
+            )
         return self._plan.tasks.open(mirror.load)[index]
 
 

@@ -100,12 +100,6 @@ class Episodes:
         trials: Array = self.episode // self.trial_length + ~is_unstarted
         return trials
 
-    def trial_seeds(self, env: int) -> list[int]:
-        """Of the episodes that the env's trial has begun."""
-        episode, key = int(self.episode[env]), int(self._job_key[env])
-        begun = range(episode - episode % self.trial_length, episode + 1)
-        return [seeding.env_seed(seeding.child(key, each)) for each in begun]
-
     def options(self, envs: Array) -> list[bytes | None]:
         """The pickled reset options of these envs' episodes."""
         if not self._options:
@@ -183,8 +177,12 @@ class Episodes:
     def repeat_trials(self, envs: Array) -> None:
         self._start_trials(envs, self.episode[envs] // self.trial_length)
 
-    def skip_trials(self, envs: Array) -> None:
-        """For jobs of consecutive trials: go on to the next, if there is one."""
+    def skip_trials(self, envs: Array, replace: bool) -> None:
+        """For jobs of consecutive trials: go on to the next, if there is one.
+
+        With `replace`, each of these jobs gets one more trial.
+        """
+        self._stop[envs] += replace
         following = self.episode[envs] // self.trial_length + 1
         goes_on = following < self._stop[envs]
         self.has_job[envs], self.running[envs] = goes_on, False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,14 @@ class ExecutorTrials:
         tasks: each env's current one.
     """
 
-    def __init__(self, engine: Engine, table: TaskTable, length: int, autoreset: Autoreset) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        table: TaskTable,
+        length: int,
+        autoreset: Autoreset,
+        root: Callable[[], int],
+    ) -> None:
         self._engine = engine
         self._table = table
         self._length = length
@@ -32,7 +39,8 @@ class ExecutorTrials:
         size = engine.size
         self.tasks = [Task(UNLISTED, NO_TASK)] * size
         self._ids = np.full(size, NO_TASK, np.int64)
-        self._keys = np.full(size, seeding.branch(engine.root, seeding.TRIALS), np.uint64)
+        self._root = root
+        self._keys = np.zeros(size, np.uint64)  # 0 until an env's first reset
         self._next_trials = np.zeros(size, np.int64)
         self._episodes = np.zeros(size, np.int64)  # that have ended in the trial
         self._has_ended = np.zeros(size, bool)  # and the env has not been reset since
@@ -44,12 +52,14 @@ class ExecutorTrials:
             if seed is not None:
                 self._keys[env] = seeding.branch(seed, seeding.TRIALS)
                 self._next_trials[env], self._has_ended[env] = 0, False
+            elif not self._keys[env]:
+                self._keys[env] = seeding.branch(self._root(), seeding.TRIALS)
         self._begin_episodes(envs)
 
     def before_step(self, envs: Array) -> None:
         if self._autoreset is NEXT_STEP and len(due := envs[self._has_ended[envs]]):
             self._begin_episodes(due)
-            self._engine.expect_autoreset(due)
+            self._engine.status.mark(due, needs_reset=False)  # their next step resets them
 
     def after_step(self, step: Step) -> None:
         """Add the two infos, and the resets."""
@@ -77,6 +87,7 @@ class ExecutorTrials:
         engine, keys, trials = self._engine, self._keys[envs], self._next_trials[envs]
         table = self._table = self._table.current(envs[:0])
         tasks = table.draw(keys, envs, trials, engine.size)
+        engine.description.check_tasks(task.value for task in tasks)
         if engine.supervisor.remote and (values := table.with_new_code(tasks)):
             engine.update_workers(values, globals_only=True)
         engine.edit(envs.tolist(), None, [t.for_env for t in tasks], [t.seed for t in tasks])

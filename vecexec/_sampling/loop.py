@@ -12,18 +12,17 @@ import numpy as np
 from vecexec._data import results
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
-from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description, Replay
+from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description
 from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.path_buffer import PathBuffer
 from vecexec._sampling.plan import Chunk, Plan
-from vecexec._sampling.policy import PolicyCaller, PolicyGenerators
+from vecexec._sampling.policy import CopysGenerators, PolicyCaller
 from vecexec._sampling.policy_state import State
 from vecexec._sampling.rollout_buffer import RolloutBuffer
 from vecexec._sampling.scheduler import Scheduler
-from vecexec._sampling.trials import Pause, Progress
 from vecexec._util import trees
 from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.memory import Recycler
@@ -34,6 +33,14 @@ _END_DRAW = -2  # policies' draws count up from 1
 _NOBODY = np.empty(0, np.intp)
 
 Watcher = Callable[[Any, Any], None]  # called after each step, with the episodes and the buffer
+
+
+class Pause(NamedTuple):
+    """A loop between two runs. The `states` of one in this process are the very ones it runs on."""
+
+    episodes: Episodes
+    observations: list[Array]
+    states: list[State]
 
 
 class Result(NamedTuple):
@@ -50,9 +57,10 @@ class Loop:
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine = engine
+        self._status = engine.status
         self._scheduler = Scheduler(engine)
         in_workers = settings.policy_in == "workers"
-        self._generators = PolicyGenerators(is_copy=in_workers)
+        self._generators = CopysGenerators() if in_workers else None
         self._schedule = "lockstep" if in_workers else settings.schedule  # there, nobody waits
         largest = math.ceil(engine.size / 2) if self._schedule == "alternate" else engine.size
         self._fixed_size = largest if settings.fixed_batch else None
@@ -82,29 +90,18 @@ class Loop:
             self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
         self._plan, self._ends_episodes = plan, plan.ends_episodes
         self._policy.take(plan)
-        self._generators.follow(plan, engine.description.spaces.action)
+        if self._generators is not None:
+            self._generators.follow(plan, engine.description.spaces.action)
 
-    def restore(self, pause: Pause, replay: Replay) -> None:
-        """Go back to a `pause`, whose running envs `replay` is for."""
-        self._take(pause.episodes.copy(), pause.states)
-        self._scheduler.set_tasks(self._episodes, replay.rows.tolist())
-        self._diverged = self._engine.replay(replay)
+    def restore(self, pause: Pause) -> None:
+        """Go on from a `pause` in envs that were not there, and so with new trials."""
+        self._take(pause.episodes.copy(), pause.observations)
 
-    def _take(self, episodes: Episodes, states: list[State]) -> None:
-        self._engine.expire()
+    def _take(self, episodes: Episodes, observations: list[Array]) -> None:
+        self._status.expire()
         self._engine.begin()
-        self._episodes, self._diverged = episodes, _NOBODY
-        self._generators.restart()
-        self._policy = PolicyCaller(self._engine, episodes, self._fixed_size, states)
-
-    def replay_of(self, share: range, progress: Progress) -> Replay:
-        """What brings the new envs of a lost shard to where ours are, which is past `progress`."""
-        running = self._episodes.running[share.start : share.stop].nonzero()[0] + share.start
-        now = Pause(self._episodes, self._engine.last_seen().observations, [])
-        buffer, progress = self._buffer, progress._replace(pause=now)
-        if buffer is None or not buffer.actions:
-            return progress.replay(running)
-        return progress.replay(running, [*buffer.actions, buffer.rewards], buffer.taken())
+        self._episodes, self._at_pause = episodes, observations
+        self._policy = PolicyCaller(self._engine, episodes, self._fixed_size)
 
     # One chunk
 
@@ -119,10 +116,13 @@ class Loop:
             self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
         self._chunk, self._watcher = chunk, watcher
         try:
-            self._generators.run(plan, chunk.stream, self._run)
+            if self._generators is None:
+                self._run()
+            else:
+                self._generators.run(plan, chunk.stream, self._run)
             return Result(self._buffer, self._pause() if chunk.steps else None)
         except BaseException as error:
-            engine.expire()
+            self._status.expire()
             if isinstance(error, EnvError):
                 self._locate(error)
             raise
@@ -146,7 +146,7 @@ class Loop:
                 self._receive(step or engine.receive())
             elif schedule == "first_ready":
                 self._receive(engine.receive(min_rows=1))
-            elif self._stepping and engine.stepping(oldest=True)[0] % 2 == turn:
+            elif self._stepping and self._status.stepping(oldest=True)[0] % 2 == turn:
                 self._receive(engine.receive(oldest=True))
         raise StateError("The call was cancelled, as its sampler was closed.")
 
@@ -156,21 +156,23 @@ class Loop:
         self._left = np.full(size, chunk.steps) if chunk.steps else None  # each env's steps
         self._rounds = self._stepping = 0  # steps received, and envs whose step is under way
         self._next_check = 16 if self._engine.factory.limit is None and not chunk.steps else -1
-        if len(self._diverged):
-            self._abandon(self._diverged)
-            episodes.skip_trials(self._diverged)
-            self._diverged = _NOBODY
+        running = episodes.running.nonzero()[0]
+        if len(lost := self._status.needing_reset(running)):  # they have been built anew
+            self._abandon(lost, trees.take(self._at_pause, lost))
+            episodes.skip_trials(lost, replace=not self._plan.is_rollout)
+            self._scheduler.set_tasks(episodes, lost[episodes.has_job[lost]].tolist())
         if chunk.task_indices is not None:
             episodes.task = chunk.task_indices.copy()
             episodes.stop_after_trials()
-        running = episodes.running.nonzero()[0]
+        if len(lost) or chunk.task_indices is not None:
+            running = episodes.running.nonzero()[0]
         self._ready = self._engine.all_rows if len(running) == size else running
         self._has_idle_envs = len(running) < size
         self._resets_in_step = self._scheduler.can_reset_in_step(episodes, self._plan)
         self._buffer.begin(episodes, running, None)
 
     def _pause(self) -> Pause:
-        observations = self._engine.observe(self._engine.all_rows)
+        observations = self._at_pause = self._engine.observe(self._engine.all_rows)
         self._buffer.pause(self._episodes, observations)
         states = self._policy.states()
         for state in states:
@@ -221,7 +223,7 @@ class Loop:
         self._rounds += 1
         self._buffer.stepped(step)
         if len(step.lost) and left is not None:
-            self._abandon(envs[step.lost])
+            self._abandon(envs[step.lost], self._engine.observe(envs[step.lost]))
             left[envs[step.lost]] += 1
         where = trees.index_of(envs)
         episodes.stepped(where, step)
@@ -269,9 +271,10 @@ class Loop:
         """Return the envs of the step that are still running, in their old episodes or new."""
         episodes, ended, finals = self._episodes, step.ended, step.finals
         if len(step.lost):
-            # Steps of a trial without a limit on them have not been handed out, so it runs again.
-            recover = episodes.repeat_trials if self._left is None else episodes.skip_trials
-            recover(step.rows[step.lost])
+            if self._left is None:  # none of the trial's steps has been handed out
+                episodes.repeat_trials(step.rows[step.lost])
+            else:
+                episodes.skip_trials(step.rows[step.lost], replace=not self._plan.is_rollout)
             kept = ~np.isin(ended, step.lost)
             ended, finals = ended[kept], [array[kept] for array in finals]
         envs = step.rows if len(ended) == len(step.rows) else step.rows[ended]
@@ -290,13 +293,12 @@ class Loop:
             self._begun(envs if is_all_reset else step.rows[step.reset], step.reset_infos)
         return step.rows if is_all_reset else step.rows[episodes.running[step.rows]]
 
-    def _abandon(self, envs: Array) -> None:
+    def _abandon(self, envs: Array, last_observations: list[Array]) -> None:
         logging.getLogger("vecexec").warning(
-            "Envs %s could not be brought back by replaying their actions, so they begin new "
-            "trials. Unless you have changed a global that they use, `vecexec check` can tell why.",
+            "The trials of envs %s were lost with their worker, so those begin new ones.",
             (envs + self._engine.indices.start).tolist(),
         )
-        self._buffer.abandon(self._episodes, envs, self._engine.observe(envs))
+        self._buffer.abandon(self._episodes, envs, last_observations)
 
     def _start_episodes(self) -> bool:
         """Give free envs jobs, and reset those that are due. Return False to end the run."""

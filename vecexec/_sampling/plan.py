@@ -30,7 +30,6 @@ class Plan(NamedTuple):
     ignore_done: bool = False  # only `lengths` ends an episode
     eval: bool = False
     agent_info: Any = None
-    is_fixed: bool = False  # the call has a seed of its own
     is_rollout: bool = False  # a collector's: rows stay in the order of the envs
     # An env that holds a job's task need not get it again while this stays the same.
     globals_edition: int | None = None
@@ -57,7 +56,7 @@ class Chunk(NamedTuple):
     """One run of one loop.
 
     Attributes:
-        stream: with the plan's key, it seeds the generators that the policy draws from.
+        stream: with the plan's key, it seeds the streams of a copy of the policy.
         steps: how many each env takes, after which its episode is paused. None: all of the jobs'.
         next_jobs: gives a job for each of some free envs and the numbers of their next trials.
             It gives None to end the run there.

@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from vecexec._code.walk import Walk
 from vecexec._data import infos
 from vecexec._data.flat_space import Unusable, first_nan
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.spaces import outline
 from vecexec._random import seeding
-from vecexec._random.swap import Seeded
+from vecexec._random.sources import distinct, sources_of, space_generators
+from vecexec._random.streams import Source, Streams
 from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.policy_state import Regrouping, State, checked_leaves
-from vecexec._sync.usage import generators_of, import_torch_for
-from vecexec._util import checks, trees
+from vecexec._util import checks, generators, trees
+from vecexec._util.digest import Scan
 from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, PolicyError
@@ -46,18 +48,16 @@ def initial_state(policy: Any, rows: int) -> Any:
 class PolicyCaller:
     """Splits the acting envs into the `Batch`es of the policies' calls, and keeps their states.
 
-    With `fixed_size`, each call has that many rows. `states` are those to start with.
+    With `fixed_size`, each call has that many rows.
     """
 
-    def __init__(
-        self, engine: Engine, episodes: Episodes, fixed_size: int | None, states: list[State]
-    ) -> None:
+    def __init__(self, engine: Engine, episodes: Episodes, fixed_size: int | None) -> None:
         self._engine = engine
         self._episodes = episodes
         self._fixed_size = fixed_size
         self._acting: Array | None = None  # the envs for which `_batches` hold
         self._batches: list[Batch] = []
-        self._waiting = states  # of the other envs
+        self._waiting: list[State] = []  # those of the other envs
         self._to_env_order: Array | None = None  # of the batches' rows, unless they are in it
         self._last: State | None = None  # that of the last call
 
@@ -169,7 +169,7 @@ class PolicyCaller:
         self, old: list[State], acting: Array, groups: list[tuple[int, Array]]
     ) -> list[tuple[int, State]]:
         is_in_trial = self._episodes.trial_steps() > 0
-        is_in_trial[self._engine.stepping()] = True
+        is_in_trial[self._engine.status.stepping()] = True
         is_acting = np.zeros(len(is_in_trial), bool)
         is_acting[acting] = True
         regrouping = Regrouping(old, ~is_in_trial)
@@ -192,45 +192,37 @@ def _tabulate(extras: Any, size: int) -> Infos | None:
         raise Unusable(f"in extras, {error}") from error
 
 
-class PolicyGenerators:
-    """Those that a policy draws from, other than its context. They are seeded for each run.
+class CopysGenerators:
+    """Those that a copy of the policy draws from, other than its context.
 
-    Of the ones that it holds, that is needed in a worker, whose copies would give the same noise in
-    every worker and call, and in a call with a seed. Otherwise they are the user's to advance.
+    Every copy starts alike, and would give the same noise in each worker and call. So for each run
+    it gets streams of its own, and the generators that it holds are seeded.
     """
 
-    def __init__(self, is_copy: bool) -> None:
-        self._is_copy = is_copy
-        self._reachable: Any = None
-        self._own: list[Any] = []  # those that it holds, or names in globals
-        self._is_checked = not is_copy
-        self._seeded = Seeded()
-        self._is_new = True
-        self._goes_on = False
-
-    def restart(self) -> None:
-        """The episodes do not go on from the last run, so neither do the generators."""
-        self._goes_on = False
+    def __init__(self) -> None:
+        self._streams = Streams(Source.NOTHING)
+        self._is_checked = False
 
     def follow(self, plan: Plan, action_space: Any) -> None:
-        if self._is_new:
-            import_torch_for(plan.policies.open())
-            self._is_new = False
-        is_needed = self._is_copy or plan.is_fixed
-        self._reachable = [plan.policies.open(), action_space] if is_needed else None
-        self._own = generators_of(self._reachable) if is_needed else []
+        self._roots = plan.policies.open(), action_space
+        sources, self._own = self._look()
+        self._streams.use(sources)
+
+    def _look(self) -> tuple[Source, list[Any]]:
+        policies, action_space = self._roots
+        scan = Scan(policies, contents=False)  # it has just been unpickled, which costs more
+        walk = Walk(*(policy for policy, _ in policies), *scan.code, policies, action_space)
+        sources = sources_of(walk)
+        own = [*scan.generators, *filter(generators.is_private, walk.values())]
+        own += space_generators(walk.values() if Source.SPACES in sources else ())
+        return sources, distinct(own)
 
     def run(self, plan: Plan, stream: tuple[int, ...], function: Callable[[], None]) -> None:
-        """Call `function`. A collector in the caller has one stream through all of its calls."""
-        if self._goes_on and self._seeded.can_go_on():
-            self._seeded.go_on(function)
-            return
         key = functools.reduce(seeding.child, (seeding.POLICIES, *stream), plan.key)
-        self._seeded.run(key, self._own, function)
-        if not self._is_checked and len(generators_of(self._reachable)) > len(self._own):
+        self._streams.call_seeded(key, self._own, function)
+        if not self._is_checked and len(self._look()[1]) > len(self._own):
             raise PolicyError(
                 "The policy has made a random generator while it ran, so each copy of it may give "
                 "the same noise. Make the generator beforehand, or use ctx.normal."
             )
         self._is_checked = True
-        self._goes_on = plan.is_rollout and not self._is_copy

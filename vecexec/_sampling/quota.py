@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from vecexec._data import task_maps
+from vecexec._random import seeding
+from vecexec._random.sources import Seeded
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.loop import Result, Watcher
 from vecexec._sampling.path_buffer import Index, PathBuffer
@@ -72,8 +74,9 @@ class Quota:
             group: (range(max(self._units(group), least)), self.min_steps)
             for group in range(1 if self.pooled else plan.num_tasks)
         }
+        options = Seeded(self.options) if callable(self.options) else self.options
         while needs:
-            yield self._jobs(plan, tasks, needs, envs)
+            yield self._jobs(plan, tasks, needs, envs, options)
             needs = {}
             found = self._unit_steps(plan, buffer.index()) if self.min_steps else []
             for group, (_, _, steps) in enumerate(found):
@@ -82,7 +85,12 @@ class Quota:
                     needs[group] = range(len(steps), len(steps) + estimate), missing
 
     def _jobs(
-        self, plan: Plan, tasks: list[Task], needs: dict[int, tuple[range, int]], envs: int
+        self,
+        plan: Plan,
+        tasks: list[Task],
+        needs: dict[int, tuple[range, int]],
+        envs: int,
+        options: Seeded | bytes | None,
     ) -> list[Job]:
         if self.pooled:
             units = needs[0][0]
@@ -91,15 +99,16 @@ class Quota:
         width = max(1, envs // len(needs))
         streams = plan.noise_ids or range(plan.num_tasks)
         # A task's only job can tell by itself when it has enough.
-        is_open = width == 1 and not callable(self.options)
+        is_open = width == 1 and not callable(options)
         jobs = []
         for k, (trials, missing) in needs.items():
             for first in range(min(width, len(trials))):
                 some = trials[first::width]
-                options: Any = self.options
+                its_own: Any = options
                 if callable(options):
-                    options = _frozen_options(options, k, some, plan.trial_length)
-                jobs.append(Job(tasks[k], some, streams[k], missing * is_open, options))
+                    key = seeding.child(plan.key, streams[k])
+                    its_own = _frozen_options(options, key, k, some, plan.trial_length)
+                jobs.append(Job(tasks[k], some, streams[k], missing * is_open, its_own))
         return jobs
 
     def select(self, plan: Plan, index: Index) -> Index:
@@ -114,10 +123,14 @@ class Quota:
 
 
 def _frozen_options(
-    options: Callable[[int, int], Any], task: int, trials: range, length: int
+    options: Seeded, job_key: int, task: int, trials: range, length: int
 ) -> dict[int, bytes | None]:
-    episodes = [trial * length + position for trial in trials for position in range(length)]
-    return {j: freeze_options(options(task, j), "reset_options(...)") for j in episodes}
+    """What the function draws follows from the key of each episode."""
+    frozen = {}
+    for episode in (trial * length + position for trial in trials for position in range(length)):
+        key = seeding.child(seeding.child(job_key, episode), seeding.OPTIONS)
+        frozen[episode] = freeze_options(options(key, task, episode), "reset_options(...)")
+    return frozen
 
 
 def sample_paths(
@@ -131,14 +144,12 @@ def sample_paths(
     """Inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
     with runner.serving():
         num_tasks = plan.num_tasks if table is None else len(table)
-        plan = plan._replace(
-            key=runner.seeds.key(seed), num_tasks=num_tasks, is_fixed=seed is not None
-        )
+        plan = plan._replace(key=runner.seeds.key(seed), num_tasks=num_tasks)
         _check(runner, plan, quota, table)
         if table is None:
             tasks, sent = [Task(k, k) for k in range(plan.num_tasks)], []
         else:
-            tasks, sent = table.each(runner.factory.batched), table.with_code()
+            tasks, sent = table.each(runner.seeds.root, runner.factory.batched), table.with_code()
             listed = LazyPickle[Sequence[Any]](table.listed, "tasks")
             plan = plan._replace(tasks=listed, globals_edition=runner.changes.edition(sent))
         if isinstance(quota.options, bytes) and runner.supervisor.remote:
@@ -165,6 +176,7 @@ def _check(runner: Runner, plan: Plan, quota: Quota, table: TaskTable | None) ->
             "This sampler's envs hold tasks from an earlier call, so they are no longer as "
             "built. Pass tasks=, or make a new sampler."
         )
+    runner.description.check_tasks(() if table is None else table.listed)
     seeds_rows, resets_rows = runner.factory.capabilities
     if plan.noise_ids is not None and not seeds_rows:
         raise ValueError("Common noise needs a seed per episode, which this batched env lacks.")

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from vecexec._sampling.episodes import ENDLESS
-from vecexec._sampling.loop import Result
+from vecexec._sampling.loop import Pause, Result
 from vecexec._sampling.plan import Chunk, Job
 from vecexec._sampling.policy import initial_state
 from vecexec._sampling.policy_state import State, gather
 from vecexec._sampling.rollout_buffer import RolloutBuffer
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import NO_TASK, Task, TaskTable, Weights
-from vecexec._sampling.trials import Progress
 from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
 from vecexec.rollout import Rollout
@@ -41,6 +40,7 @@ class TrialDraws:
         if self.table is not None:
             keys = np.full(len(envs), self._key, np.uint64)
             tasks = self.table.draw(keys, indices, trials, runner.factory.size, self._weights)
+            runner.description.check_tasks(task.value for task in tasks)
             if runner.supervisor.remote and (values := self.table.with_new_code(tasks)):
                 runner.sync.look(values, globals_only=True)
                 runner.sync.deliver()
@@ -62,10 +62,10 @@ class _DrawnAhead(dict[tuple[int, int], Job]):
 
 
 def _draw_ahead(
-    draws: TrialDraws, first_env: int, progress: Progress, steps: int, count: int
+    draws: TrialDraws, first_env: int, pause: Pause, steps: int, count: int
 ) -> _DrawnAhead:
     """`count` trials for each env, or as many as can begin in so many `steps`."""
-    episodes = progress.pause.episodes
+    episodes = pause.episodes
     most = -((episodes.has_job - steps) // episodes.trial_length)  # rounded up
     least = int(count > 2)  # once a run has come back for more
     counts = np.maximum(np.minimum(most, count), least)
@@ -79,8 +79,8 @@ def _draw_ahead(
 def collect_steps(
     runner: Runner, draws: TrialDraws, steps: int, longest_run: int, is_relisted: bool
 ) -> RolloutBuffer:
-    """Have each env take `steps`, and keep `runner.progress` up to date."""
-    progress, shares, table = runner.progress or [], runner.shares, draws.table
+    """Have each env take `steps`, and keep `runner.pauses` up to date."""
+    pauses, shares, table = runner.pauses or [], runner.shares, draws.table
     shape = steps, runner.factory.size
     taken, runs = [0] * len(shares), [0] * len(shares)
     ahead = [2] * len(shares)  # trials to draw for each env. It doubles when they were too few.
@@ -92,17 +92,17 @@ def collect_steps(
             return None
         next_jobs: Any = functools.partial(draws.jobs, first_env)
         if not runner.is_local(number):
-            next_jobs = _draw_ahead(draws, first_env, progress[number], count, ahead[number])
+            next_jobs = _draw_ahead(draws, first_env, pauses[number], count, ahead[number])
         indices = None
         if is_relisted and table is not None and not runs[number]:
-            episodes = progress[number].pause.episodes
+            episodes = pauses[number].episodes
             indices = table.indices(episodes.task, episodes.task_id)
         return Chunk((), (runner.seeds.calls, first_env, runs[number]), count, next_jobs, indices)
 
     def take(number: int, result: Result) -> None:
         buffer, pause = result
         assert pause is not None
-        progress[number] = progress[number].after(pause, [*buffer.actions, buffer.rewards])
+        pauses[number] = pause
         if buffer.shape == shape and not whole:
             whole.append(buffer)
         else:
@@ -117,57 +117,41 @@ def collect_steps(
     return whole[0]
 
 
-class SavedState:
-    """The one copy that a call makes of the policy's state, with a row for each env.
+def copy_state(pauses: list[Pause], shares: list[range], memory: Recycler) -> State | None:
+    """The one copy that a call makes of the policy's state, with a row for each env."""
+    states = [
+        State(state.envs + share.start, state.tree)
+        for pause, share in zip(pauses, shares)
+        for state in pause.states
+        if pause.episodes.trial_steps()[state.envs].any()
+    ]
+    return gather(states, shares[-1].stop, memory) if states else None
 
-    If the call fails, the loops get it back. Otherwise it becomes the rollout's `initial_state`.
-    """
 
-    def __init__(self, progress: list[Progress], shares: list[range], memory: Recycler) -> None:
-        states = [
-            State(state.envs + share.start, state.tree)
-            for each, share in zip(progress, shares)
-            for state in each.pause.states
-            if each.pause.episodes.trial_steps()[state.envs].any()
-        ]
-        self._envs = np.sort(np.concatenate([each.envs for each in states])) if states else None
-        self._state = gather(states, shares[-1].stop, memory) if states else None
-
-    def put_back(self, progress: list[Progress], shares: list[range]) -> list[Progress]:
-        restored = []
-        for each, share in zip(progress, shares):
-            states = []
-            if self._state is not None and self._envs is not None:
-                envs = self._envs[(self._envs >= share.start) & (self._envs < share.stop)]
-                states = [self._state.part(envs, share.start)] if len(envs) else []
-            restored.append(each._replace(pause=each.pause._replace(states=states)))
-        return restored
-
-    def initial_state(self, policy: Any, is_starting: Array, later: list[Progress]) -> Any:
-        """New trials have what the policy's method of that name gives, or else zeros."""
-        states = (state for each in later for state in each.pause.states)
-        state, starting = self._state, is_starting.nonzero()[0]
-        if state is None and (like := next(states, None)):
-            state = like.zeros(len(is_starting))
-        if state is None:
-            return initial_state(policy, len(is_starting))
-        if not state.restart(starting, functools.partial(initial_state, policy)):
-            fresh = initial_state(policy, len(starting))
-            fresh = state.zeros(len(starting)).tree if fresh is None else fresh
-            if len(starting) == len(is_starting):
-                state = State(starting, fresh)
-            else:
-                state.put(starting, fresh, np.arange(len(starting)))
-        state.detach()
-        return state.tree
+def _first_state(state: State | None, policy: Any, is_starting: Array, later: list[Pause]) -> Any:
+    """New trials have what the policy's `initial_state` gives, or else zeros."""
+    starting = is_starting.nonzero()[0]
+    if state is None and (like := next((s for pause in later for s in pause.states), None)):
+        state = like.zeros(len(is_starting))
+    if state is None:
+        return initial_state(policy, len(is_starting))
+    if not state.restart(starting, functools.partial(initial_state, policy)):
+        fresh = initial_state(policy, len(starting))
+        fresh = state.zeros(len(starting)).tree if fresh is None else fresh
+        if len(starting) == len(is_starting):
+            state = State(starting, fresh)
+        else:
+            state.put(starting, fresh, np.arange(len(starting)))
+    state.detach()
+    return state.tree
 
 
 def make_rollout(
-    runner: Runner, buffer: RolloutBuffer, before: list[Progress], saved: SavedState, policy: Any
+    runner: Runner, buffer: RolloutBuffer, before: list[Pause], state: State | None, policy: Any
 ) -> Rollout:
-    """`before` is where the loops stood before the first step."""
+    """`before` is where the loops stood before the first step, and `state` the policy's then."""
     observations, actions = runner.spaces
-    each = [progress.pause.episodes for progress in before]
+    each = [pause.episodes for pause in before]
     facts = [(e.trial_steps(), e.t, e.prev_rewards, *e.prev_actions) for e in each]
     joined = facts[0] if len(facts) == 1 else list(map(np.concatenate, zip(*facts)))
     trial_steps, episode_steps, prev_rewards, *prev_actions = joined
@@ -175,6 +159,6 @@ def make_rollout(
     previous = actions.tree(prev_actions) if actions.declared else None
     return Rollout(
         **fields,
-        initial_state=saved.initial_state(policy, fields["trial_starts"][0], runner.progress or []),
+        initial_state=_first_state(state, policy, fields["trial_starts"][0], runner.pauses or []),
         _before=(previous, prev_rewards, episode_steps == 0),
     )

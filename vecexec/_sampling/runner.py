@@ -12,13 +12,12 @@ from typing import Any
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import agree, warn
 from vecexec._engine.factory import Batched, EnvFactory, count_listed
-from vecexec._engine.messages import Description, Replay
+from vecexec._engine.messages import Description
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
-from vecexec._sampling.loop import Loop, Result, Watcher
+from vecexec._sampling.loop import Loop, Pause, Result, Watcher
 from vecexec._sampling.plan import Chunk, Plan
-from vecexec._sampling.trials import Pause, Progress
 from vecexec._sync import registry
 from vecexec._sync.sync import CallerState, supervise
 from vecexec._util import checks
@@ -111,8 +110,8 @@ class Runner:
 
     Attributes:
         shares: the envs of each loop. Loops go by their numbers in this list.
-        progress: where each loop stands, if its trials outlast a call and it is known. A lost
-            worker's successor is brought there. Whoever runs such trials keeps it up to date.
+        pauses: where each loop stands, if its trials outlast a call. A lost worker's successor
+            goes on from there with new trials. Whoever runs such trials keeps it up to date.
         memory: for the large arrays of results.
         has_tasks: some env may have been given one.
     """
@@ -120,8 +119,8 @@ class Runner:
     description: Description
 
     def __init__(self, factory: EnvFactory, settings: Settings, engine: Engine | None = None):
-        self.factory, self.settings, self.seeds = factory, settings, Seeds(settings.root)
-        self.progress: list[Progress] | None = None
+        self.factory, self.settings, self.seeds = factory, settings, Seeds(settings.root())
+        self.pauses: list[Pause] | None = None
         self.memory = Recycler()
         self.has_tasks = False
         self.is_spread = settings.policy_in == "workers" and count_processes(settings.workers) > 0
@@ -140,7 +139,6 @@ class Runner:
             self.supervisor, self.sync = self._engine.supervisor, self._engine.sync
             self.description = self._engine.description
             self._loops = [LocalHandle(range(factory.size), Loop(self._engine, settings))]
-            self._engine.on_loss(self._replay_of)
         self.serving = self.supervisor.serving
         self.shares = [loop.share for loop in self._loops]
         self.spaces = factory.flat_spaces(self.description)
@@ -152,7 +150,7 @@ class Runner:
         """From a user's arguments."""
         size = checks.integer("num_envs", count_listed(env) if num_envs is None else num_envs)
         env = fastest_form(env, settings)
-        factory = EnvFactory(env, size, settings, alike=True, interchangeable=True)
+        factory = EnvFactory(env, size, settings, alike=True)
         if not factory.capabilities.seeds_rows and settings.restarts:
             raise ValueError(
                 f"restarts must be 0 with this batched env, got {settings.restarts}: it takes no "
@@ -168,7 +166,7 @@ class Runner:
         return runner
 
     def _release(self) -> None:
-        self._plan = self.progress = self._of_policy = None
+        self._plan = self.pauses = self._of_policy = None
         self._calls, self.memory = [], Recycler()
 
     def is_local(self, number: int) -> bool:
@@ -211,9 +209,9 @@ class Runner:
             self.sync.restore(self._of_policy, self.supervisor.remote)
 
     def start(self, plan: Plan) -> None:
-        """Give every loop the plan. They go on with their episodes if there is `progress`."""
+        """Give every loop the plan. They go on with their episodes if there are `pauses`."""
         self._update_workers()
-        self.supervisor.broadcast(self._loops, "start", plan, self.progress is not None)
+        self.supervisor.broadcast(self._loops, "start", plan, self.pauses is not None)
         self._plan = plan
 
     def run(
@@ -285,49 +283,40 @@ class Runner:
 
     def reseed(self, root: int) -> None:
         """Take a checkpoint's root. What the envs' constructors have drawn must follow from it."""
-        is_new = root != self.settings.root and self.factory.interchangeable
+        is_new = root != self.settings.root()
         if is_new and self.description.constructors_draw and not self.supervisor.closed:
             with self.serving():
-                self._plan, self._calls, self.progress = None, [], None
+                self._plan, self._calls, self.pauses = None, [], None
                 self.settings = dataclasses.replace(self.settings, seed=root)
-                if self._engine is not None:
-                    self._engine.root = root
-                    self._engine.expire()
-                self.begin()
-                self.supervisor.rebuild()
+                if self._engine is None:
+                    self.begin()
+                    self.supervisor.rebuild()
+                else:
+                    self._engine.rebuild_from(root)
         self.seeds.root = root
 
-    # Recovering
+    # Trials that outlast a call
 
-    def no_progress(self, trial_length: int, trials: Array) -> list[Progress]:
+    def before_trials(self, trial_length: int, trials: Array) -> list[Pause]:
         """For envs that are all free, and whose next trials have these numbers."""
-        progress = []
+        pauses = []
         for share in self.shares:
             episodes = Episodes(len(share), trial_length, *self.spaces)
             episodes.episode[:] = trials[share.start : share.stop] * trial_length - 1
-            progress.append(Progress(Pause(episodes, [], [])))
-        return progress
+            pauses.append(Pause(episodes, [], []))
+        return pauses
 
-    def restore(self, progress: list[Progress]) -> None:
-        """Bring every loop back to this."""
-        self.progress = None
+    def restore(self, pauses: list[Pause]) -> None:
+        """Have every loop go on from its pause."""
+        self.pauses = None
         self._update_workers()
-        self._restore(self._loops, progress)
-        self.progress = progress
+        self._restore(self._loops, pauses)
+        self.pauses = pauses
 
-    def _restore(self, loops: list[Handle], progress: list[Progress]) -> None:
-        arguments: dict[Handle, tuple[Any, ...]] = {}
-        for loop in loops:
-            its = progress[self._loops.index(loop)]
-            arguments[loop] = its.pause, its.replay(its.running)
+    def _restore(self, loops: list[Handle], pauses: list[Pause]) -> None:
+        its_own = dict(zip(self._loops, pauses))
+        arguments = {loop: (its_own[loop]._replace(states=[]),) for loop in loops}
         self.supervisor.call_each("restore", arguments)
-
-    def _replay_of(self, share: range) -> Replay | None:
-        """The engine of our only loop asks for this when it has lost a worker."""
-        (loop,) = self._loops
-        assert isinstance(loop, LocalHandle)
-        local: Loop = loop.target
-        return local.replay_of(share, self.progress[0]) if self.progress else None
 
     def _set_up(self, loops: list[Handle]) -> None:
         """The supervisor calls this, at first and when workers with loops have been lost."""
@@ -337,13 +326,13 @@ class Runner:
             self.description = agree(descriptions, self.factory.alike)
         self.sync.restore(self.sync.latest, loops)
         self.sync.restore(self._of_policy, loops)
-        if self.progress is not None:
-            self._restore(loops, self.progress)
+        if self.pauses is not None:
+            self._restore(loops, self.pauses)
         if self._plan is not None:
-            self.supervisor.broadcast(loops, "start", self._plan, self.progress is not None)
+            self.supervisor.broadcast(loops, "start", self._plan, self.pauses is not None)
 
     def _create(self, loops: list[Handle]) -> list[Description]:
         ours = self.settings
-        settings = Settings(seed=ours.root, policy_in="workers", fixed_batch=ours.fixed_batch)
+        settings = Settings(seed=ours.root(), policy_in="workers", fixed_batch=ours.fixed_batch)
         args = {loop: (self.factory, settings, loop.share, self._generation) for loop in loops}
         return self.supervisor.create_each(_make_loop, args)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Scheduler:
     def _holds(self, env: int, task: Task, edition: int | None) -> bool:
         if edition is None or type(task.data) is not bytes or self._editions.get(env) != edition:
             return False
-        return self._engine.journal.task(env) == task.data
+        return self._engine.journal.task(env) == (task.data, task.seed)
 
     def set_tasks(self, episodes: Episodes, envs: list[int]) -> None:
         """Give the ascending `envs` the tasks of their jobs."""
@@ -61,11 +62,11 @@ class Scheduler:
         """Where possible, single envs that hold the jobs' tasks already."""
         envs = [job.env for job in jobs]
         if None in envs and not self._engine.factory.batched and jobs[0].task.data:
-            holders: dict[bytes | None, list[int]] = {}
+            holders: dict[Any, list[int]] = {}
             for env in reversed(free):
                 holders.setdefault(self._engine.journal.task(env), []).append(env)
             for i, job in enumerate(jobs):
-                if envs[i] is None and (found := holders.get(job.task.data)):
+                if envs[i] is None and (found := holders.get((job.task.data, job.task.seed))):
                     envs[i] = found.pop()
         taken = set(envs)
         others = (env for env in free if env not in taken)

@@ -11,10 +11,10 @@ import numpy as np
 
 from vecexec._engine.messages import thaw
 from vecexec._random import seeding
-from vecexec._random.swap import Seeded
-from vecexec._sync.usage import code_in, generators_of, import_torch_for
+from vecexec._random.sources import Seeded
+from vecexec._sync.usage import code_in
 from vecexec._util import checks, pickling, trees
-from vecexec._util.digest import digest, pickles_alike, task_checksum
+from vecexec._util.digest import digest, task_checksum
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
 
@@ -81,10 +81,8 @@ class TaskTable(Sequence[Any]):
         self._starts = [0, *itertools.accumulate(map(len, lists))]
         self.listed = list(itertools.chain.from_iterable(lists))  # as they were at first
         self._functions = [each for each in self._sources if callable(each)]
-        self._held: dict[int, list[Any]] = {}  # by source: the generators that its function holds
         self._followed: set[str] = set()  # the names of the code in the tasks that were drawn
-        self._checked: set[int] = set()  # the sources whose function has proved to be repeatable
-        self._seeded = Seeded() if self._functions else None
+        self._seeded: dict[int, Seeded] = {}  # by source, the functions that have proved to repeat
         self._ids = np.arange(len(self), dtype=np.int64)
         self._checksums: dict[int, int] = {}  # by index, of the tasks that have run
         self._next_id = len(self)
@@ -157,7 +155,7 @@ class TaskTable(Sequence[Any]):
     def _frozen(self, index: int) -> Task:
         value = self[index]
         data = pickling.freeze(value, f"{self._name}[{index}]")
-        checksum = task_checksum(value, data)
+        checksum = task_checksum(value)
         is_edited = self._checksums.get(index, checksum) != checksum
         edited_id = EDITED + (checksum << _INDEX_BITS) + index
         task = Task(index, edited_id if is_edited else int(self._ids[index]), data, checksum)
@@ -165,8 +163,9 @@ class TaskTable(Sequence[Any]):
             task.for_env = value
         return task
 
-    def each(self, for_batched: bool = False) -> list[Task]:
-        """All of a sampler's, whose ids are their indices.
+    def each(self, root: int, for_batched: bool = False) -> list[Task]:
+        """All of a sampler's, whose ids are their indices. Their seeds follow from `root` and
+        their values, so a task means one thing throughout a run.
 
         A batched env takes no seeds for its tasks, so arrays need no pickles. With thousands of
         them, those would take a fifth of a call for bandits, and half of it for JAX's arrays.
@@ -176,12 +175,10 @@ class TaskTable(Sequence[Any]):
         if for_batched and all(map(trees.is_frozen, self.listed)):
             return [Task(i, i, value) for i, value in enumerate(self.listed)]
         pickles = pickling.freeze_each(self.listed, f"each of {self._name}")
-        unique = dict(zip(pickles, self.listed))
-        seeds = {
-            data: None if value is None else task_checksum(value, data)
-            for data, value in unique.items()
-        }
-        return [Task(i, i, data, seed=seeds[data]) for i, data in enumerate(pickles)]
+        unique = {} if for_batched else dict(zip(pickles, self.listed))
+        key = seeding.branch(root, seeding.TASK_VALUES)
+        seeds = {data: task_seed(key, value) for data, value in unique.items()}
+        return [Task(i, i, data, seed=seeds.get(data)) for i, data in enumerate(pickles)]
 
     def with_code(self) -> list[Any]:
         """The listed tasks, but for those that plainly use no globals."""
@@ -197,7 +194,6 @@ class TaskTable(Sequence[Any]):
 
     def forget_code(self) -> None:
         """The user may have changed any since the last draw."""
-        self._held.clear()
         self._followed.clear()
 
     def draw(
@@ -229,30 +225,21 @@ class TaskTable(Sequence[Any]):
     def _call(self, source: int, key: int, env: int, trial: int) -> bytes:
         """A failed call is made again, and one for a worker ahead, so it must have no memory."""
         try:
-            task = self._call_seeded(source, key)
-            if source not in self._checked:
-                self._held.clear()  # an env makes its generator on first use
-                first, task = (self._call_seeded(source, key) for _ in range(2))
-                if digest(first) != digest(task):
+            seeded = self._seeded.get(source) or Seeded(self._sources[source])
+            task = seeded(key, np.random.default_rng(key))
+            if source not in self._seeded:
+                again = seeded(key, np.random.default_rng(key))
+                if digest(task) != digest(again):
                     raise ValueError(
-                        f"It must give the same task for the same rng, got {checks.shown(first)} "
-                        f"and then {checks.shown(task)}. For a curriculum, assign new tasks "
-                        "between calls."
+                        f"It must give the same task for the same rng, got {checks.shown(task)} "
+                        f"and then {checks.shown(again)}. Draw from rng. For a curriculum, assign "
+                        "new tasks between calls."
                     )
-                self._checked.add(source)
+                self._seeded[source] = seeded
             return pickling.freeze(task, "what tasks(rng) returns")
         except USER_ERRORS as error:
             failure = EnvError(f"got no task for its trial {trial}, as tasks(rng) failed", env)
             raise failure.caused_by(error) from error
-
-    def _call_seeded(self, source: int, key: int) -> Any:
-        """It may also draw from the process's generators, and from those that it holds."""
-        assert self._seeded is not None
-        function = self._sources[source]
-        if source not in self._held:
-            import_torch_for(function)
-            self._held[source] = generators_of(function)
-        return self._seeded.run(key, self._held[source], function, np.random.default_rng(key))
 
     def weights(self, given: Any) -> Weights:
         if self._functions:
@@ -273,10 +260,13 @@ class TaskTable(Sequence[Any]):
         self._ids, self._next_id = np.array([*ids, *added], np.int64), added.stop
         self._function_count = max(state["functions"], self._function_count)
         self._checksums = {i: checksum for i, checksum in state["checksums"] if i < len(self)}
-        if state.get("has_old_checksums"):  # they differ for the tasks whose pickles vary
-            for index in list(self._checksums):
-                if not pickles_alike(self[index], self._frozen(index).data or b""):
-                    del self._checksums[index]
+        if state.get("has_old_checksums"):  # of pickles, which can differ for equal tasks
+            self._checksums = {index: task_checksum(self[index]) for index in self._checksums}
+
+
+def task_seed(key: int, task: Any) -> int | None:
+    """For a sampler's `set_task`. The task None must not draw, as no path could say what."""
+    return None if task is None else seeding.child(key, task_checksum(task))
 
 
 def checked_state(state: Any, version: int) -> dict[str, Any] | None:
@@ -292,7 +282,7 @@ def checked_state(state: Any, version: int) -> dict[str, Any] | None:
             "checksums": [[int(index), int(checksum)] for index, checksum in state["checksums"]],
             "next_id": int(state["next_id"]),
             "functions": int(state["functions"]),
-            "has_old_checksums": version == 1 or bool(state.get("has_old_checksums")),
+            "has_old_checksums": version < 3 or bool(state.get("has_old_checksums")),
         }
     except (LookupError, TypeError, ValueError):
         raise ValueError(

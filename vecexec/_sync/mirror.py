@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._random import generators
+from vecexec._random.sources import diverge
 from vecexec._sync import per_process, values
 from vecexec._sync.tracking import FOUND, are_identical
 from vecexec._sync.usage import Usage
@@ -272,8 +272,7 @@ class _Update:
             value = pickling.loads(data, resident=True)
         except Exception as error:
             raise _Uncopyable(f"{type(error).__name__}: {error}") from error
-        if generators.is_generator(value) and not generators.process_wide_name(value):
-            generators.diverge(value)
+        diverge([value])
         return value
 
     def _clear_caches(self) -> None:

@@ -15,15 +15,14 @@ from typing import Any
 
 import gymnasium
 
+from vecexec._code.names import Chain, names_in
 from vecexec._sync import code, values
-from vecexec._sync.code import Chain
 from vecexec._sync.values import ABSENT
 from vecexec._util import pickling
 from vecexec._util.digest import Scan
 
 Root = tuple[str, Any]  # a name for messages, and a value to start from
 
-MOST_FOLLOWED = 100_000  # parts of the data that an env or a policy names
 _NOTHING: Chain = ("",)  # no object has that attribute
 
 
@@ -61,8 +60,6 @@ class Usage:
         objects: by their ids, in the order in which they were found.
         modules, classes: those among them that a worker can find by a name, and by a token.
         imported: the modules that a worker must import. Of the others it may have copies.
-        generators: each after the name of the variable that holds it.
-        libraries: the packages of which the code uses or imports something.
         words, set_up: those of `code.Names`, for all the code.
     """
 
@@ -71,8 +68,6 @@ class Usage:
         self.modules: dict[str, dict[str, Any]] = {}
         self.classes: dict[str, type] = {}
         self.imported: dict[str, None] = {}
-        self.generators: list[tuple[str, Any]] = []
-        self.libraries: set[str] = set()
         self.words: set[str] = set()
         self.set_up: set[tuple[str, Any]] = set()
         self._parts_left = limit
@@ -94,17 +89,6 @@ class Usage:
         """Whether the code could reach more now, through a new module or a new name in one."""
         return self._count_names() != self._sizes
 
-    def idle_generators(self) -> list[Any]:
-        """Those of spaces, if none of the code samples from a space."""
-        found = (used.value for used in self.objects.values())
-        spaces = [value for value in found if issubclass(type(value), gymnasium.Space)]
-        return [] if "sample" in self.words else [vars(each).get("_np_random") for each in spaces]
-
-    def import_torch(self) -> None:
-        """If the code names it. In the very call that draws, it would be too late to seed it."""
-        if "torch" in self.libraries and importlib.util.find_spec("torch"):
-            importlib.import_module("torch")
-
     def _add(self, value: Any, name: str, chain: Chain = ()) -> None:
         """The code reads the attributes `chain` of `value`, or without any, all of it."""
         if type(value) is str and value in gymnasium.registry:
@@ -117,7 +101,6 @@ class Usage:
         if not values.is_atom(value) and (id(value), chain) not in self._added:
             self._added[id(value), chain] = value
             self._queue.append((value, name, chain))
-            self.libraries.add(_package_of(value))
 
     def _add_part(self, used: Used, key: Any, chain: Chain = ()) -> Any:
         used.keys[key] = None
@@ -170,7 +153,6 @@ class Usage:
     def _visit_opaque(self, used: Used) -> None:
         used.is_whole = True
         scan = Scan(used.value, contents=False)
-        self.generators += [(used.name, generator) for generator in scan.generators]
         for found in scan.code:
             self._add(found, used.name)
 
@@ -194,7 +176,7 @@ class Usage:
         chains: Iterable[Chain] = [()]
         body = function.__code__ if type(function) is types.FunctionType else None
         if body and body.co_argcount and "__class__" not in body.co_freevars:
-            chains = code.names_in(body).variables.get(body.co_varnames[0]) or [_NOTHING]
+            chains = names_in(body).variables.get(body.co_varnames[0]) or [_NOTHING]
         for chain in chains:
             self._add(instance, name, chain)
 
@@ -220,7 +202,7 @@ class Usage:
         return is_importable
 
     def _visit_function(self, used: Used) -> None:
-        function, names = used.value, code.names_in(used.value.__code__)
+        function, names = used.value, names_in(used.value.__code__)
         used.is_whole = True
         self.words |= names.words
         self.set_up |= names.set_up
@@ -245,7 +227,6 @@ class Usage:
                 full = importlib.util.resolve_name(name, package) if package else name
                 for module in (full, full.partition(".")[0]):
                     self._add(sys.modules.get(module), module)
-                    self.libraries.add(module)
 
     def _namespace(self, namespace: dict[str, Any]) -> Used:
         used = Used(namespace, str(namespace.get("__name__")), is_namespace=True)
@@ -280,15 +261,6 @@ class Usage:
                     self._add(module, name, (key,))
 
 
-def _package_of(value: Any) -> str:
-    if type(value) is types.BuiltinFunctionType and value.__module__ is None:
-        value = value.__self__  # as for `random.random`
-    if issubclass(type(value), types.ModuleType):
-        return str(value.__name__).partition(".")[0]
-    is_code = issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
-    return str((value if is_code else type(value)).__module__).partition(".")[0]
-
-
 def code_in(value: Any) -> list[Root]:
     """As roots: the classes, functions and modules that a value holds, and the ids of envs."""
     scan = Scan(value, contents=False)
@@ -305,17 +277,3 @@ def distinct(roots: Iterable[Root]) -> dict[Any, Root]:
         return value if isinstance(value, str) else id(value)
 
     return {identity(value): (name, value) for name, value in roots}
-
-
-def import_torch_for(value: Any) -> None:
-    if "torch" not in sys.modules:
-        with contextlib.suppress(TooMuch):
-            Usage([("", value)], MOST_FOLLOWED).import_torch()
-
-
-def generators_of(value: Any) -> list[Any]:
-    """Those in `value`, and in the globals that its code uses."""
-    scan = Scan(value, contents=False)
-    usage = Usage(("", each) for each in scan.code)
-    found = [*scan.generators, *(generator for _, generator in usage.generators)]
-    return list({id(generator): generator for generator in found}.values())

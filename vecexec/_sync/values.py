@@ -20,9 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._random import generators
 from vecexec._sync import code
-from vecexec._util import digest, pickling
+from vecexec._util import digest, generators, pickling
 from vecexec._util.trees import IMMUTABLE
 
 

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import math
 import os
-import random
 import reprlib
 import traceback
 import warnings
@@ -45,11 +44,6 @@ def integer(name: str, value: object, least: int = 1) -> int:
 
 def optional_integer(name: str, value: object, least: int = 1) -> int | None:
     return None if value is None else integer(name, value, least)
-
-
-def root_seed(seed: object) -> int:
-    """A constructor's `seed`. None stands for fresh entropy."""
-    return random.SystemRandom().getrandbits(128) if seed is None else integer("seed", seed, 0)
 
 
 def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copyreg
+import dataclasses
 import functools
 import hashlib
 import io
@@ -17,13 +18,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from vecexec._random import generators
-from vecexec._util import pickling
+from vecexec._util import generators, pickling, trees
 from vecexec._util.trees import IMMUTABLE
 
 _NUMBERS = IMMUTABLE - {str}
 _CONTAINERS = {dict, set, collections.OrderedDict}
-_SETS = (b"\x8f\x94", b"\x91\x94")  # how a pickle starts a set, and ends a frozen one
 
 
 class Scan:
@@ -41,7 +40,6 @@ class Scan:
         code: the classes, functions and modules that were met.
         generators: those that were met, but for the process-wide ones. Their states do not count.
         texts: the strings that were met, without `contents`.
-        pickles_alike: False if its pickle differs between runs, through a set or a tensor.
     """
 
     def __init__(self, value: Any, contents: bool = True, objects: bool = True) -> None:
@@ -49,7 +47,6 @@ class Scan:
         self.code: list[Any] = []
         self.generators: list[Any] = []
         self.texts: set[str] = set()
-        self.pickles_alike = True
         self._contents = contents
         self._objects = objects
         self._hash = hashlib.sha1()
@@ -96,7 +93,6 @@ class Scan:
             is_sortable = {str}.issuperset(map(type, value))
             return sorted(value.items()) if is_sortable else [*value.items()]
         if kind in (set, frozenset):
-            self.pickles_alike &= {int, float, bool}.issuperset(map(type, value))
             return sorted(value, key=_sort_key)
         if kind is np.memmap:
             return str(value.filename), value.offset, value.shape
@@ -108,7 +104,6 @@ class Scan:
         if not self._objects and kind.__name__ != "MjModel":
             return [*value.items()] if isinstance(value, dict) else ()
         if is_tensor(value):
-            self.pickles_alike = False  # torch names a storage by its address
             return (str(value.dtype), _tensor_bytes(value)) if self._contents else ()
         if generators.is_generator(value):
             name = generators.process_wide_name(value)
@@ -184,19 +179,39 @@ def digest(value: Any) -> str:
     return Scan(value).digest
 
 
-def pickles_alike(task: Any, data: bytes) -> bool:
-    """Whether `data`, the task's pickle, has the same content in every run."""
-    if pickling.has_classes(data):
-        return False
-    may_vary = any(sign in data for sign in (b"torch", *_SETS))
-    return not may_vary or Scan(task, contents=False).pickles_alike
+def task_checksum(task: Any) -> int:
+    """The same for equal tasks, in every process. Seeded runs and checkpoints depend on it.
 
-
-def task_checksum(task: Any, data: bytes) -> int:
-    """What seeds the draws of `set_task`. `data` is the task's pickle.
-
-    Seeded runs depend on it. For most tasks it is the checksum of cloudpickle's bytes.
+    `1`, `1.0` and `np.int64(1)` are equal, as are a list of numbers and an array of them. The order
+    of a dict does not count, nor whether two of a task's parts are one object.
     """
-    if not pickles_alike(task, data):
-        return zlib.crc32(digest(task).encode())
-    return zlib.crc32(cloudpickle.dumps(task, 5) if pickling.has_functions(data) else data)
+    return _checksum(task, {})
+
+
+def _checksum(value: Any, seen: dict[int, tuple[int, Any]]) -> int:
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) in (bool, int) or (type(value) is float and value.is_integer()):
+        return zlib.crc32(hex(int(value)).encode())
+    if type(value) in IMMUTABLE:
+        return zlib.crc32(repr(value).encode())
+    if id(value) not in seen:
+        seen[id(value)] = 0, value  # for a part that holds the whole
+        seen[id(value)] = zlib.crc32(_content(value, seen)), value
+    return seen[id(value)][0]
+
+
+def _content(value: Any, seen: dict[int, tuple[int, Any]]) -> bytes:
+    kind = type(value)
+    if kind in (list, tuple) and _NUMBERS.difference([bytes, type(None)]) >= {*map(type, value)}:
+        value = trees.stack(value) if value else np.empty(0)
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and not trees.exceeds_floats(value):
+        return repr(value.shape).encode() + value.astype(np.float64).tobytes()
+    if kind in (list, tuple):
+        parts: Any = [_checksum(part, seen) for part in value]
+    elif dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
+        parts = kind.__qualname__, _checksum(vars(value), seen)
+    elif kind is dict:
+        parts = sorted((_checksum(key, seen), _checksum(part, seen)) for key, part in value.items())
+    else:
+        parts = digest(value)
+    return repr(parts).encode()

@@ -22,14 +22,18 @@ import cloudpickle
 import numpy as np
 
 from vecexec import _os
-from vecexec._random import generators
+from vecexec._util import generators
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 
 T = TypeVar("T")
 
 SCRIPT = "__main__"
 
-_STORED_AS = {"vecexec._base.pickling": __name__, "vecexec._base.generators": generators.__name__}
+_STORED_AS = {
+    "vecexec._base.pickling": __name__,
+    "vecexec._base.generators": generators.__name__,
+    "vecexec._random.generators": generators.__name__,
+}
 _PLAIN = {str, bool, int, float, np.float64, np.float32, np.int64}
 _CACHED_FUNCTION = type(functools.cache(int))
 

@@ -4,9 +4,8 @@ A request is one of two things:
 
 - A *call*: a pickled `(key, method, args)`. Its reply is a pickled `(error, result)`.
 - A *command*: `address(key)` and some bytes. The object's `handler(bytes)` returns a function that
-  answers it, and that is called again for as long as the same command comes. The object's `rest()`
-  is called before any other request. An answer of bytes must start with `RAW`, and is the reply
-  as it is. Any other goes as a call's result does.
+  answers it, and that is called again for as long as the same command comes. An answer of bytes
+  must start with `RAW`, and is the reply as it is. Any other goes as a call's result does.
 """
 
 from __future__ import annotations
@@ -40,9 +39,8 @@ class WorkerServer:
         _os.on_interrupt(_give_up)
         self._follower = Follower(Forwarder(send_record))
         self._objects: dict[int, Any] = {SERVER: self}
-        # The last request, if it was a command, and its receiver and handler.
+        # The last request, if it was a command, and its handler.
         self._command: bytes | bytearray | None = None
-        self._receiver: Any = None
         self._handler: Callable[[], Any] = self.ping
 
     def serve(self, number: int, message: bytes | bytearray) -> bytes:
@@ -67,20 +65,13 @@ class WorkerServer:
     def _turn_to(self, message: bytes | bytearray) -> bool:
         """Get ready for another request than the last. Return whether it is a command."""
         HEARTBEAT.beat()
-        self._rest()
+        self._command, self._handler = None, self.ping
         if not message.startswith(RAW):
             return False
         _, key = _ADDRESS.unpack_from(message)
-        self._receiver = self._objects[key]
-        self._handler = self._receiver.handler(bytes(message[_ADDRESS.size :]))
+        self._handler = self._objects[key].handler(bytes(message[_ADDRESS.size :]))
         self._command = message
         return True
-
-    def _rest(self) -> None:
-        if self._receiver is not None:
-            self._receiver.rest()
-            self._command = self._receiver = None
-            self._handler = self.ping
 
     def create(self, key: int, make: Callable[..., Any], *args: Any) -> None:
         self.drop(key)
@@ -99,7 +90,6 @@ class WorkerServer:
         """Its answer shows that all earlier requests are over."""
 
     def close(self) -> None:
-        self._rest()
         for key in sorted(self._objects.keys() - {SERVER}):
             self.drop(key)
 

@@ -104,7 +104,7 @@ class _Pool:
     def __init__(self, env_id: str, size: int, kwargs: dict[str, Any]) -> None:
         self._id, self._size = env_id, size
         self._kwargs = {"num_threads": min(size, machine.threads()), **kwargs}
-        self._make(np.random.randint(2**31, size=size).tolist())
+        self._make(list(range(size)))  # the first reset brings the real seeds
         self.single_observation_space = self.pool.observation_space
         self.single_action_space = self.pool.action_space
         self.max_episode_steps = self.pool.config["max_episode_steps"]

@@ -76,7 +76,7 @@ class _Rows:
         self.single_observation_space = env.observation_space()
         self.single_action_space = env.action_space
         self.max_episode_steps = env.max_episode_steps
-        self._seeds = np.random.randint(2**32, size=size, dtype=np.uint64)  # of the last episodes
+        self._seeds = np.zeros(size, np.uint64)  # of the last episodes
         self._has_had_tasks = False
         self._has_params = np.ones(size, bool)
         self._take_form(env.params)

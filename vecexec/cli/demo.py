@@ -13,9 +13,9 @@ import numpy as np
 from gymnasium import spaces
 
 from vecexec import tasks as hooks
-from vecexec._engine import gym_compat
 from vecexec._sampling.context import Context
 from vecexec._sync import registry
+from vecexec._util import gym_compat
 from vecexec._workers.transport import Workers
 from vecexec.envs import catalog
 from vecexec.sampler import Sampler

@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, iterate
 
 from vecexec import _os
-from vecexec._engine import gym_compat
+from vecexec._util import gym_compat
 from vecexec._util.pickling import LazyPickle
 from vecexec._workers.handles import Handle
 from vecexec._workers.supervisor import Supervisor

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -15,8 +14,10 @@ from vecexec._internal import (
     BaseSampler,
     Plan,
     Quota,
+    Seeded,
     TaskTable,
     draw_tasks,
+    gym_compat,
     policies,
     port_runner,
     sample_paths,
@@ -62,19 +63,13 @@ def _successes(paths: Paths) -> Array:
     return paths.successes() if "success_rate" in paths.summary() else np.zeros(len(paths), bool)
 
 
-def _takes_seed(function: Callable[..., Any]) -> bool:
-    try:
-        return "seed" in inspect.signature(function).parameters
-    except ValueError:  # a built-in without a signature
-        return False
-
-
 def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any:
     """The tasks that `seed` stands for."""
     key = seeding.branch(seed, seeding.TASKS)
-    if _takes_seed(sample_tasks):
-        return draw_tasks(key, functools.partial(sample_tasks, seed=seed), count)
-    first, second = (draw_tasks(key, sample_tasks, count) for _ in range(2))
+    if gym_compat.default_of(sample_tasks, "seed") is not False:
+        return Seeded(functools.partial(sample_tasks, seed=seed))(key, count)
+    seeded = Seeded(sample_tasks)
+    first, second = seeded(key, count), seeded(key, count)
     if digest(first) != digest(second):
         raise ValueError(
             "With a seed, sample_tasks must give the same tasks for the same random numbers, got "
@@ -143,7 +138,7 @@ class MetaEvaluator(BaseSampler):
         count = self._num_tasks
         seeds: Iterator[int | None]
         if seed is None:
-            tasks = draw_tasks(self._seeds.task_key(), self._sample_tasks, count)
+            tasks = draw_tasks(self._sample_tasks, self._seeds.task_key(), count)
             seeds = itertools.repeat(None)
         else:
             root = checks.integer("seed", seed, 0)

@@ -29,6 +29,7 @@ from vecexec._internal import (
     policies,
     run_jobs,
     sample_tasks,
+    seeding,
 )
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
@@ -40,8 +41,8 @@ _PATH_KEYS = ("observations", "actions", "rewards", "env_infos", "agent_infos")
 
 
 def _seed(seed: int | None) -> int:
-    """By default `np.random.seed` reproduces a run."""
-    return int.from_bytes(np.random.bytes(16), "little") if seed is None else seed
+    """At once, so that every env is seeded, also one of old gym's."""
+    return seeding.take_root() if seed is None else seed
 
 
 class _MetaExecutor(BaseExecutor):
@@ -67,10 +68,10 @@ class _MetaExecutor(BaseExecutor):
         self.restarted = np.zeros(self.num_envs, bool)
 
     def _make_runner(self) -> Runner:
-        return Runner(self._engine.factory, Settings(seed=self._engine.root), self._engine)
+        return Runner(self._engine.factory, Settings(seed=self._settings.root()), self._engine)
 
     def _expire(self) -> None:
-        self._engine.expire()
+        self._status.expire()
 
     def reset(self) -> list[Any]:
         """A list with each env's first observation."""

@@ -16,9 +16,9 @@ from vecexec._internal import (
     Policy,
     Quota,
     Runner,
+    Seeded,
     TaskTable,
     Workers,
-    draw_tasks,
     policies,
     port_runner,
     sample_paths,
@@ -44,7 +44,8 @@ def check_states(states: Any, hook: Any, length: int | None = None) -> list[Any]
 
 def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
     keys = (seeding.branch(key, seeding.DOMAINS, index) for index in range(count))
-    return [draw_tasks(each, randomizer, np.random.default_rng(each)) for each in keys]
+    seeded = Seeded(randomizer)
+    return [seeded(each, np.random.default_rng(each)) for each in keys]
 
 
 @public

@@ -116,7 +116,7 @@ def eval_randomized_domain(
     """
     checks.function("randomizer", randomizer, "randomizer(rng)")
     states = check_states(init_states, settings.get("init_state"))
-    domains = draw_domains(randomizer, checks.root_seed(settings.get("seed")), len(states))
+    domains = draw_domains(randomizer, Settings(seed=settings.get("seed")).root(), len(states))
     table = TaskTable(domains, "the randomizer's domains")
     paths = _run(pool, env, Plan(policies((policy, None))), table, states, settings)
     paths.init_state_ids = paths.task_ids.copy()

@@ -38,7 +38,8 @@ class Batcher(BaseSampler):
     """Runs `policy` in subprocesses, a slice at a time, while the caller does other work.
 
     A slice is `Paths` whose `task_ids` are env indices. A path that is neither terminated nor
-    truncated goes on in the next slice, as does the policy's state.
+    truncated goes on in the next slice, as does the policy's state. If its worker is lost and
+    replaced, a new episode with another `episode_id` begins in its place.
 
     Args:
         n_timesteps: the steps of each env in a slice.
@@ -141,14 +142,15 @@ class Batcher(BaseSampler):
         entries = [None] * size if env_info is None else checks.sequence("env_info", env_info, size)
         options = [freeze_options(entry, "each entry of env_info") for entry in entries]
         table = None if tasks is None else TaskTable(checks.sequence("tasks", tasks, size))
-        given = [] if table is None else table.each()
+        given = [] if table is None else table.each(self._seeds.root)
+        self._runner.description.check_tasks(task.value for task in given)
         runner, trials = self._runner, range(ENDLESS if self._autoreset else 1)
         with self._seeds.attempt(), runner.serving():
             self._due = "reset"
             self._tasks = given or self._tasks
             objects = [task.value for task in self._tasks]
             runner.sync.look([objects, entries])
-            runner.restore(runner.no_progress(1, np.zeros(size, np.int64)))
+            runner.restore(runner.before_trials(1, np.zeros(size, np.int64)))
             self._plan = Plan(
                 self._plan.policies,
                 self._seeds.key(),
@@ -195,24 +197,14 @@ class Batcher(BaseSampler):
             buffer, pauses = PathBuffer(*runner.spaces, is_slice=True), []
             for result in runner.wait():
                 buffer.extend(result.buffer)
+                assert result.pause is not None
                 pauses.append(result.pause)
             paths = buffer.paths(buffer.index(), 1)
-            self._note_progress(paths, pauses)
+            runner.pauses = pauses
+            self._running = sum(int(pause.episodes.has_job.sum()) for pause in pauses)
             if not runner.factory.capabilities.seeds_rows:
                 paths.seeds.fill(-1)
             tasks = task_maps.thaw({task.id: task.data or b"" for task in self._tasks})
             paths.tasks = task_maps.narrowed(tasks, paths.task_ids)
             self._due = "execute"
             return paths, self._running
-
-    def _note_progress(self, paths: Paths, pauses: list[Any]) -> None:
-        """An env whose episode goes on has taken all of the slice's steps."""
-        runner = self._runner
-        steps = [*runner.spaces[1].split_actions(paths.actions, len(paths.rewards)), paths.rewards]
-        counts = np.bincount(paths.task_ids, paths.lengths, self.num_envs).astype(np.intp)
-        rows = np.maximum(counts.cumsum() + np.arange(-counts.max(), 0)[:, None], 0)
-        runner.progress = [
-            progress.after(pause, trees.take(steps, rows[:, share.start : share.stop]))
-            for progress, pause, share in zip(runner.progress or (), pauses, runner.shares)
-        ]
-        self._running = sum(int(each.episodes.has_job.sum()) for each in pauses)

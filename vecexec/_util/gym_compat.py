@@ -28,11 +28,22 @@ def is_env(value: Any) -> bool:
     return hasattr(value, "step") and hasattr(value, "reset")
 
 
+def is_space(value: Any) -> bool:
+    """Of any gym."""
+    return "Space" in _class_names(value) and hasattr(value, "sample")
+
+
 def layers(env: Any) -> Iterator[Any]:
     """The env and those that it wraps, outermost first."""
     while hasattr(env, "step"):
         yield env
         env = _own(env, "env", _own(env, "_wrapped_env"))
+
+
+def attribute_values(env: Any) -> list[Any]:
+    """Those of all layers, in the order of their names."""
+    each = (getattr(layer, "__dict__", {}) for layer in layers(env))
+    return [attributes[name] for attributes in each for name in sorted(attributes)]
 
 
 def find(env: Any, *names: str) -> tuple[Any, str]:
@@ -70,6 +81,20 @@ def accepts(method: Any, *args: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def default_of(function: Any, parameter: str) -> Any:
+    """Its default value, `inspect.Parameter.empty` if it has none, or False if there is no such."""
+    try:
+        return inspect.signature(function).parameters[parameter].default
+    except (KeyError, TypeError, ValueError):  # a built-in may have no signature
+        return False
+
+
+def lacks_generator(env: Any) -> bool:
+    """Whether it is a Gymnasium env that nobody has seeded, and that has drawn nothing yet."""
+    *_, inner = layers(env)
+    return getattr(inner, "_np_random", False) is None
 
 
 def is_wrapped(env: Any, kind: type) -> bool:

@@ -1,0 +1,251 @@
+"""All shards of an engine: building them, changing their envs, and replacing lost ones."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from vecexec._data.flat_space import FlatSpace
+from vecexec._engine import hooks
+from vecexec._engine.envs import agree
+from vecexec._engine.factory import EnvFactory
+from vecexec._engine.journal import Entry, Journal
+from vecexec._engine.messages import Description, Frozen
+from vecexec._engine.settings import Settings
+from vecexec._engine.shard import Shard
+from vecexec._engine.spaces import Spaces
+from vecexec._engine.status import Status
+from vecexec._engine.step import Partition
+from vecexec._random import seeding
+from vecexec._sync.sync import supervise
+from vecexec._util import gym_compat, pickling, trees
+from vecexec._util.trees import Array
+from vecexec._workers.handles import Call, Handle
+from vecexec.errors import VecExecError
+
+
+class Shards:
+    """The factory's envs, or only those in `part`. An env's *row* counts from the first of them.
+
+    This is the half of an `Engine` that neither steps nor resets. Each of the user's calls runs
+    inside `serving()`, and starts with `begin`. `generation` counts the engines before this one
+    that had these envs.
+    """
+
+    description: Description
+    observations: FlatSpace
+    actions: FlatSpace
+    all_rows: Array
+    _spaces_as_built: Spaces
+
+    def __init__(
+        self,
+        factory: EnvFactory,
+        settings: Settings,
+        *,
+        part: range | None = None,
+        generation: int = 0,
+    ) -> None:
+        self.factory = factory
+        self.settings = settings
+        self.indices = part or range(factory.size)
+        self.size = len(self.indices)
+        self.status = Status(self.size)
+        self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
+        self.journal = Journal()
+        # Without a seed, `np.random` must move only if the envs need a number, and then alike on
+        # every layout. So what only workers need follows from the system's entropy.
+        self._is_seeded = settings.seed is not None
+        self._constructors_root = settings.root_if_needed()
+        self._workers_root = settings.root() if self._is_seeded else secrets.randbits(128)
+        self.supervisor, self.sync = supervise(
+            factory.watch, self.size, settings.workers, settings.limits, self._set_up
+        )
+        self.serving = self.supervisor.serving
+        self.shares = [handle.share for handle in self.supervisor.handles]
+        self._generations = dict.fromkeys(self.supervisor.handles, generation)
+        self.supervisor.on_close(self._release)
+        self.supervisor.start()
+        if self.description.constructors_draw:
+            settings.root()
+        if settings.restarts:
+            self.status.remember_stepping_envs()
+
+    def close(self) -> VecExecError | None:
+        return self.supervisor.close()
+
+    def _release(self) -> None:
+        """Let go of the shared memory, and of the user's objects."""
+        self.status.release()
+        self.journal = Journal()
+        vars(self).pop("_partition", None)
+
+    # One of the user's calls
+
+    def begin(self) -> None:
+        self.status.begin()
+        self.supervisor.begin(keep_calls=bool(self.status.steps))
+
+    def begin_on(self, rows: Any, sent: Sequence[Any], globals_only: bool = True) -> None:
+        """`begin` a call for which `rows` must be idle."""
+        self.begin()
+        self.status.check_idle(rows)
+        self.update_workers(sent, globals_only)
+
+    def update_workers(self, sent: Sequence[Any] = (), globals_only: bool = False) -> None:
+        """Give them the user's edits, and what the values that are about to be `sent` use."""
+        self.sync.look(sent, globals_only)
+        with self.status.moving(False):
+            self.sync.deliver()
+
+    def _gather(self, calls: list[Call]) -> list[Any]:
+        results = self.supervisor.gather(calls)
+        self.sync.after_local_envs()
+        return results
+
+    # Tasks, attributes and methods
+
+    def edit(
+        self,
+        rows: list[int],
+        name: str | None,
+        values: Sequence[Frozen],
+        seeds: Sequence[int | None],
+    ) -> None:
+        """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
+        with self.status.moving(name is None):
+            if name is None:
+                self.journal.doubtful.update(rows)
+            parts = self._partition.split(rows)
+            calls = []
+            for part in parts:
+                names = itertools.repeat(name)
+                edits = zip(part.own_list(), names, values[part.span], seeds[part.span])
+                calls.append(part.handle.call("edit", (list(edits),), plain=True))
+            for part, (swapped, spaces) in zip(parts, self._gather(calls)):
+                self._note_spaces(part.handle, spaces)
+                if swapped:
+                    self.status.mark([part.handle.share[row] for row in swapped], needs_reset=True)
+            entries = map(Entry, values, seeds, itertools.repeat(self.sync.latest))
+            self.journal.record(rows, name, entries)
+
+    def _undo_failed_tasks(self, rows: Array) -> None:
+        if not self.journal.doubtful:
+            return
+        doubtful = sorted(self.journal.doubtful.intersection(rows.tolist()))
+        tasks = list(filter(None, map(self.journal.recorded_task, doubtful)))
+        if len(tasks) < len(doubtful):  # only new envs are without a task
+            self._rebuild()
+        elif doubtful:
+            self.edit(doubtful, None, [t.value for t in tasks], [t.seed for t in tasks])
+
+    def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
+        """One of the user's calls: `function(env, *args)` for the ascending `rows`.
+
+        Arguments and results are copies.
+        """
+        request = pickling.freeze((function, args), f"each argument for {doing}")
+        with self.serving():
+            self.begin_on(rows, args)
+            with self.status.moving(False):
+                calls = [
+                    part.handle.call("apply", (part.own_list(), doing, request), plain=True)
+                    for part in self._partition.split(rows)
+                ]
+                return [each for results in self._gather(calls) for each in results]
+
+    def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self.apply(rows, name, gym_compat.call, name, args, kwargs)
+
+    def sample_tasks(self, key: int, *args: Any) -> Any:
+        return self.apply([0], "sample_tasks", hooks.sample_tasks, key, *args)[0]
+
+    def spaces_of(self, row: int) -> Spaces:
+        return self.spaces.get(row) or self._spaces_as_built
+
+    def local_envs(self) -> list[Any]:
+        """Those in this process."""
+        self.supervisor.check_open()
+        assert self.supervisor.local is not None
+        shard: Shard = self.supervisor.local.target
+        return shard.env_objects()
+
+    def _note_spaces(self, handle: Handle, spaces: dict[int, Spaces]) -> None:
+        if spaces:
+            self.spaces = self.spaces | {handle.share[row]: each for row, each in spaces.items()}
+
+    # Seeds
+
+    def _seed_first_resets(self) -> None:
+        """Without a seed, the first reset that brings none takes a number from `np.random`."""
+        if not self._is_seeded:
+            key = seeding.branch(self.settings.root_if_needed(), seeding.ENVS, 0)
+            calls = [handle.call("offer_seeds", (key,)) for handle in self.supervisor.handles]
+            if any(self._gather(calls)):
+                self.settings.root()
+            self._is_seeded = True
+
+    def rebuild_from(self, root: int) -> None:
+        """Build all envs anew, so that what their constructors draw follows from this `root`."""
+        self._constructors_root = self._workers_root = root
+        self._rebuild()
+
+    # Setting shards up, at first and after a loss
+
+    def _rebuild(self) -> None:
+        self.status.expire()
+        self.begin()
+        self.supervisor.rebuild()
+
+    def _set_up(self, handles: list[Handle]) -> None:
+        """The supervisor calls this. Build the envs, and give them what the lost ones had."""
+        self.status.last_step = None
+        if not self.supervisor.restarted:  # nobody will be told which episodes were lost
+            self.status.mark(slice(None), needs_reset=True)
+        descriptions = self.sync.build(handles, lambda: self._create_shards(handles))
+        if not hasattr(self, "description"):
+            self._take_description(agree(descriptions, self.factory.alike))
+        self._call_each("attach", {handle: self._attachment(handle) for handle in handles})
+        for handle in handles:
+            self._edit_as_before(handle)
+        self.sync.restore(self.sync.latest, handles)
+        if self.status.remembers and self.supervisor.limits.restarts:
+            last = self.status.last_seen()
+            spans = {handle: slice(handle.share.start, handle.share.stop) for handle in handles}
+            self._call_each("take_over", {m: (trees.take(last, spans[m]),) for m in handles})
+        for handle in handles:
+            self._generations[handle] += 1
+            self.journal.doubtful.difference_update(handle.share)
+
+    def _take_description(self, description: Description) -> None:
+        self.description, self._spaces_as_built = description, description.spaces
+        self.observations, self.actions = self.factory.flat_spaces(description)
+        self._partition = Partition(self.supervisor, self.observations, self.actions)
+        self.all_rows = self._partition.all_rows
+        self.status.results = self._partition.results
+
+    def _call_each(self, method: str, args: dict[Handle, tuple[Any, ...]]) -> list[Any]:
+        return self.supervisor.call_each(method, args, start_up=True)
+
+    def _create_shards(self, handles: list[Handle]) -> list[Description]:
+        key, args = seeding.branch(self._constructors_root, seeding.CONSTRUCTORS), {}
+        for handle in handles:
+            indices = self.indices[handle.share.start : handle.share.stop]
+            path = seeding.PROCESSES, indices.start, self._generations[handle]
+            args[handle] = self.factory, indices, key, seeding.branch(self._workers_root, *path)
+        return self.supervisor.create_each(Shard, args)
+
+    def _attachment(self, handle: Handle) -> tuple[Any, ...]:
+        generation, key = self._generations[handle], None
+        if self._is_seeded or generation > 0:
+            key = seeding.branch(self._workers_root, seeding.ENVS, generation)
+        return *self._partition.place_of(handle), self.observations, self.actions, key
+
+    def _edit_as_before(self, handle: Handle) -> None:
+        self.spaces = {row: each for row, each in self.spaces.items() if row not in handle.share}
+        for state, edits in self.journal.edits(handle.share):
+            self.sync.restore(state, [handle])
+            [(_, spaces)] = self._call_each("edit", {handle: (edits,)})
+            self._note_spaces(handle, spaces)

@@ -1,0 +1,105 @@
+"""An env whose draws follow from the seeds of its episodes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+import gymnasium
+
+from vecexec._random import seeding
+from vecexec._random.sources import counts_as_all, distinct, space_generators
+from vecexec._random.streams import Borrower, Source, Streams
+from vecexec._util import checks, generators, gym_compat
+from vecexec._util.pickling import public
+
+_BORROWER = Borrower(Source.ALL)
+
+
+def unshare_spaces(env: Any) -> None:
+    """Give the env copies of its spaces, as those of a class or a module serve all of its envs."""
+    copies: dict[int, Any] = {}
+    for layer in gym_compat.layers(env):
+        owners = *reversed(type(layer).__mro__), layer
+        members = {k: v for owner in owners for k, v in getattr(owner, "__dict__", {}).items()}
+        for name, member in members.items():
+            if gym_compat.is_space(member):
+                setattr(layer, name, copy.deepcopy(member, copies))
+
+
+def sampled_spaces(env: Any, sources: Source) -> list[Any]:
+    """The generators of the env's spaces, if it samples those."""
+    values = gym_compat.attribute_values(env) if Source.SPACES in sources else ()
+    return distinct(space_generators(values))
+
+
+def seed_episode(env: Any, streams: Streams, seed: int) -> None:
+    streams.seed(seed)
+    for index, generator in enumerate(sampled_spaces(env, streams.sources)):
+        generators.seed(generator, seeding.child(seeding.child(seed, seeding.SPACES), index))
+
+
+class WithStreams:
+    """Calls `adapted`, which stands for `env`, on its streams. That needs a `Borrower`."""
+
+    def __init__(self, env: Any, adapted: Any, streams: Streams) -> None:
+        self._env = env
+        self._adapted = adapted
+        self._streams = streams
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Any:
+        if seed is not None:
+            seed_episode(self._env, self._streams, seed)
+        return self._streams.run(functools.partial(self._adapted.reset, seed=seed, options=options))
+
+    def step(self, action: Any) -> Any:
+        """`Streams.run`, written out, which saves a tenth of a cheap env's step."""
+        for install in self._streams.installs:
+            install()
+        result = self._adapted.step(action)
+        for keep in self._streams.keeps:
+            keep(True)
+        return result
+
+
+@public
+class OwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
+    """Gives an env its own streams of `np.random`, `random` and torch, and seeds its spaces.
+
+    An env whose own code names those gets that from vecexec anyway. Use this wrapper for one that
+    draws through another package, or to play a path again by hand with `reset(seed=...)`. Your own
+    generators stay as they were. It is fastest as the outermost wrapper.
+
+    Args:
+        env: a Gymnasium env.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(
+                f"env must be a Gymnasium env, got {checks.shown(env)}. Any other env gets streams "
+                "of its own if its class names them, as in `draws_from = np.random, random`."
+            )
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+        self._seeded: WithStreams | None = None
+
+    def _with_streams(self, seed: int | None = None) -> WithStreams:
+        if self._seeded is None:
+            unshare_spaces(self.env)
+            streams = Streams(Source.ALL)
+            seed_episode(self.env, streams, seeding.take_root() if seed is None else seed)
+            self._seeded = WithStreams(self.env, self.env, streams)
+        return self._seeded
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Start the streams from `seed`. If they never had one, they follow from `np.random`."""
+        return _BORROWER.call(self._with_streams(seed).reset, seed, options)
+
+    def step(self, action: Any) -> Any:
+        """Take the env's step with this `action`, on its streams."""
+        return _BORROWER.call(self._with_streams().step, action)
+
+
+counts_as_all(OwnGenerators)
