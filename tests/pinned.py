@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import random
 from pathlib import Path
 
 import gymnasium as gym
@@ -78,6 +79,16 @@ class LateDice(Dice):
 
     def draw(self):
         return np.random.random() if self.x[0] > 1.5 else self.np_random.random()
+
+
+class StandardDice(Dice):
+    """Draws from `random`, also in `set_task`."""
+
+    def set_task(self, task):
+        self.bias = random.random()
+
+    def draw(self):
+        return random.random()
 
 
 class BuiltDice(Dice):
@@ -216,7 +227,13 @@ REQUESTS = [
 ]
 
 
-@pin(*((env, place) for env in (Dice, GlobalDice, LateDice) for place in ("caller", "workers")))
+@pin(
+    *(
+        (env, place)
+        for env in (Dice, GlobalDice, LateDice, StandardDice)
+        for place in ("caller", "workers")
+    )
+)
 def sampler(workers, env, policy_in):
     settings = {"max_path_length": 6, "num_envs": 6, "seed": 1, "policy_in": policy_in}
     with vecexec.Sampler(env, policy, workers=workers, **settings) as it:
