@@ -1,5 +1,8 @@
 import contextlib
 import importlib.util
+import itertools
+import os
+import textwrap
 
 import pytest
 
@@ -78,3 +81,21 @@ def keep():
     """Closes what it is given at the end of the test."""
     with contextlib.ExitStack() as stack:
         yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes and imports a module of the user's."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(code):
+        name = f"users_{os.getpid()}_{next(_numbers)}"
+        header = "import os, threading, numpy as np, vecexec, zoo\n"
+        (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(code))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    return write

@@ -15,7 +15,7 @@ LEVELS = [
     {"errors", "protocols"},
     {"_data", "_workers"},
     {"paths", "rollout"},
-    {"_sync"},
+    {"_globals"},
     {"_engine"},
     {"_sampling"},
     {"tasks", "states"},

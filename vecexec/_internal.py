@@ -21,7 +21,5 @@ from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options, policies
 from vecexec._sampling.quota import Quota, run_jobs, sample_paths
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._sampling.tasks import Task, TaskTable
-from vecexec._sync import registry
-from vecexec._util import gym_compat
 from vecexec._workers.transport import Workers, count_processes
 from vecexec._workers.worker import Limits

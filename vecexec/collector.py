@@ -35,7 +35,7 @@ _RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many byt
 
 
 class _Memory(NamedTuple):
-    """Where the last call that succeeded has left off. A call replaces it in one assignment.
+    """Where the last call that succeeded has left off. It is replaced and never edited.
 
     Attributes:
         failed_steps: those that a later call was to take, which has moved the envs and not ended.
@@ -236,7 +236,8 @@ class Collector(BaseSampler):
                 table.load(loaded)
             self._load_seeds(state)
             # Version 1 has the trials that were running, and does not say which had taken steps.
-            trials += state["version"] == 1 and self._seeds.calls > 0
+            if state["version"] == 1 and self._seeds.calls > 0:
+                trials += 1
             self._table = table
             if table is None or loaded is None:
                 self._go_to(trials, loaded=loaded)

@@ -92,9 +92,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         super().__init__(env, num_tasks, envs_per_task, settings, of_engine)
         self._trials = None
         if table is not None:
-            self._trials = ExecutorTrials(
-                self._engine, table, trial_length, autoreset, settings.root
-            )
+            self._trials = ExecutorTrials(self._engine, table, trial_length, autoreset)
         self._is_in_caller = workers == 0
         self._used_send = False  # since the last `step_async`
         description = self._engine.description

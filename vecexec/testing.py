@@ -17,9 +17,10 @@ from vecexec._engine.engine import Engine
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import DISABLED
 from vecexec._engine.settings import Settings
+from vecexec._globals.values import part_name
+from vecexec._globals.watch import Watch
 from vecexec._random.streams import Source, Streams, process_wide
 from vecexec._sampling.tasks import task_seed
-from vecexec._sync.watch import Watch
 from vecexec._util import checks, generators, gym_compat, pickling, trees
 from vecexec._util.digest import Scan, digest
 from vecexec._util.trees import Array
@@ -41,9 +42,7 @@ _FIXES = {
     "spaces": "Declare the shape, dtype and bounds that the env really returns.",
 }
 _WRAP = "Wrap it in your factory, as in `lambda: vecexec.OwnGenerators(MyEnv())`."
-_NAME = (
-    "OwnGenerators is for Gymnasium envs. Give this one's class the attribute `draws_from = {}`."
-)
+_NAME = "Give its class the attribute `draws_from = {}`."  # it is no Gymnasium env
 _LIBRARIES = {"np.random": Source.NUMPY, "random": Source.RANDOM, "torch": Source.TORCH}
 _PROCESS = (
     "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
@@ -134,9 +133,7 @@ def _unseen_draws(new: Any, task: Any, has_own_tasks: bool) -> Finding | None:
     names = [name for name, checksum in checksums().items() if checksum != before[name]]
     if not names:
         return None
-    problem = (
-        f"It draws from {' and '.join(names)} through another package, so no seed reaches that."
-    )
+    problem = f"It draws from {' and '.join(names)} through another package, which no seed reaches."
     is_gymnasium = isinstance(probe.env, gymnasium.Env)
     return Finding("seed", problem, _WRAP if is_gymnasium else _NAME.format(", ".join(names)))
 
@@ -151,16 +148,14 @@ def _unseeded_generator(probe: _Probe) -> Finding | None:
 
     first, second = after_episodes(), after_episodes()
     names = [name for name in found if first[name] != second[name]]
-    return (
-        _finding("seed", f"It draws from {names[0]}, which reset does not seed.") if names else None
-    )
+    problem = f"It draws from {' and '.join(names)}, which reset does not seed."
+    return _finding("seed", problem) if names else None
 
 
 def _drawing_constructor(new: Any, task: Any, reference: list[Any]) -> Finding | None:
     """Each env's constructor gets other random numbers."""
-    if all(
-        trees.equal(reference, new(seed=seed).set_task(task).episodes()) for seed in range(1, 6)
-    ):
+    others = (new(seed=seed).set_task(task).episodes() for seed in range(1, 6))
+    if all(trees.equal(reference, other) for other in others):
         return None
     return _finding(
         "constructor",
@@ -179,16 +174,14 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
     second = new().set_task(task)
     if not trees.equal(reference, second.episodes()):
         problem = "Two new envs gave different episodes for one seed and the same actions."
-        unseeded = "a generator that was made without a seed or is in a global"
+        unseeded = "the clock, or a generator that was made without a seed or is in a global"
         if cause := _shared_changes(first.env, lambda: new().set_task(task).episodes()):
             return _finding("state", f"{problem} {cause}")
         if not repeats:
-            return _finding("seed", f"{problem} They use the clock, or {unseeded}.")
+            return _finding("seed", f"{problem} They use {unseeded}.")
         if not trees.equal(reference, first.set_task(task).episodes()):
-            return _finding("seed", f"{problem} Their set_task uses the clock, or {unseeded}.")
-        return _finding(
-            "constructor", f"{problem} Their constructor uses the clock, or {unseeded}."
-        )
+            return _finding("seed", f"{problem} Their set_task uses {unseeded}.")
+        return _finding("constructor", f"{problem} Their constructor uses {unseeded}.")
 
     if not repeats:
         problem = (
@@ -373,9 +366,11 @@ def _generators(probe: _Probe) -> dict[str, Any]:
 
 def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
     """A sentence, or "" if `work` changes no global or class attribute that the env names."""
-    watch = Watch([type(layer) for layer in gym_compat.layers(env)])
+    watch = Watch(code=map(type, gym_compat.layers(env)))
     work()
-    names = watch.look(by_user=True)
+    watch.look()
+    edited = (each for each in watch.snapshot().tracked.values() if each.stamps)
+    names = [part_name(each.name, each.value, next(iter(each.stamps))) for each in edited]
     return f"It changes {' and '.join(names)}, which all envs of a process share." if names else ""
 
 

@@ -178,7 +178,7 @@ def test_a_seed_is_refused_where_it_cannot_fix_the_tasks():
         MetaEvaluator(PointNavigation, sample_tasks=sample_tasks, protocol="pearl", **FEW)
 
 
-def test_the_constructors_seed_covers_the_tasks_unless_they_have_their_own_generator():
+def test_the_constructors_seed_covers_the_tasks():
     def names(sample_tasks, protocol="sequential"):
         settings = {"sample_tasks": sample_tasks, "task_names": str, "seed": 0, **FEW}
         with MetaEvaluator(PointNavigation, protocol=protocol, **settings) as evaluator:
@@ -195,10 +195,3 @@ def test_the_constructors_seed_covers_the_tasks_unless_they_have_their_own_gener
         ):
             first, second = names(function, protocol)
             assert [first, second] == names(function, protocol) and first != second
-
-    own = np.random.default_rng(5)
-
-    def sample_tasks(n, seed=None):
-        return (own if seed is None else np.random.default_rng(seed)).normal(size=(n, 2))
-
-    assert str(np.random.default_rng(5).normal(size=2)) in names(sample_tasks)[0][0]

@@ -196,6 +196,33 @@ def test_an_index_means_one_task_in_all_envs_or_is_refused(name, pool):
             assert len(set(use(env, workers=workers)[:, 1])) == 1
 
 
+def test_constructors_that_seed_np_random_alike_have_drawn_the_same_and_play_other_episodes(
+    workers,
+):
+    class Noisy(Listed):
+        def __init__(self):
+            super().__init__(1337)
+            self.reset()
+
+        def observe(self):
+            return [
+                np.random.random(),
+                0 * (random.random() if self.t else self.np_random.random()),
+            ]
+
+    with Executor(Noisy, 3, workers=workers) as envs:
+        envs.set_tasks([0, 1, 2])
+        assert len(set(envs.reset()[0][:, 0])) == 3
+
+
+def test_an_env_that_a_hook_makes_from_an_id_draws_from_the_task(monkeypatch, pool):
+    spec = gym.envs.registration.EnvSpec("Heavy-v0", heavy, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, "Heavy-v0", spec)
+    before, settings = users_generators(), {"set_task": lambda env, name: gym.make(name), "seed": 0}
+    found = [layouts(["Heavy-v0"] * 3, Count, workers=w, **settings) for w in (0, pool)]
+    assert len(np.unique(found)) == 1 and users_generators() == before
+
+
 # Tasks and reset options
 
 

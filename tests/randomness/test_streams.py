@@ -253,6 +253,27 @@ def test_the_whole_package_of_an_installed_env_is_read(installed, pool):
     assert_same(sample(env), sample(env, workers=pool))
 
 
+def test_a_module_that_an_env_imports_late_is_read_and_not_run(tmp_path):
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late" / "__init__.py").write_text("")
+    (tmp_path / "late" / "noise.py").write_text("from .deep import jitter")
+    (tmp_path / "late" / "deep.py").write_text(
+        "import numpy as np\njitter = lambda: np.random.rand()"
+    )
+    code = """
+        import sys, vecexec, zoo
+        class Env(zoo.Count):
+            def observe(self):
+                from late.noise import jitter
+                return [0, jitter()]
+        for workers in (1, 0, 0):
+            with vecexec.Sampler(Env, zoo.zeros, max_path_length=1, workers=workers) as sampler:
+                print("late" in sys.modules, *sampler.sample(2, seed=0).observations[:, 1])
+    """
+    imported, *drawn = zip(*map(str.split, run(code, cwd=tmp_path)[0].splitlines()))
+    assert imported == ("False", "False", "True") and [len(set(each)) for each in drawn] == [1, 1]
+
+
 @pytest.mark.parametrize("is_outermost", [True, False])
 def test_own_generators_is_the_remedy_for_draws_through_another_package(
     is_outermost, installed, pool

@@ -260,10 +260,23 @@ def test_tasks_change_seldom(demand, policy_in, pool):
     assert task_changes(paths) <= 24 + (12 if policy_in == "workers" else 0)  # to help at the end
 
 
-def test_the_same_tasks_are_not_set_again():
+def test_each_env_gets_its_task_once_in_each_call():
     sampler = Sampler(Tally, zeros, max_path_length=9, num_envs=6)
-    sampler.sample(4, tasks=[1, 2, 3])
-    assert task_changes(sampler.sample(4, tasks=[3, 1, 2])) == 6
+    for calls in (1, 2):
+        assert task_changes(sampler.sample(min_steps=50, tasks=[1, 2, 3])) == 6 * calls
+
+
+def test_tasks_that_are_files_are_read_anew_in_each_call(workers, policy_in, tmp_path, keep):
+    def read(env, file):
+        env.task = int(file.read_text())
+
+    settings = {"workers": workers, "policy_in": policy_in, "set_task": read, "num_envs": 3}
+    sampler = keep(Sampler(Count, zeros, max_path_length=1, **settings))
+    files = [tmp_path / name for name in "abc"]
+    for levels in ([1, 2, 3], [4, 5, 6]):
+        for file, level in zip(files, levels):
+            file.write_text(str(level))
+        assert sampler.sample(1, tasks=files).observations[:, 1].tolist() == levels
 
 
 def test_tasks_may_need_another_env_class(make):

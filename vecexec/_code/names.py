@@ -6,7 +6,6 @@ import collections
 import dis
 import functools
 import itertools
-import re
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,18 +20,19 @@ class Names(NamedTuple):
     variables: dict[str, list[Chain]]  # its own, and those of its closure
     words: set[str]  # every name, attribute and constant string
     imports: list[str]  # a relative one starts with its dots
-    # What it reads and also assigns, as in `if not ready: set_up(); ready = True`: a global or an
-    # attribute, but none of `self`. Each comes with the last constant before the assignment.
-    set_up: set[tuple[str, Any]]
+    # The globals, and the attributes of others than `self`, that it both reads and assigns. Each
+    # comes with whether the function has the constant True.
+    updated: dict[str, bool]
 
 
 @functools.lru_cache(4096)
 def names_in(function: types.CodeType) -> Names:
-    names = Names(collections.defaultdict(list), collections.defaultdict(list), set(), [], set())
+    names = Names(collections.defaultdict(list), collections.defaultdict(list), set(), [], {})
     for code in _with_inner(function):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         names.words.update(code.co_names, (text for text in code.co_consts if type(text) is str))
-        names.set_up.update(_read_and_assigned(steps))
+        has_true = any(constant is True for constant in code.co_consts)
+        names.updated.update(dict.fromkeys(_read_and_assigned(steps), has_true))
         for index, step in enumerate(steps):
             following = itertools.takewhile(_is_attribute, steps[index + 1 : index + 9])
             chain = tuple(each.argval for each in following)
@@ -40,7 +40,7 @@ def names_in(function: types.CodeType) -> Names:
                 names.imports.append("." * steps[index - 2].argval + step.argval)
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 names.globals[step.argval].append(chain)
-            elif re.match("LOAD.*DEREF", step.opname):
+            elif step.opname.startswith("LOAD") and step.opname.endswith("DEREF"):
                 names.variables[step.argval].append(chain)
             elif "LOAD_FAST" in step.opname:  # it may load two. A cell it only passes to a closure.
                 for name, its_chain in zip(reversed(_operands(step)), (chain, ())):
@@ -64,12 +64,11 @@ def _operands(step: dis.Instruction) -> tuple[Any, ...]:
     return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
-def _read_and_assigned(steps: list[dis.Instruction]) -> Iterator[tuple[str, Any]]:
+def _read_and_assigned(steps: list[dis.Instruction]) -> set[str]:
     read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")}
-    constant = None
-    for before, step in itertools.pairwise(steps):
-        if before.opname == "LOAD_CONST":
-            constant = before.argval if type(before.argval) is bool else None
-        is_shared_attribute = step.opname == "STORE_ATTR" and _operands(before)[-1:] != ("self",)
-        if (step.opname == "STORE_GLOBAL" or is_shared_attribute) and step.argval in read:
-            yield step.argval, constant
+    return read & {
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname == "STORE_GLOBAL"
+        or (step.opname == "STORE_ATTR" and _operands(before)[-1:] != ("self",))
+    }

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
 from collections.abc import Container
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 # These are libraries even if they run from a checkout, or have a class that looks like an env.
-_LIBRARIES = {"vecexec", "gymnasium", "gym", "numpy", "scipy", "torch", "jax", "jaxlib"}
-_LIBRARIES |= sys.stdlib_module_names
+LIBRARIES = {"vecexec", "gymnasium", "gym", "numpy", "scipy", "torch", "jax", "jaxlib"}
+LIBRARIES |= sys.stdlib_module_names
 # But some of them ship envs, which are read as any other env is.
 _ENVS_OF_LIBRARIES = ("vecexec.envs.", "vecexec.adapters.", "gymnasium.envs.", "gym.envs.")
 
@@ -22,24 +24,35 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def find_unimported(module: str) -> ModuleSpec | None:
+    """Where a module is, without running it or the packages that it lies in."""
+    parent, _, _ = module.rpartition(".")
+    if not parent:
+        return importlib.util.find_spec(module)
+    folders = getattr(sys.modules.get(parent), "__path__", None)
+    if parent not in sys.modules and (spec := find_unimported(parent)):
+        folders = spec.submodule_search_locations
+    return PathFinder.find_spec(module, folders) if folders else None
+
+
 def is_followed(module: str, file: object, packages: Container[str]) -> bool:
     """Whether a module is the script, one of the user's own, or a part of one of these `packages`.
 
     `file` is the module's `__file__`, if it has one.
     """
-    if package_of(module) in _LIBRARIES:
+    if package_of(module) in LIBRARIES:
         return module.startswith(_ENVS_OF_LIBRARIES) and not module.endswith(".registration")
-    if module == "__main__" or package_of(module) in packages:
+    if module == "__main__" or type(file) is not str:
         return True
-    return type(file) is not str or is_own_file(file, module)
+    return file.endswith(".py") and (package_of(module) in packages or _is_own_file(file, module))
 
 
 @functools.lru_cache(4096)
-def is_own_file(file: str, module: str) -> bool:
-    """Whether it is Python source that neither came with Python nor was installed by pip."""
+def _is_own_file(file: str, module: str) -> bool:
+    """Whether it neither came with Python nor was installed by pip."""
     path = Path(file)
     is_standard = file.startswith(os.path.join(sysconfig.get_path("stdlib"), ""))
-    if path.suffix != ".py" or is_standard or not _PACKAGE_FOLDERS.isdisjoint(path.parts):
+    if is_standard or not _PACKAGE_FOLDERS.isdisjoint(path.parts):
         return False
     depth = module.count(".") + (path.stem == "__init__")
     if depth >= len(path.parents):

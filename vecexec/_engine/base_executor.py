@@ -113,7 +113,7 @@ class BaseExecutor(Closeable):
         frozen = pickling.freeze_each(map(tasks.get, range(engine.size // width)), "tasks[{}]")
         rows = [row for k in tasks for row in range(k * width, (k + 1) * width)]
         with engine.serving():
-            engine.begin_on(rows, list(tasks.values()), globals_only=False)
+            engine.begin_on(rows, list(tasks.values()))
             keys = {k: self._next_task_key(k * width) for k in tasks}
             blocks = [row // width for row in rows]
             engine.edit(rows, None, [frozen[k] for k in blocks], [keys[k] for k in blocks])
@@ -151,7 +151,7 @@ class BaseExecutor(Closeable):
         frozen = {key: pickling.freeze(each, "options") for key, each in given.items()}
         if abandon and self._status.is_busy:
             self._status.expire()
-        engine.begin_on(rows, list(given.values()), globals_only=len(rows) < engine.size)
+        engine.begin_on(rows, list(given.values()))
         chosen = rows.tolist()
         self._task_keys |= {row: seeds[row] for row in chosen if seeds[row] is not None}
         return rows, [seeds[row] for row in chosen], [frozen.get(id(options[r])) for r in chosen]

@@ -14,7 +14,7 @@ from vecexec._engine.envs import Envs, Rows, Seeds
 from vecexec._engine.hooks import STATE
 from vecexec._engine.messages import Description, Edit, thaw
 from vecexec._engine.spaces import Refusal, Spaces
-from vecexec._sync import registry
+from vecexec._globals import registry
 from vecexec._util import checks, trees
 from vecexec._util.heartbeat import BEATS, HEARTBEAT
 from vecexec._util.trees import Array

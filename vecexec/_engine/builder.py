@@ -40,10 +40,11 @@ class Builder:
     def build(self, make: Callable[[], Any], key: int) -> Built:
         """Call `make`, with streams that follow from `key`."""
         built = self._build(make, key) if self._of_envs else self._build_first(make, key)
-        built.streams.use(self.sources_of_env(built.env))
+        built.streams.use(self.study(built.env))
         return built
 
-    def sources_of_env(self, env: Any) -> Source:
+    def study(self, env: Any) -> Source:
+        """Return what an env draws from. Later constructors get streams for that too."""
         classes = (type(env), *map(type, gym_compat.layers(env)))
         if classes not in self._of_envs:
             diverge(Walk(*classes).values())
@@ -52,23 +53,20 @@ class Builder:
         return self._of_envs[classes]
 
     def _build_first(self, make: Callable[[], Any], key: int) -> Built:
-        users = {
-            generator: (generators.get_state(generator), generators.checksum(generator))
-            for generator in process_wide(~self._of_factory)
-        }
-        modules, known = len(sys.modules), self._of_factory
+        known, modules = self._of_factory, len(sys.modules)
+        states = {each: generators.get_state(each) for each in process_wide(~known)}
+        checksums = {each: generators.checksum(each) for each in states}
         built = self._build(make, key)
+        unforeseen = process_wide(self.study(built.env) & ~known)
+        moved = [each for each in unforeseen if generators.checksum(each) != checksums.get(each)]
+        for generator in states.keys() & moved:  # torch may have been imported only now
+            generators.set_state(generator, states[generator])
         # A module may draw when it is imported, as it will not do for the next env.
-        is_wrong = built.draws is not None and len(sys.modules) > modules
-        for generator in process_wide(self.sources_of_env(built.env) & ~known):
-            state, checksum = users.get(generator, (None, None))  # torch may be new
-            if generators.checksum(generator) != checksum:
-                is_wrong = True
-                if state is not None:
-                    generators.set_state(generator, state)
-        if not is_wrong:
+        may_differ = built.draws is not None and len(sys.modules) > modules
+        if not moved and not may_differ:
             return built
-        getattr(built.env, "close", int)()
+        if hasattr(built.env, "close"):
+            built.env.close()
         return self._build(make, key)
 
     def _build(self, make: Callable[[], Any], key: int) -> Built:
@@ -76,9 +74,9 @@ class Builder:
         installed = process_wide(streams.sources)
 
         def watch() -> Built:
-            before = generators.checksum(*installed)
+            before = {each: generators.checksum(each) for each in installed}
             env = make()
-            after = generators.checksum(*installed)
-            return Built(env, streams, None if after == before else after)
+            moved = [each for each in installed if generators.checksum(each) != before[each]]
+            return Built(env, streams, generators.checksum(*moved) if moved else None)
 
         return streams.call(watch)

@@ -10,8 +10,7 @@ import gymnasium
 import numpy as np
 
 from vecexec._engine.spaces import Refusal
-from vecexec._sync import mirror
-from vecexec._sync.usage import code_in
+from vecexec._globals import mirror
 from vecexec._util import generators, gym_compat, pickling, trees
 from vecexec._util.digest import Scan
 
@@ -85,8 +84,6 @@ class Cloner:
     instance's data back, and is refused if it still differs.
     """
 
-    is_constant = True  # so `_sync` need not watch it
-
     def __init__(self, env: Any) -> None:
         try:
             self._data = _Pickler.dumps(env)
@@ -99,11 +96,9 @@ class Cloner:
         found = {at: value for at, value in attributes(env).items() if _may_lose(layers[at[0]])}
         self._fingerprints = {place: fingerprint(value) for place, value in found.items()}
         self._attributes = pickling.dumps({at: found[at] for at in found if _is_data(found[at])})
-        self.code = code_in(env)
-        self.has_generators = bool(Scan(env, contents=False).generators)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "code": []}
+        scan = Scan(env, contents=False)
+        self.code = scan.code  # for whoever follows what the envs use, as a pickle hides that
+        self.has_generators = bool(scan.generators)
 
     def __call__(self) -> Any:
         clone = mirror.load(self._data)

@@ -42,9 +42,8 @@ class Engine(Shards):
         """
         status = self.status
         self.supervisor.check_open()  # another thread may have closed it, and waits for this call
-        if self.sync.look_at_step():
-            with status.moving(False):
-                self.sync.deliver()
+        if not self.sync.is_current():
+            self.update_workers(is_step=True)
         rows = self.all_rows if rows is None else rows
         kind = StepKind._make((autoreset, raw_infos, tuple(map(_dtype_of, inputs))))
         pending = status.last_step
@@ -65,18 +64,14 @@ class Engine(Shards):
         With `oldest`, wait for the envs of the first `send` alone. Envs in the caller step in here.
         """
         status = self.status
-        self.sync.before_local_envs()
         with status.moving():
             if oldest or (min_rows is None and len(status.steps) == 1):
                 done = status.steps[0]
-                step = done.wait(self.supervisor, self.sync.after_local_envs)
+                step = done.wait(self.supervisor)
                 del status.steps[0]
             else:
                 done, answers, status.steps = wait_for_some(status.steps, self.supervisor, min_rows)
                 step = done.read(answers)
-            self.sync.after_local_envs()
-            if done.parts[-1].handle is not self.supervisor.local:
-                self.sync.check_set_up()
             is_steady = self._keep_for_reuse(done, step)
         if is_steady:
             status.phase = STEADY
@@ -85,10 +80,8 @@ class Engine(Shards):
     def wait(self, seconds: float) -> bool:
         """Step the envs in the caller. Return whether the others are done within `seconds`."""
         status = self.status
-        self.sync.before_local_envs()
         with status.moving():
             status.steps = [pending.with_local_done() for pending in status.steps]
-            self.sync.after_local_envs()
             calls = [call for pending in status.steps for call in pending.remote]
             return self.supervisor.wait(calls, seconds)
 
@@ -111,7 +104,7 @@ class Engine(Shards):
             return None
         if actions.dtype != array.dtype or (is_unchecked and trees.has_nan(actions)):
             return None
-        if self.supervisor.closed or (pending.remote and self.sync.look_at_step()):
+        if self.supervisor.closed or (pending.remote and not self.sync.is_current()):
             return None
         status.phase = UNKNOWN  # as `moving` does, without the cost of a generator
         array[pending.where] = actions
@@ -119,7 +112,7 @@ class Engine(Shards):
             pending.inputs[1][pending.where] = inputs[1]
         if pending.remote:
             self.supervisor.send(pending.remote)
-        step = pending.wait(self.supervisor, self.sync.after_local_envs)
+        step = pending.wait(self.supervisor)
         is_usual = not pending.reported and autoreset is not DISABLED
         status.phase = STEADY if is_usual or self._keep_for_reuse(pending, step) else IDLE
         return step
@@ -153,12 +146,10 @@ class Engine(Shards):
         pending = self.status.reset
         if pending is None or self.status.phase is not RESETTING:
             raise StateError("No reset is under way. Call reset_async() first.")
-        self.sync.before_local_envs()
         with self.status.moving():
             if timeout is None or self.supervisor.wait(pending.calls, timeout):
                 self.status.reset = None
                 return pending.rows, self._finish_reset(pending)
-            self.sync.after_local_envs()
         raise NotReady(f"The reset has not ended within {timeout:g} s. Call reset_wait() again.")
 
     def _start_reset(self, rows: Array, seeds: list[Any], options: list[Any]) -> PendingReset:
@@ -173,8 +164,8 @@ class Engine(Shards):
 
     def _finish_reset(self, pending: PendingReset) -> Infos | None:
         """Wait for the shards, store their observations and spaces, and return their infos."""
-        pieces = []
-        for part, (infos, carried, spaces) in zip(pending.parts, self._gather(pending.calls)):
+        pieces, answers = [], self.supervisor.gather(pending.calls)
+        for part, (infos, carried, spaces) in zip(pending.parts, answers):
             self._note_spaces(part.handle, spaces)
             part.results.accept(part.own_rows, carried)
             if infos is not None:

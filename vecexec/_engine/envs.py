@@ -17,9 +17,9 @@ from vecexec._engine.cloning import Cloner
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import Description, Edit
 from vecexec._engine.spaces import Refusal, Spaces, outline
+from vecexec._globals import mirror
 from vecexec._random import seeding
 from vecexec._random.streams import Borrower, Source, Streams
-from vecexec._sync import mirror
 from vecexec._util import checks, gym_compat, trees
 from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array

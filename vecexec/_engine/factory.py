@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -14,10 +14,8 @@ from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import Description
 from vecexec._engine.settings import Settings
-from vecexec._sync import mirror, registry
-from vecexec._sync.tracking import ChangeDetector
-from vecexec._sync.usage import EntryPoint, Root
-from vecexec._sync.watch import Watch
+from vecexec._globals import mirror
+from vecexec._globals.watch import Watch
 from vecexec._util import checks, gym_compat
 from vecexec._util.pickling import LazyPickle, public
 from vecexec.protocols import BatchedEnv
@@ -49,7 +47,7 @@ class Batched:
 
 def _maker(env: Any, name: str) -> Callable[[], Any]:
     if isinstance(env, str):
-        env = registry.find(env)
+        env = gym_compat.find_spec(env)
     if isinstance(env, EnvSpec):
         return functools.partial(gymnasium.make, env)
     if isinstance(env, gymnasium.vector.VectorEnv):
@@ -103,7 +101,7 @@ class EnvFactory:
             makers = [env if self.batched else _maker(env, "env")]
         name = "env and each hook" if any(hooks) else "env"
         self._parts = LazyPickle([hooks, *makers], name)
-        self._watch = -1
+        self.watch_number = -1
 
     def flat_spaces(self, description: Description) -> tuple[FlatSpace, FlatSpace]:
         """Of the observations and the actions."""
@@ -113,21 +111,11 @@ class EnvFactory:
     def watch(self) -> Watch:
         """Start to watch what the envs will use, for the sake of workers."""
         watch = Watch(self._parts.open())
-        watch.add(self._cloned_code())
-        self._watch = watch.number
+        self.watch_number = watch.number
         return watch
 
-    def change_detector(self, classes: Sequence[str]) -> ChangeDetector:
-        """`classes` are those of a `Description`."""
-        found = [(name, EntryPoint(name)) for name in classes]
-        return ChangeDetector([("env", self._parts.open()), *self._cloned_code(), *found])
-
-    def _cloned_code(self) -> list[Root]:
-        cloners = [part for part in self._parts.open() if isinstance(part, Cloner)]
-        return [root for cloner in cloners for root in cloner.code]
-
     def _open(self) -> list[Any]:
-        return self._parts.open(functools.partial(mirror.load_resident, watch=self._watch))
+        return self._parts.open(functools.partial(mirror.load, watch=self.watch_number))
 
     def hooks(self) -> Hooks:
         hooks: Hooks = self._open()[0]

@@ -13,8 +13,8 @@ from vecexec._data.flat_space import Unusable
 from vecexec._engine.spaces import Refusal
 from vecexec._random import seeding
 from vecexec._random.sources import Seeded
-from vecexec._util import checks, generators, gym_compat, trees
-from vecexec._util.digest import digest
+from vecexec._util import checks, generators, gym_compat
+from vecexec._util.digest import task_checksum
 from vecexec.protocols import GetState, InitState, TaskHook
 
 INIT_STATE = "init_state"  # the reset option that carries one
@@ -108,11 +108,8 @@ def sample_tasks(env: Any, key: int, *args: Any) -> Any:
 def draw_tasks(function: Callable[..., Any], key: int, *args: Any) -> Any:
     """One that only has `default_rng(seed)` to draw from gets a seed in place of its None."""
     seeded = Seeded(function)
-    if (
-        len(args) == 1
-        and not seeded.has_generators
-        and gym_compat.default_of(function, "seed") is None
-    ):
+    lacks_seed = len(args) == 1 and gym_compat.default_of(function, "seed") is None
+    if lacks_seed and not seeded.has_generators:
         return function(*args, seed=seeding.env_seed(key))
     return seeded(key, *args)
 
@@ -132,7 +129,7 @@ class TaskGuard:
             return _UNKNOWN
 
     def _hold(self, task: Any) -> None:
-        self._key = task if task is _UNKNOWN else _comparable(task)
+        self._key = task if task is _UNKNOWN else task_checksum(task)
 
     def forget(self) -> None:
         self._key = _UNKNOWN
@@ -141,7 +138,7 @@ class TaskGuard:
         """After `set_task`. Some envs take a task on only in their next reset."""
         before = self._key
         self._hold(self._read())
-        if before is not _UNKNOWN and self._key == before != _comparable(given):
+        if before is not _UNKNOWN and self._key == before != task_checksum(given):
             self.forget()
 
     def check(self) -> None:
@@ -152,24 +149,11 @@ class TaskGuard:
             )
         if self._key is _UNKNOWN:
             self._hold(self._read())
-        elif _comparable(found := self._read()) != self._key:
+        elif task_checksum(found := self._read()) != self._key:
             raise Refusal(
                 f"has replaced its task in reset or step: get_task() gives {reprlib.repr(found)}. "
                 "Remove the wrapper, or the code, that draws tasks."
             )
-
-
-def _comparable(task: Any) -> Any:
-    """A copy for `==`, many times quicker than a digest. A list equals an array of its numbers."""
-    kind = type(task)
-    if kind is np.ndarray and not task.dtype.hasobject:
-        return task.tobytes()
-    if kind is dict:
-        return {key: _comparable(value) for key, value in task.items()}
-    if kind is list or kind is tuple:
-        is_flat = all(isinstance(each, int | float) for each in task)
-        return _comparable(np.array(task)) if is_flat else list(map(_comparable, task))
-    return task if kind in trees.IMMUTABLE and task == task else digest(task)
 
 
 class _WithStates:

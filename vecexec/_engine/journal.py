@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from vecexec._engine.messages import Edit, Frozen
-from vecexec._sync.sync import CallerState
 
-
-class Entry(NamedTuple):
-    """A task or an attribute, and all that is needed to set it once more in the same way."""
-
-    value: Frozen
-    seed: int | None
-    state: CallerState | None
+Entry = tuple[Frozen, int | None]  # a task and its seed, or the value of an attribute
 
 
 class Journal:
@@ -36,25 +27,12 @@ class Journal:
     def recorded_task(self, row: int) -> Entry | None:
         return self._entries.get(row, {}).get(None)
 
-    def task(self, row: int) -> tuple[bytes, int | None] | None:
-        """The pickle and the seed of the task that an env is known to hold."""
+    def task(self, row: int) -> Entry | None:
+        """The one that an env is known to hold, if it is a pickle."""
         entry = self.recorded_task(row)
-        if entry is None or row in self.doubtful or not isinstance(entry.value, bytes):
-            return None
-        return entry.value, entry.seed
+        return entry if entry and row not in self.doubtful and type(entry[0]) is bytes else None
 
-    def edits(self, share: range) -> Iterator[tuple[CallerState | None, list[Edit]]]:
-        """What to do to the new envs of a shard, in groups that each have one state."""
-        found = [
-            (entry.state, (row - share.start, name, entry.value, entry.seed))
-            for row in share
-            for name, entry in self._entries.get(row, {}).items()
-        ]
-        found.sort(key=_serial)
-        for _, group in itertools.groupby(found, _serial):
-            states, edits = zip(*group)
-            yield states[0], list(edits)
-
-
-def _serial(pair: tuple[CallerState | None, Edit]) -> int:
-    return -1 if pair[0] is None else pair[0].serial
+    def edits(self, share: range) -> list[Edit]:
+        """What to do to the new envs of a shard."""
+        rows = enumerate(self._entries.get(row, {}) for row in share)
+        return [(row, name, *entry) for row, entries in rows for name, entry in entries.items()]

@@ -10,7 +10,7 @@ import numpy as np
 
 from vecexec._data.infos import Infos
 from vecexec._engine.spaces import Spaces
-from vecexec._sync import mirror
+from vecexec._globals import mirror
 from vecexec._util import trees
 from vecexec._util.trees import Array
 from vecexec._workers.server import RAW

@@ -37,9 +37,9 @@ from vecexec._engine.messages import (
 )
 from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.spaces import Spaces
+from vecexec._globals import mirror, set_up
 from vecexec._random import seeding
 from vecexec._random.sources import seed_worker
-from vecexec._sync import mirror
 from vecexec._util import machine, trees
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._util.trees import Array
@@ -126,7 +126,10 @@ class Shard:
         return self.prepare(StepCommand.decode(command))
 
     def _run(self, order: _Order) -> Answer:
-        return self.envs.borrower.call(self._step, order)
+        answer = self.envs.borrower.call(self._step, order)
+        if set_up.AWAITED:
+            set_up.check(self.envs.factory.watch_number)
+        return answer
 
     def _order(self, command: StepCommand) -> _Order:
         buffers, share = self._buffers, self._share

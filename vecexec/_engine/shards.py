@@ -11,18 +11,18 @@ from vecexec._data.flat_space import FlatSpace
 from vecexec._engine import hooks
 from vecexec._engine.envs import agree
 from vecexec._engine.factory import EnvFactory
-from vecexec._engine.journal import Entry, Journal
+from vecexec._engine.journal import Journal
 from vecexec._engine.messages import Description, Frozen
 from vecexec._engine.settings import Settings
 from vecexec._engine.shard import Shard
 from vecexec._engine.spaces import Spaces
 from vecexec._engine.status import Status
 from vecexec._engine.step import Partition
+from vecexec._globals.sync import supervise
 from vecexec._random import seeding
-from vecexec._sync.sync import supervise
 from vecexec._util import gym_compat, pickling, trees
 from vecexec._util.trees import Array
-from vecexec._workers.handles import Call, Handle
+from vecexec._workers.handles import Handle
 from vecexec.errors import VecExecError
 
 
@@ -57,9 +57,9 @@ class Shards:
         self.journal = Journal()
         # Without a seed, `np.random` must move only if the envs need a number, and then alike on
         # every layout. So what only workers need follows from the system's entropy.
-        self._is_seeded = settings.seed is not None
+        self._has_first_seeds = settings.seed is not None
         self._constructors_root = settings.root_if_needed()
-        self._workers_root = settings.root() if self._is_seeded else secrets.randbits(128)
+        self._workers_root = secrets.randbits(128) if settings.seed is None else settings.seed
         self.supervisor, self.sync = supervise(
             factory.watch, self.size, settings.workers, settings.limits, self._set_up
         )
@@ -88,22 +88,16 @@ class Shards:
         self.status.begin()
         self.supervisor.begin(keep_calls=bool(self.status.steps))
 
-    def begin_on(self, rows: Any, sent: Sequence[Any], globals_only: bool = True) -> None:
+    def begin_on(self, rows: Any, sent: Sequence[Any]) -> None:
         """`begin` a call for which `rows` must be idle."""
         self.begin()
         self.status.check_idle(rows)
-        self.update_workers(sent, globals_only)
+        self.update_workers(sent)
 
-    def update_workers(self, sent: Sequence[Any] = (), globals_only: bool = False) -> None:
+    def update_workers(self, sent: Sequence[Any] = (), is_step: bool = False) -> None:
         """Give them the user's edits, and what the values that are about to be `sent` use."""
-        self.sync.look(sent, globals_only)
         with self.status.moving(False):
-            self.sync.deliver()
-
-    def _gather(self, calls: list[Call]) -> list[Any]:
-        results = self.supervisor.gather(calls)
-        self.sync.after_local_envs()
-        return results
+            self.sync.update(sent, is_step)
 
     # Tasks, attributes and methods
 
@@ -124,12 +118,11 @@ class Shards:
                 names = itertools.repeat(name)
                 edits = zip(part.own_list(), names, values[part.span], seeds[part.span])
                 calls.append(part.handle.call("edit", (list(edits),), plain=True))
-            for part, (swapped, spaces) in zip(parts, self._gather(calls)):
+            for part, (swapped, spaces) in zip(parts, self.supervisor.gather(calls)):
                 self._note_spaces(part.handle, spaces)
                 if swapped:
                     self.status.mark([part.handle.share[row] for row in swapped], needs_reset=True)
-            entries = map(Entry, values, seeds, itertools.repeat(self.sync.latest))
-            self.journal.record(rows, name, entries)
+            self.journal.record(rows, name, zip(values, seeds))
 
     def _undo_failed_tasks(self, rows: Array) -> None:
         if not self.journal.doubtful:
@@ -139,7 +132,7 @@ class Shards:
         if len(tasks) < len(doubtful):  # only new envs are without a task
             self._rebuild()
         elif doubtful:
-            self.edit(doubtful, None, [t.value for t in tasks], [t.seed for t in tasks])
+            self.edit(doubtful, None, *zip(*tasks))
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
         """One of the user's calls: `function(env, *args)` for the ascending `rows`.
@@ -154,7 +147,7 @@ class Shards:
                     part.handle.call("apply", (part.own_list(), doing, request), plain=True)
                     for part in self._partition.split(rows)
                 ]
-                return [each for results in self._gather(calls) for each in results]
+                return [each for results in self.supervisor.gather(calls) for each in results]
 
     def call(self, rows: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self.apply(rows, name, gym_compat.call, name, args, kwargs)
@@ -180,12 +173,12 @@ class Shards:
 
     def _seed_first_resets(self) -> None:
         """Without a seed, the first reset that brings none takes a number from `np.random`."""
-        if not self._is_seeded:
+        if not self._has_first_seeds:
             key = seeding.branch(self.settings.root_if_needed(), seeding.ENVS, 0)
             calls = [handle.call("offer_seeds", (key,)) for handle in self.supervisor.handles]
-            if any(self._gather(calls)):
+            if any(self.supervisor.gather(calls)):
                 self.settings.root()
-            self._is_seeded = True
+            self._has_first_seeds = True
 
     def rebuild_from(self, root: int) -> None:
         """Build all envs anew, so that what their constructors draw follows from this `root`."""
@@ -210,7 +203,6 @@ class Shards:
         self._call_each("attach", {handle: self._attachment(handle) for handle in handles})
         for handle in handles:
             self._edit_as_before(handle)
-        self.sync.restore(self.sync.latest, handles)
         if self.status.remembers and self.supervisor.limits.restarts:
             last = self.status.last_seen()
             spans = {handle: slice(handle.share.start, handle.share.stop) for handle in handles}
@@ -239,13 +231,12 @@ class Shards:
 
     def _attachment(self, handle: Handle) -> tuple[Any, ...]:
         generation, key = self._generations[handle], None
-        if self._is_seeded or generation > 0:
+        if self._has_first_seeds or generation > 0:
             key = seeding.branch(self._workers_root, seeding.ENVS, generation)
         return *self._partition.place_of(handle), self.observations, self.actions, key
 
     def _edit_as_before(self, handle: Handle) -> None:
         self.spaces = {row: each for row, each in self.spaces.items() if row not in handle.share}
-        for state, edits in self.journal.edits(handle.share):
-            self.sync.restore(state, [handle])
+        if edits := self.journal.edits(handle.share):
             [(_, spaces)] = self._call_each("edit", {handle: (edits,)})
             self._note_spaces(handle, spaces)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from vecexec._code.walk import Walk
@@ -17,17 +18,10 @@ from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
 from vecexec._engine.hooks import TaskGuard
 from vecexec._engine.messages import Description, Edit, Frozen, thaw
 from vecexec._engine.spaces import Spaces
-from vecexec._random import seeding
+from vecexec._globals import registry
+from vecexec._random import seeding, wrapper
 from vecexec._random.sources import sources_of
 from vecexec._random.streams import Source, Streams, process_wide
-from vecexec._random.wrapper import (
-    OwnGenerators,
-    WithStreams,
-    sampled_spaces,
-    seed_episode,
-    unshare_spaces,
-)
-from vecexec._sync import registry
 from vecexec._util import checks, generators, gym_compat, trees
 from vecexec._util.codegen import FunctionWriter
 from vecexec._util.heartbeat import BEATS, HEARTBEAT, in_worker
@@ -143,7 +137,7 @@ class SingleEnvs(Envs):
             with self.calling(row, "describing itself"):
                 env = self.envs[row]
                 if Source.SPACES in self.streams[row].sources:
-                    unshare_spaces(env)
+                    wrapper.unshare_spaces(env)
                 spaces = Spaces.of(env)
                 self._outlines.append(spaces.outlines())
                 note_if_different(spaces_from, index, spaces)
@@ -212,12 +206,12 @@ class SingleEnvs(Envs):
         return swapped
 
     def offer_seed(self, row: int, seed: int) -> bool:
-        """What the env's factory has seeded stays as it is."""
+        """An `np_random` that the env's factory has seeded stays as it is."""
         env, streams = self.envs[row], self.streams[row]
         if gym_compat.lacks_generator(env):
             self.first_seeds[row] = seed
-        elif streams.sources and not self.constructors_draw:
-            seed_episode(env, streams, seed)
+        elif streams.sources:  # their constructors may all have called `np.random.seed(0)`
+            wrapper.seed_episode(env, streams, seed)
         else:
             return False
         return True
@@ -237,15 +231,14 @@ class SingleEnvs(Envs):
 
     def _follow(self, row: int, value: Any) -> None:
         """A task or an attribute may bring code that draws."""
-        if not _is_plain(value):
-            self._draws_from(row, sources_of(Walk(value)))
+        if not _is_plain(value) and (new := sources_of(Walk(value)) & ~self.streams[row].sources):
+            self._draws_from(row, new)
 
     def _draws_from(self, row: int, sources: Source) -> None:
-        if new := sources & ~self.streams[row].sources:
-            self.add_sources(row, new)
-            if Source.SPACES in new:
-                unshare_spaces(self.envs[row])
-            self._use(row, self.envs[row])
+        self.add_sources(row, sources)
+        if Source.SPACES in self.streams[row].sources:
+            wrapper.unshare_spaces(self.envs[row])
+        self._use(row, self.envs[row])
 
     def _set_task(self, row: int, data: Frozen, seed: int | None) -> bool:
         """Return whether the row has another env now."""
@@ -276,7 +269,7 @@ class SingleEnvs(Envs):
         env, streams, sources = self.envs[row], self._task_streams, self.streams[row].sources
         if streams.sources is not sources:
             streams.use(sources)
-        bits, spaces = streams.bit_generator(), sampled_spaces(env, sources)
+        bits, spaces = streams.bit_generator(), wrapper.sampled_spaces(env, sources)
         watched = [bits, *spaces, *process_wide(sources)] if seed is None else []
 
         def give() -> tuple[Any, bool]:
@@ -294,10 +287,8 @@ class SingleEnvs(Envs):
             usable = True
         finally:  # the hook may have closed the old env, so we cannot fall back on that
             env = env if usable else self.streams[row].call(self._make, row)
-            self.add_sources(row, self.builder.sources_of_env(env))
-            if Source.SPACES in self.streams[row].sources:
-                unshare_spaces(env)
-            self._use(row, env)
+            self.envs[row] = env
+            self._draws_from(row, self.builder.study(env))
             self.first_seeds[row] = seeding.env_seed(key)
 
     def _note_spaces(self, row: int) -> None:
@@ -319,18 +310,19 @@ class SingleEnvs(Envs):
     def _adapt(self, row: int, env: Any) -> Any:
         streams, steps, limit = self.streams[row], self.results.steps, self.factory.limit
         # The row's streams are the same as this wrapper's, and are borrowed once for all rows.
-        adapted = self._hooks.adapt(env.env if type(env) is OwnGenerators else env)
+        adapted = self._hooks.adapt(env.env if type(env) is wrapper.OwnGenerators else env)
         if streams.sources:
-            adapted = WithStreams(env, adapted, streams)
+            adapted = wrapper.WithStreams(env, adapted, streams)
         if limit is None:
             return adapted
         return episode_statistics.adapt(env, adapted, lambda: steps.item(row) + 1 >= limit)
 
 
 def _is_plain(value: Any) -> bool:
-    """As most tasks are. They hold no code."""
+    """As most tasks are. They hold no code, and no env's id."""
     parts = value.values() if type(value) is dict else [value]
-    return all(type(part) in trees.IMMUTABLE or trees.is_numeric(part) for part in parts)
+    texts = (part for part in parts if not trees.is_numeric(part) and part is not None)
+    return all(type(text) is str and text not in gymnasium.registry for text in texts)
 
 
 def as_reward(reward: Any) -> float:

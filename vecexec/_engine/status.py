@@ -19,7 +19,10 @@ from vecexec.errors import StateError
 
 
 class Phase(enum.Enum):
-    """Every call that moves envs goes from one of the first four through UNKNOWN to another."""
+    """Every call that moves envs goes from one of the first four through UNKNOWN to another.
+
+    `Status` makes the changes, but for those to and from STEADY, which a step makes.
+    """
 
     IDLE = enum.auto()  # nothing is under way
     STEADY = enum.auto()  # likewise, and nothing has happened since `last_step`

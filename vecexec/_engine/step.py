@@ -200,7 +200,7 @@ class PendingStep:
             handle = part.handle
             command = StepCommand(self.autoreset, raw_infos, schemas, dtypes, part.own_rows)
             if regular and isinstance(handle, LocalHandle):
-                self.local = handle.target.prepare(command)
+                self.local = functools.partial(handle.around, handle.target.prepare(command))
             elif regular and shared and not isinstance(handle, LocalHandle):
                 self.remote[handle.command(command.encode())] = None
             else:  # it gets a copy of its inputs
@@ -208,20 +208,15 @@ class PendingStep:
                 copies = [trees.snapshot(array[part.span]) for array in inputs]
                 args = self.autoreset, raw_infos, part.own_rows, copies
                 if isinstance(handle, LocalHandle):
-                    self.local = functools.partial(handle.target.step, *args)
+                    self.local = functools.partial(handle.around, handle.target.step, *args)
                 else:
                     self.remote[handle.request("step", args, plain=numeric)] = None
 
-    def wait(self, supervisor: Supervisor, meanwhile: Callable[[], None]) -> Step:
-        """Run the local part, call `meanwhile` if there are others too, and wait for those."""
-        if self.local is None:
-            answers = supervisor.gather(self.remote)
-        elif self.remote:
-            answers = [self.local()]
-            meanwhile()
+    def wait(self, supervisor: Supervisor) -> Step:
+        """Run the local part, and wait for the others."""
+        answers = [] if self.local is None else [self.local()]
+        if self.remote:
             answers += supervisor.gather(self.remote)
-        else:
-            answers = [self.local()]
         return self.read(answers)
 
     def with_local_done(self) -> PendingStep:

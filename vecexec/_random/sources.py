@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._code.packages import package_of
-from vecexec._code.walk import PART, Walk
+from vecexec._code.walk import Walk
 from vecexec._random import seeding
 from vecexec._random.streams import Source, Streams, process_wide
 from vecexec._util import generators, gym_compat
@@ -70,9 +70,7 @@ class Seeded:
         samples = Source.SPACES in self._streams.sources
         self._spaces = list(filter(gym_compat.is_space, walk.values())) if samples else []
         # Otherwise it can only draw from generators that it makes.
-        named = (value for name, value in walk.reached.values() if not name.endswith(PART))
-        names_one = "np_random" in walk.words or any(map(generators.is_generator, named))
-        self.has_generators = bool(self._streams.sources) or names_one
+        self.has_generators = bool(self._streams.sources) or "np_random" in walk.words
 
     def __call__(self, key: int, *args: Any) -> Any:
         own = [generator for env in self._envs for generator in _env_generators(env)]

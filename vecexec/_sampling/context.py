@@ -14,12 +14,12 @@ import numpy as np
 
 from vecexec._engine.engine import Engine
 from vecexec._engine.hooks import STATE
+from vecexec._globals import mirror
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.policy_state import State
 from vecexec._sampling.tasks import UNLISTED
-from vecexec._sync import mirror
 from vecexec._util import trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,7 @@ class ExecutorTrials:
         tasks: each env's current one.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        table: TaskTable,
-        length: int,
-        autoreset: Autoreset,
-        root: Callable[[], int],
-    ) -> None:
+    def __init__(self, engine: Engine, table: TaskTable, length: int, autoreset: Autoreset) -> None:
         self._engine = engine
         self._table = table
         self._length = length
@@ -39,7 +32,7 @@ class ExecutorTrials:
         size = engine.size
         self.tasks = [Task(UNLISTED, NO_TASK)] * size
         self._ids = np.full(size, NO_TASK, np.int64)
-        self._root = root
+        self._root = engine.settings.root
         self._keys = np.zeros(size, np.uint64)  # 0 until an env's first reset
         self._next_trials = np.zeros(size, np.int64)
         self._episodes = np.zeros(size, np.int64)  # that have ended in the trial
@@ -47,7 +40,6 @@ class ExecutorTrials:
 
     def before_reset(self, envs: Array, seeds: Sequence[int | None]) -> None:
         """A reset goes on with a trial only if it has no seed, and follows an episode's end."""
-        self._table.forget_code()
         for env, seed in zip(envs.tolist(), seeds):
             if seed is not None:
                 self._keys[env] = seeding.branch(seed, seeding.TRIALS)
@@ -88,8 +80,8 @@ class ExecutorTrials:
         table = self._table = self._table.current(envs[:0])
         tasks = table.draw(keys, envs, trials, engine.size)
         engine.description.check_tasks(task.value for task in tasks)
-        if engine.supervisor.remote and (values := table.with_new_code(tasks)):
-            engine.update_workers(values, globals_only=True)
+        if engine.sync.is_new_code(task.value for task in tasks):
+            engine.update_workers()
         engine.edit(envs.tolist(), None, [t.for_env for t in tasks], [t.seed for t in tasks])
         table.remember(tasks)
         hashes = seeding.children(seeding.children(keys, envs), trials).tolist()

@@ -90,6 +90,7 @@ class Loop:
             self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
         self._plan, self._ends_episodes = plan, plan.ends_episodes
         self._policy.take(plan)
+        self._scheduler.begin_call()
         if self._generators is not None:
             self._generators.follow(plan, engine.description.spaces.action)
 

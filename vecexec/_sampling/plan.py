@@ -31,8 +31,6 @@ class Plan(NamedTuple):
     eval: bool = False
     agent_info: Any = None
     is_rollout: bool = False  # a collector's: rows stay in the order of the envs
-    # An env that holds a job's task need not get it again while this stays the same.
-    globals_edition: int | None = None
 
     @property
     def ends_episodes(self) -> bool:

@@ -90,9 +90,9 @@ class State:
 
         return State(np.arange(size), trees.apply(zeros, self.tree), is_ours=True)
 
-    def part(self, rows: Array, first_env: int = 0) -> State:
-        """A copy of some rows, whose envs count from `first_env`."""
-        return State(self.envs[rows] - first_env, trees.take(self.tree, rows), is_ours=True)
+    def part(self, rows: Array) -> State:
+        """A copy of some rows."""
+        return State(self.envs[rows], trees.take(self.tree, rows), is_ours=True)
 
 
 def checked_leaves(tree: Any, size: int) -> list[Any]:

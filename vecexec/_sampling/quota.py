@@ -146,21 +146,23 @@ def sample_paths(
         num_tasks = plan.num_tasks if table is None else len(table)
         plan = plan._replace(key=runner.seeds.key(seed), num_tasks=num_tasks)
         _check(runner, plan, quota, table)
+        sent: list[Any] = []
         if table is None:
-            tasks, sent = [Task(k, k) for k in range(plan.num_tasks)], []
+            tasks = [Task(k, k) for k in range(plan.num_tasks)]
         else:
-            tasks, sent = table.each(runner.seeds.root, runner.factory.batched), table.with_code()
+            tasks = table.each(runner.seeds.root, runner.factory.batched)
+            if runner.supervisor.remote:
+                sent = table.with_code()
             listed = LazyPickle[Sequence[Any]](table.listed, "tasks")
-            plan = plan._replace(tasks=listed, globals_edition=runner.changes.edition(sent))
+            plan = plan._replace(tasks=listed)
         if isinstance(quota.options, bytes) and runner.supervisor.remote:
             sent = [*sent, pickling.loads(quota.options)]
-        runner.start(runner.prepare(plan, sent))
+        runner.start(runner.prepare(plan), sent)
         runner.has_tasks |= table is not None
         buffer, factory = PathBuffer(*runner.spaces), runner.factory
         with _progress_bar(progress, plan, quota, buffer, factory.limit) as watch:
             for jobs in quota.rounds(plan, tasks, buffer, factory.size, factory.limit):
                 run_jobs(runner, jobs, buffer, watch)
-        runner.changes.overlook()
         paths = buffer.paths(quota.select(plan, buffer.index()), plan.trial_length)
         paths.tasks = None if table is None else task_maps.numbered(table.listed)
         if not factory.capabilities.seeds_rows:

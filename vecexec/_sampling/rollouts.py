@@ -30,8 +30,6 @@ class TrialDraws:
         self._weights: Weights | None = None
         if table is not None and weights is not None:
             self._weights = table.weights(weights)
-        if table is not None:
-            table.forget_code()
 
     def jobs(self, first_env: int, envs: Array, trials: Array) -> list[Job]:
         """For a loop's `envs`. Without tasks, one job serves for good, and resets go with steps."""
@@ -41,9 +39,8 @@ class TrialDraws:
             keys = np.full(len(envs), self._key, np.uint64)
             tasks = self.table.draw(keys, indices, trials, runner.factory.size, self._weights)
             runner.description.check_tasks(task.value for task in tasks)
-            if runner.supervisor.remote and (values := self.table.with_new_code(tasks)):
-                runner.sync.look(values, globals_only=True)
-                runner.sync.deliver()
+            if runner.sync.is_new_code(task.value for task in tasks):
+                runner.sync.update()
             runner.has_tasks = True
         return [
             Job(task, range(trial, ENDLESS if self.table is None else trial + 1), index, env=env)

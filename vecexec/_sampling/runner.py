@@ -14,13 +14,13 @@ from vecexec._engine.envs import agree, warn
 from vecexec._engine.factory import Batched, EnvFactory, count_listed
 from vecexec._engine.messages import Description
 from vecexec._engine.settings import Settings
+from vecexec._globals.sync import supervise
+from vecexec._globals.watch import look_at_large
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.loop import Loop, Pause, Result, Watcher
 from vecexec._sampling.plan import Chunk, Plan
-from vecexec._sync import registry
-from vecexec._sync.sync import CallerState, supervise
-from vecexec._util import checks
+from vecexec._util import checks, gym_compat
 from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
 from vecexec._workers.handles import Call, Handle, LocalHandle
@@ -36,14 +36,14 @@ _CHEAP = ("gymnasium.envs.classic_control.", "vecexec.envs.pendulum")  # 0.5 ms 
 
 
 def _entry_point(env: Any) -> str:
-    return str(registry.find(env).entry_point) if isinstance(env, str) else ""
+    return str(gym_compat.find_spec(env).entry_point) if isinstance(env, str) else ""
 
 
 def fastest_form(env: Any, settings: Settings) -> Any:
     entry_point = _entry_point(env)
     for start, function in _FASTER.items():
         if entry_point.startswith(start):
-            return pkgutil.resolve_name(function)(registry.find(env), settings) or env
+            return pkgutil.resolve_name(function)(gym_compat.find_spec(env), settings) or env
     return env
 
 
@@ -126,7 +126,6 @@ class Runner:
         self.is_spread = settings.policy_in == "workers" and count_processes(settings.workers) > 0
         self._plan: Plan | None = None  # once every loop has it
         self._calls: list[Call] = []  # submitted, and not yet waited for
-        self._of_policy: CallerState | None = None  # the globals that go with the loops' policy
         self._generation = 0
         self._engine = None if self.is_spread else engine or Engine(factory, settings)
         if self._engine is None:
@@ -142,7 +141,6 @@ class Runner:
         self.serving = self.supervisor.serving
         self.shares = [loop.share for loop in self._loops]
         self.spaces = factory.flat_spaces(self.description)
-        self.changes = factory.change_detector(self.description.classes)
         self.supervisor.on_close(self._release)
 
     @staticmethod
@@ -166,7 +164,7 @@ class Runner:
         return runner
 
     def _release(self) -> None:
-        self._plan = self.pauses = self._of_policy = None
+        self._plan = self.pauses = None
         self._calls, self.memory = [], Recycler()
 
     def is_local(self, number: int) -> bool:
@@ -184,33 +182,30 @@ class Runner:
     def sample_tasks(self, *args: Any) -> Any:
         with self.serving():
             self.begin()
-            self.sync.look(globals_only=True)
-            self.sync.deliver()
+            self.sync.update()
             call = self._loops[0].call("sample_tasks", (self.seeds.task_key(), *args))
             (tasks,) = self.supervisor.gather([call])
-            self.sync.after_call()
         self.seeds.task_draws += len(args) == 1
         return tasks
 
-    def prepare(self, plan: Plan, sent: Sequence[Any] = ()) -> Plan:
-        """Note what the plan and the values to be `sent` use, and copy a policy for workers."""
-        self.sync.look(sent)
+    def prepare(self, plan: Plan) -> Plan:
+        """Copy a policy for workers, and note what it uses."""
         if self.settings.policy_in == "caller":
             return plan
-        self.sync.look_at_policy(plan.policies.open())
+        self.sync.follow_policy(plan.policies.open())
         return plan._replace(policies=plan.policies.sealed())
 
-    def _update_workers(self) -> None:
+    def _update_workers(self, sent: Sequence[Any] = ()) -> None:
         self._plan, self._calls = None, []
         self.begin()
-        self.sync.deliver()
-        if self.is_spread:
-            self._of_policy = self.sync.of_policy
-            self.sync.restore(self._of_policy, self.supervisor.remote)
+        self.sync.update(sent)
 
-    def start(self, plan: Plan) -> None:
-        """Give every loop the plan. They go on with their episodes if there are `pauses`."""
-        self._update_workers()
+    def start(self, plan: Plan, sent: Sequence[Any] = ()) -> None:
+        """Give every loop the plan. They go on with their episodes if there are `pauses`.
+
+        `sent` are the tasks and options that the chunks will bring.
+        """
+        self._update_workers(sent)
         self.supervisor.broadcast(self._loops, "start", plan, self.pauses is not None)
         self._plan = plan
 
@@ -245,11 +240,12 @@ class Runner:
 
         first = self._loops[0]
         local = first.target if isinstance(first, LocalHandle) else None
+        classes = self.description.classes if self.supervisor.local else ()
+        look_at_large(classes)
         try:
             chunk = local and next_chunk(0)
             for number in range(bool(local), len(self._loops)):
                 feed(number)
-            has_used_workers = bool(busy)
             while local and chunk:
                 take(0, local.run(chunk, between_steps if busy else watch))
                 chunk = next_chunk(0)
@@ -258,9 +254,7 @@ class Runner:
         finally:
             if self.is_spread:
                 supervisor.abandon()
-        if has_used_workers:
-            self.sync.check_set_up()
-        self.sync.after_call()
+        look_at_large(classes)
 
     def submit(self, plan: Plan, chunks: Sequence[Chunk]) -> None:
         """`start` and a chunk for each loop, without waiting. All loops must be in workers."""
@@ -277,9 +271,7 @@ class Runner:
     def wait(self) -> list[Result]:
         """For what has been submitted."""
         calls, self._calls = self._calls, []
-        results = self.supervisor.gather(calls)[1::2]
-        self.sync.check_set_up()
-        return results
+        return self.supervisor.gather(calls)[1::2]
 
     def reseed(self, root: int) -> None:
         """Take a checkpoint's root. What the envs' constructors have drawn must follow from it."""
@@ -306,10 +298,10 @@ class Runner:
             pauses.append(Pause(episodes, [], []))
         return pauses
 
-    def restore(self, pauses: list[Pause]) -> None:
-        """Have every loop go on from its pause."""
+    def restore(self, pauses: list[Pause], sent: Sequence[Any] = ()) -> None:
+        """Have every loop go on from its pause. `sent` is as for `start`."""
         self.pauses = None
-        self._update_workers()
+        self._update_workers(sent)
         self._restore(self._loops, pauses)
         self.pauses = pauses
 
@@ -324,8 +316,6 @@ class Runner:
         self._generation += 1
         if not hasattr(self, "description"):
             self.description = agree(descriptions, self.factory.alike)
-        self.sync.restore(self.sync.latest, loops)
-        self.sync.restore(self._of_policy, loops)
         if self.pauses is not None:
             self._restore(loops, self.pauses)
         if self._plan is not None:

@@ -26,8 +26,12 @@ class Scheduler:
         # Taking turns between shards spreads a few episodes over all workers.
         turns = itertools.chain.from_iterable(itertools.zip_longest(*engine.shares))
         self._turns = np.array([env for env in turns if env is not None], np.intp)
-        self._editions: dict[int, int | None] = {}  # of the globals, when each env got its task
+        self._have_tasks: set[int] = set()  # the envs that have been given one in this call
         self.begin_run(())
+
+    def begin_call(self) -> None:
+        """Whatever a task stands for, such as a file, may have changed since the last call."""
+        self._have_tasks.clear()
 
     def begin_run(self, jobs: Sequence[Job]) -> None:
         self.queue = collections.deque(jobs)
@@ -41,15 +45,13 @@ class Scheduler:
             return
         envs = self._choose_envs(jobs, free)
         episodes.admit(np.array(envs, np.intp), jobs, plan.key)
-        edition = plan.globals_edition
-        lacking = [env for env, job in zip(envs, jobs) if not self._holds(env, job.task, edition)]
+        lacking = [env for env, job in zip(envs, jobs) if not self._holds(env, job.task)]
         self.set_tasks(episodes, sorted(lacking))
-        self._editions.update(dict.fromkeys(envs, edition))
+        self._have_tasks.update(() if plan.is_rollout else envs)  # there, each trial sets its task
 
-    def _holds(self, env: int, task: Task, edition: int | None) -> bool:
-        if edition is None or type(task.data) is not bytes or self._editions.get(env) != edition:
-            return False
-        return self._engine.journal.task(env) == (task.data, task.seed)
+    def _holds(self, env: int, task: Task) -> bool:
+        is_set = env in self._have_tasks and type(task.data) is bytes
+        return is_set and self._engine.journal.task(env) == (task.data, task.seed)
 
     def set_tasks(self, episodes: Episodes, envs: list[int]) -> None:
         """Give the ascending `envs` the tasks of their jobs."""

@@ -12,7 +12,6 @@ import numpy as np
 from vecexec._engine.messages import thaw
 from vecexec._random import seeding
 from vecexec._random.sources import Seeded
-from vecexec._sync.usage import code_in
 from vecexec._util import checks, pickling, trees
 from vecexec._util.digest import digest, task_checksum
 from vecexec._util.trees import Array
@@ -81,7 +80,6 @@ class TaskTable(Sequence[Any]):
         self._starts = [0, *itertools.accumulate(map(len, lists))]
         self.listed = list(itertools.chain.from_iterable(lists))  # as they were at first
         self._functions = [each for each in self._sources if callable(each)]
-        self._followed: set[str] = set()  # the names of the code in the tasks that were drawn
         self._seeded: dict[int, Seeded] = {}  # by source, the functions that have proved to repeat
         self._ids = np.arange(len(self), dtype=np.int64)
         self._checksums: dict[int, int] = {}  # by index, of the tasks that have run
@@ -184,17 +182,6 @@ class TaskTable(Sequence[Any]):
         """The listed tasks, but for those that plainly use no globals."""
         others = itertools.filterfalse(trees.is_numeric, self.listed)
         return list({type(v) if trees.is_frozen(v) else id(v): v for v in others}.values())
-
-    def with_new_code(self, tasks: list[Task]) -> list[Any]:
-        """The values of these tasks if they hold classes or functions that no earlier one had."""
-        values = [task.value for task in tasks]
-        names = {name or str(code) for name, code in code_in(values)} - self._followed
-        self._followed |= names
-        return values if names else []
-
-    def forget_code(self) -> None:
-        """The user may have changed any since the last draw."""
-        self._followed.clear()
 
     def draw(
         self, keys: Array, envs: Array, trials: Array, num_envs: int, weights: Weights | None = None

@@ -94,9 +94,9 @@ class Scan:
             return sorted(value.items()) if is_sortable else [*value.items()]
         if kind in (set, frozenset):
             return sorted(value, key=_sort_key)
-        if kind is np.memmap:
-            return str(value.filename), value.offset, value.shape
-        if kind is np.ndarray and not value.dtype.hasobject:
+        if kind in (np.ndarray, np.memmap) and (place := pickling.place_in_file(value)):
+            return (repr(place[:1] + place[2:]),)
+        if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             if not self._contents:
                 return ()
             self._add_bytes(np.ascontiguousarray(value).reshape(-1).view(np.uint8))

@@ -1,16 +1,44 @@
-"""One way to call Gymnasium envs, old-gym envs and whatever wraps them."""
+"""One way to find and call Gymnasium envs, old-gym envs and whatever wraps them."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import importlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
+from gymnasium.envs import registration
 
 _MISSING = object()
+# Packages that register their ids when they are imported.
+_REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+
+
+def portable_spec(spec: registration.EnvSpec) -> registration.EnvSpec:
+    """A worker cannot import the caller's `__main__`, so such a class travels by value."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        creator: Any = registration.load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
+def find_spec(env_id: str) -> registration.EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    try:
+        if not module and name not in gymnasium.registry:
+            module = next((m for start, m in _REGISTRARS.items() if name.startswith(start)), "")
+        if module:
+            importlib.import_module(module)
+        namespace, stem, version = registration.parse_env_id(name)
+        if version is None:
+            version = registration.find_highest_version(namespace, stem)
+        return portable_spec(gymnasium.spec(registration.get_env_id(namespace, stem, version)))
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ValueError(f"env must be a registered id, got {env_id!r}: {error}") from error
 
 
 def _own(env: Any, name: str, default: Any = None) -> Any:

@@ -10,6 +10,7 @@ import copy
 import functools
 import io
 import marshal
+import os
 import pickle
 import sys
 import types
@@ -59,11 +60,23 @@ def is_importable(thing: Any) -> bool:
     return found is thing and not is_never_imported(module)
 
 
-def home(function: types.FunctionType) -> str | None:
-    """The name of the module whose very globals the function has. A copy of it has none."""
-    name = str(function.__globals__.get("__name__"))
-    is_there = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
-    return name if is_there else None
+def is_module(namespace: dict[str, Any]) -> bool:
+    """Whether these are the very globals of an imported module, and no copy of them."""
+    return getattr(sys.modules.get(str(namespace.get("__name__"))), "__dict__", None) is namespace
+
+
+def place_in_file(array: Any) -> tuple[Any, ...] | None:
+    """For a memory map that other processes can open, or a view of one: what `_mapped` takes."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    file = getattr(whole, "filename", None)
+    if not isinstance(whole, np.memmap) or whole.mode == "c" or not os.path.isfile(file or ""):
+        return None
+    start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    mode = "r" if whole.mode == "r" else "r+"
+    view = array.shape, array.dtype, start, array.strides, type(array)
+    return str(file), mode, whole.offset, whole.nbytes, *view
 
 
 # Pickling
@@ -89,7 +102,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (value.func,), {"attrname": value.attrname}
         if kind is _CACHED_FUNCTION and not is_importable(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        if kind.__name__ == "PjitFunction" and type(self) is Pickler:
+        if kind.__name__ == "PjitFunction" and type(self) in (Pickler, ForWorkers):
             return _jitted, (_OfJitted.dumps(value),)
         if str(kind.__module__).startswith("multiprocessing."):
             return _os.reduce_for_worker(value)
@@ -101,7 +114,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, arguments, state, _, _, fill = reduced
         if isinstance(value, type):
             return make, arguments, (fill, state), None, None, _fill_class
-        module = home(value)
+        module = value.__globals__["__name__"] if is_module(value.__globals__) else None
         if module in self._imported:
             state[1]["__globals__"].clear()
         self.globals |= state[1]["__globals__"]
@@ -115,6 +128,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file = io.BytesIO()
         cls(file, imported).dump(value)
         return file.getvalue()
+
+
+class ForWorkers(Pickler):
+    """For factories, policies and globals. A memory map goes as the name of its file."""
+
+    def reducer_override(self, value: Any) -> Any:
+        place = issubclass(type(value), np.ndarray) and place_in_file(value)
+        return (_mapped, place) if place else super().reducer_override(value)
 
 
 class _OfJitted(Pickler):
@@ -140,7 +161,7 @@ def pieces(value: object) -> tuple[bytes, ...]:
     return tuple(parts)
 
 
-def freeze(value: object, name: str) -> bytes:
+def freeze(value: object, name: str, dumps: Callable[[object], bytes] = dumps) -> bytes:
     """Pickle the argument `name`, or say that it cannot be."""
     try:
         return dumps(value)
@@ -176,18 +197,8 @@ def freeze_each(values: Any, name: str) -> list[bytes]:
     return [pickles[id(value)] for value in values]
 
 
-def has_classes(data: bytes | bytearray) -> bool:
-    """Whether a pickle holds classes by value, and so names `_fill_class`."""
-    return b"_fill_class" in data
-
-
-def has_functions(data: bytes) -> bool:
-    """Likewise functions, and `_code`."""
-    return b"\x8c\x05_code" in data
-
-
 # Unpickling. In a worker, code that envs use becomes *resident*: it shares one namespace for each
-# module, and later pickles leave it as it is. From then on only `_sync` changes it.
+# module, and later pickles leave it as it is. From then on only `_globals` changes it.
 
 RESIDENT_GLOBALS: dict[str, dict[str, Any]] = {}  # of the modules that are not imported
 RESIDENT_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
@@ -199,6 +210,10 @@ def class_token(cls: type) -> str:
     """What a class that travels by value is known by in every process."""
     token: str = cloudpickle.cloudpickle._get_or_create_tracker_id(cls)
     return token
+
+
+def count_residents() -> int:
+    return len(RESIDENT_CLASSES) + sum(map(len, RESIDENT_GLOBALS.values()))
 
 
 def resident_class(token: str) -> Any:
@@ -242,6 +257,12 @@ def load_stored(data: bytes) -> Any:
 
 def _code(bare: bytes, constants: tuple[Any, ...]) -> Any:
     return marshal.loads(bare).replace(co_consts=constants)
+
+
+def _mapped(file: str, mode: Any, offset: int, size: int, *view: Any) -> Any:
+    shape, dtype, start, strides, kind = view
+    whole = np.memmap(file, np.uint8, mode, offset, (size,))
+    return np.ndarray(shape, dtype, whole, start, strides).view(kind)
 
 
 def _cached(function: Any, settings: dict[str, Any]) -> Any:
@@ -295,7 +316,7 @@ class LazyPickle(Generic[T]):
         self._data = b""
 
     def __getstate__(self) -> dict[str, Any]:
-        self._data = self._data or freeze(self._value[0], self._name)
+        self._data = self._data or freeze(self._value[0], self._name, ForWorkers.dumps)
         return {**vars(self), "_value": []}
 
     def sealed(self) -> LazyPickle[T]:

@@ -59,9 +59,13 @@ Call = LocalCall | RemoteCall
 
 
 class LocalHandle:
-    """Serves the items `share` in the calling process. Nothing is pickled or copied for it."""
+    """Serves the items `share` in the calling process. Nothing is pickled or copied for it.
 
-    def __init__(self, share: range, target: Any = None) -> None:
+    Every call of the hosted object goes through `around(function, *args)`.
+    """
+
+    def __init__(self, share: range, target: Any = None, around: Any = None) -> None:
+        self.around = around or (lambda function, *args: function(*args))
         self.share = share
         self.target = target
 
@@ -71,16 +75,16 @@ class LocalHandle:
 
     def _replace(self, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.close()
-        self.target = make(*args)
+        self.target = self.around(make, *args)
 
     def call(
         self, method: str, args: tuple[Any, ...], plain: bool = False, start_up: bool = False
     ) -> LocalCall:
-        return LocalCall(getattr(self.target, method), args)
+        return LocalCall(self.around, (getattr(self.target, method), *args))
 
     def close(self) -> Any:
         """Return what has failed in closing, if anything."""
-        failure = None if (target := self.target) is None else target.close()
+        failure = None if (target := self.target) is None else self.around(target.close)
         self.target = None
         return failure
 

@@ -43,11 +43,17 @@ class Supervisor:
     """Splits `size` items among `handles`, and keeps those alive.
 
     `set_up(handles)` is a method of the supervisor's owner. It creates these handles' objects and
-    brings them up to date: once from `start`, and again after each loss.
+    brings them up to date: once from `start`, and again after each loss. `around_local` is for the
+    `LocalHandle`.
     """
 
     def __init__(
-        self, size: int, workers: Workers, limits: Limits, set_up: Callable[[list[Handle]], None]
+        self,
+        size: int,
+        workers: Workers,
+        limits: Limits,
+        set_up: Callable[[list[Handle]], None],
+        around_local: Callable[..., Any] | None = None,
     ) -> None:
         processes = min(count_processes(workers), size)
         self.limits = limits
@@ -67,7 +73,7 @@ class Supervisor:
         cuts = [size * i // parts for i in range(parts + 1)]
         shares = [range(start, stop) for start, stop in itertools.pairwise(cuts)]
         if processes == 0 or caller_takes_part(workers, limits):
-            resources.local = LocalHandle(shares.pop(0))
+            resources.local = LocalHandle(shares.pop(0), None, around_local)
         if shares:
             resources.owns_transport = not isinstance(workers, Pool)
             self._transport = resources.transport = (

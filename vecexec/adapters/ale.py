@@ -10,7 +10,7 @@ import numpy as np
 from ale_py import ALEState, AtariEnv
 from gymnasium.envs.registration import EnvSpec
 
-from vecexec._internal import registry
+from vecexec._util import gym_compat
 
 __all__ = ["make"]
 
@@ -64,7 +64,7 @@ def make(env_id: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
     Args:
         env_id: one of ALE's, such as "ALE/Pong-v5".
     """
-    spec = registry.find(env_id)
+    spec = gym_compat.find_spec(env_id)
     if spec.entry_point != _ENTRY_POINT:
         raise ValueError(f'env_id must be one of ALE\'s, such as "ALE/Pong-v5", got {env_id!r}.')
     return gymnasium.make(faster(spec), **kwargs)

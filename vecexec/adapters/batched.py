@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecexec._internal import Batched, Capabilities, registry
-from vecexec._util import machine, trees
+from vecexec._internal import Batched, Capabilities
+from vecexec._util import gym_compat, machine, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 from vecexec.protocols import BatchedEnv
@@ -71,7 +71,7 @@ class BatchedGymnasium(Batched):
     capabilities = Capabilities(seeds_rows=False, resets_rows=False)
 
     def __init__(self, env_id: str, **kwargs: Any) -> None:
-        self._spec, self._kwargs = registry.find(env_id), kwargs
+        self._spec, self._kwargs = gym_compat.find_spec(env_id), kwargs
         if {**self._spec.kwargs, **kwargs}.get("life_loss_info"):
             raise ValueError(
                 "life_loss_info must be False, as ALE then reports an end and goes on without a "

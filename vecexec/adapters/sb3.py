@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecexec._internal import as_table, gym_compat
+from vecexec._internal import as_table
+from vecexec._util import gym_compat
 from vecexec.errors import EnvError
 from vecexec.executor import Executor
 

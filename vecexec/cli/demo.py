@@ -14,7 +14,6 @@ from gymnasium import spaces
 
 from vecexec import tasks as hooks
 from vecexec._sampling.context import Context
-from vecexec._sync import registry
 from vecexec._util import gym_compat
 from vecexec._workers.transport import Workers
 from vecexec.envs import catalog
@@ -37,7 +36,8 @@ def mlp(obs: Any, ctx: Context) -> Any:
 
 
 def factory_of(env: Any) -> Any:
-    return functools.partial(gymnasium.make, registry.find(env)) if isinstance(env, str) else env
+    is_id = isinstance(env, str)
+    return functools.partial(gymnasium.make, gym_compat.find_spec(env)) if is_id else env
 
 
 def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:

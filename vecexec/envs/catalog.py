@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs import registration
 
-from vecexec._util import checks
+from vecexec._util import checks, gym_compat
 from vecexec.envs.point import BatchedPointNavigation, PointNavigation
 
 if TYPE_CHECKING:
@@ -60,11 +60,10 @@ def _class_of(spec: registration.EnvSpec) -> Any:
 
 
 def _spec(env_id: str) -> registration.EnvSpec:
-    from vecexec._sync import registry
 
     if not isinstance(env_id, str):
         raise TypeError(f"env_id must be a string, got {checks.shown(env_id)}.")
-    return registry.find(env_id)
+    return gym_compat.find_spec(env_id)
 
 
 def batched(env_id: str, **kwargs: Any) -> Batched:

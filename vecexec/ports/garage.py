@@ -17,13 +17,12 @@ from vecexec._internal import (
     Seeded,
     TaskTable,
     draw_tasks,
-    gym_compat,
     policies,
     port_runner,
     sample_paths,
     seeding,
 )
-from vecexec._util import checks, pickling
+from vecexec._util import checks, gym_compat, pickling
 from vecexec._util.digest import digest
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array

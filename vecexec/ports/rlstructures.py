@@ -113,7 +113,7 @@ class Batcher(BaseSampler):
         """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
         sealed = policies((self.policy, params)).sealed()
         with self._runner.serving():
-            self._runner.sync.look_at_policy((self.policy, params), for_later=True)
+            self._runner.sync.follow_policy((self.policy, params), for_later=True)
             self._plan = self._plan._replace(policies=sealed)
 
     def _batch(self, name: str, entries: Any) -> Any:
@@ -149,15 +149,13 @@ class Batcher(BaseSampler):
             self._due = "reset"
             self._tasks = given or self._tasks
             objects = [task.value for task in self._tasks]
-            runner.sync.look([objects, entries])
-            runner.restore(runner.before_trials(1, np.zeros(size, np.int64)))
+            runner.restore(runner.before_trials(1, np.zeros(size, np.int64)), [objects, entries])
             self._plan = Plan(
                 self._plan.policies,
                 self._seeds.key(),
                 num_tasks=size,
                 tasks=LazyPickle(objects, "tasks") if objects else None,
                 agent_info=batch,
-                globals_edition=runner.changes.edition(objects),
             )
             each = self._tasks or [Task(i, i) for i in range(size)]
             self._jobs = [Job(each[i], trials, i, options=options[i]) for i in range(size)]
@@ -181,7 +179,6 @@ class Batcher(BaseSampler):
                 jobs = self._jobs[share.start : share.stop]
                 jobs = [job._replace(env=env) for env, job in enumerate(jobs)]
                 chunks.append(Chunk(jobs, (self._slices, share.start, 0), self.n_timesteps))
-            runner.sync.look()
             runner.submit(self._plan, chunks)
             self._jobs, self._due = [], "get"
 

@@ -39,12 +39,21 @@ KINDS = [
     ("kinds.WALL", "V is kinds.FLOOR", ["V = kinds.FLOOR"]),
     ("[kinds.WALL]", "V.count(kinds.WALL)", ["V.append(kinds.WALL)"]),
     ("lambda: 0", "V()", ["V = lambda: N", "V = functools.partial(abs, N)"]),
+    ("functools.partial(dict, a=0)", "V()", ["V.keywords['a'] = N"]),
+    ("(lambda x: lambda: x[0])([0])", "V()", ["V.__closure__[0].cell_contents[0] = N"]),
+    ("type('Local', (), {'x': 0})", "V.x", ["V.x = N"]),
+    ("types.SimpleNamespace(x=[0])", "V.x[0]", ["V.x[0] = N", "V.x = [N]"]),
+    ("bytearray(1)", "list(V)", ["V[0] = N", "V.append(N)"]),
     ("pathlib.PurePath('a')", "V.name", ["V = V / str(N)"]),
+]
+# Between two steps, only their last edit counts, which assigns to the variable.
+LARGE_KINDS = [
+    ("np.zeros((600, 600))", "V[0, 0]", ["V[0, 0] = N", "V = V + N"]),
+    ("list(range(9000))", "V[0]", ["V[0] = N", "V = [N, *V]"]),
+    ("[{'a': 0} for _ in range(3000)]", "V[-1]['a']", ["V[-1]['a'] = N", "V = [*V, {'a': N}]"]),
 ]
 # Those that may be refused. Each gets an executor of its own.
 HARD_KINDS = [
-    ("np.zeros((600, 600))", "V[0, 0]", ["V[0, 0] = N", "V = V + N"]),
-    ("list(range(9000))", "V[0]", ["V[0] = N", "V = [N, *V]"]),
     ("io.StringIO()", "V.getvalue()", ["V.write('a')", "V = io.StringIO(str(N))"]),
     ("array.array('i', [0])", "V[0]", ["V[0] = N"]),
     ("[None]", "V[0] is None", ["V[0] = threading.Lock()"]),
@@ -63,7 +72,8 @@ PLACES = [
 TIMES = ["before_building", "after_building", "between_steps", "before_reset"]
 
 IMPORTS = """
-import argparse, array, collections, dataclasses, functools, io, json, pathlib, sys, threading
+import argparse, array, collections, dataclasses, functools, io, json, pathlib, sys
+import threading, types
 import gymnasium as gym, numpy as np, vecexec, kinds
 """
 MODULE_OF_KINDS = """
@@ -121,7 +131,7 @@ def write_script(folder, seed):
         "settings": [IMPORTS, "locked = kinds.Plain(threading.Lock())"],
     }
     stories = []
-    for group, kinds in enumerate([KINDS * 3, [rng.choice(HARD_KINDS)]]):
+    for group, kinds in enumerate([KINDS * 3 + LARGE_KINDS * (seed % 2), [rng.choice(HARD_KINDS)]]):
         lines = {name: [] for name in ("given", "reads", *TIMES)}
         stories.append({})
         for index, (first, read, edits) in enumerate(kinds):
@@ -135,7 +145,9 @@ def write_script(folder, seed):
             lines["reads"].append(f"{name!r}: {read.replace('V', variable)},")
             for number, time in enumerate(TIMES, 1):
                 if rng.random() < 0.5:
-                    edit = rng.choice(edits).replace("N", str(number)).replace("V", variable)
+                    is_limited = (first, read, edits) in LARGE_KINDS and time in TIMES[1:3]
+                    edit = edits[-1] if is_limited else rng.choice(edits)
+                    edit = edit.replace("N", str(number)).replace("V", variable)
                     edit = edit.replace(f"{number}one", "None")
                     lines[time].append("    " * (1 + (time != TIMES[0])) + edit)
                     story.append(f"{time}: {edit}")

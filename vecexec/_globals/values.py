@@ -1,7 +1,8 @@
 """Reading and writing the parts of any value, in the same way in the caller and in a worker.
 
 An *atom* is a number, a text, or a tuple of atoms. A *group* has other parts but cannot change, as
-a tuple of lists or a `partial`. Anything else is an *object*, which has parts under keys.
+a tuple of lists or a `partial`. Anything else is an *object*, which has parts under keys. An array
+or a library's object is *opaque*: its one part is a digest of its content.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import dataclasses
 import enum
 import functools
 import logging
-import os
 import pathlib
 import re
 import types
@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._sync import code
 from vecexec._util import digest, generators, pickling
 from vecexec._util.trees import IMMUTABLE
 
@@ -34,12 +33,12 @@ class Special(enum.Enum):
 
 ABSENT, MEMBERS, ORDER, DIGEST = Special
 COLLECTIONS = (list, set, collections.deque)
-OF_ANY_FUNCTION = ("__code__", "__globals__", "__defaults__", "__kwdefaults__")
+OF_FUNCTIONS = ("__code__", "__globals__", "__defaults__", "__kwdefaults__")
 
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
 _PLAIN_LIBRARIES = ("argparse", "gymnasium.spaces", "gymnasium.wrappers.utils", "vecexec")
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
-_FIXED = (enum.Enum, np.dtype, np.ufunc, np.memmap, range, slice, re.Pattern, pathlib.PurePath)
+_FIXED = (enum.Enum, np.dtype, np.ufunc, range, slice, re.Pattern, pathlib.PurePath, logging.Logger)
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _GROUPS: dict[type, list[str]] = {
@@ -56,6 +55,10 @@ def is_atom(value: Any) -> bool:
     return type(value) in IMMUTABLE or value is ABSENT
 
 
+def is_container(value: Any) -> bool:
+    return isinstance(value, (dict, *COLLECTIONS))
+
+
 def group_parts(value: Any) -> Sequence[Any] | None:
     """None if it is no group."""
     kind = type(value)
@@ -68,32 +71,32 @@ def group_parts(value: Any) -> Sequence[Any] | None:
 
 def make_group(kind: Any, parts: Sequence[Any]) -> Any:
     if kind is functools.partial:
-        return kind(parts[0], *parts[2:], **parts[1])
-    if kind in _GROUPS:
-        return kind(*parts)
-    return getattr(kind, "_make", kind)(parts)
+        group = kind(parts[0])
+        group.__setstate__((parts[0], tuple(parts[2:]), parts[1], None))  # with that very dict
+        return group
+    return kind(*parts) if kind in _GROUPS else getattr(kind, "_make", kind)(parts)
 
 
-def is_opaque(value: Any) -> bool:
-    """Whether an object is known only by its digest: an array, or an object of some library."""
+def is_opaque(value: Any, is_followed: Callable[[Any], bool]) -> bool:
+    """`is_followed` tells whether we read the code of a class or a function."""
     kind = type(value)
-    if issubclass(kind, type):
-        return not code.is_followed_class(value)
+    if issubclass(kind, type | types.FunctionType):
+        return issubclass(kind, enum.EnumMeta) or not is_followed(value)
     if issubclass(kind, dict) and getattr(value, "__dict__", {}).keys() <= value.keys():
         return False
-    is_code = code.is_followed_function(value) or digest.wrapped_function(value) is not None
-    return not (kind in COLLECTIONS or is_code or is_record(kind))
+    wrapped = digest.wrapped_function(value)
+    is_decorated = wrapped is not None and not is_opaque(wrapped, is_followed)
+    return not (kind in COLLECTIONS or is_decorated or _is_record(kind, is_followed(kind)))
 
 
-def is_record(cls: Any) -> bool:
+def _is_record(cls: Any, is_users: bool) -> bool:
     """Whether an instance is nothing but its attributes, which may be set one by one."""
     modules = [str(base.__module__) for base in cls.__mro__]
     if cls is types.SimpleNamespace or "torch.nn.modules.module" in modules:
         return True
-    if cls.__new__ is not object.__new__ or getattr(cls, "is_constant", False) is True:
+    if cls.__new__ is not object.__new__:
         return False
     is_plain_library = modules[0].startswith(_PLAIN_LIBRARIES) and not hasattr(cls, "close")
-    is_users = code.is_followed_class(cls)
     pickles_plainly = all(vars(base).keys().isdisjoint(_PICKLING) for base in cls.__mro__[:-1])
     return dataclasses.is_dataclass(cls) or ((is_plain_library or is_users) and pickles_plainly)
 
@@ -101,20 +104,14 @@ def is_record(cls: Any) -> bool:
 def is_constant(value: Any) -> bool:
     """Whether an opaque object needs no second look. A generator's state is each process's own."""
     kind = type(value)
-    if kind is np.ndarray:
-        is_view = type(value.base) is np.ndarray
-        return not value.flags.writeable and (not is_view or is_constant(value.base))
-    if issubclass(kind, (*_CODE, *_FIXED, logging.Logger)) or generators.is_generator(value):
+    if issubclass(kind, np.ndarray):
+        is_view = isinstance(value.base, np.ndarray)
+        is_frozen = not value.flags.writeable and (not is_view or is_constant(value.base))
+        return is_frozen or pickling.place_in_file(value) is not None
+    if issubclass(kind, (*_CODE, *_FIXED)) or generators.is_generator(value):
         return True
-    return getattr(kind, "is_constant", False) is True or str(kind.__module__).startswith("jax")
-
-
-def is_of_this_process(value: Any) -> bool:
-    """Whether it is our process id, a name with that in it, or a name from `tempfile`."""
-    name = value.name if type(value).__module__ == "tempfile" else value
-    if not isinstance(name, str | pathlib.Path):
-        return type(value) is int and value == os.getpid()
-    return bool(re.search(rf"(?<!\d){os.getpid()}(?!\d)|[/\\]tmp\w{{8}}\b", str(name)[:4096]))
+    is_compiled_function = callable(value) and hasattr(kind, "__get__")
+    return is_compiled_function or str(kind.__module__).startswith("jax")
 
 
 def outline(value: Any) -> str:
@@ -130,23 +127,26 @@ def outline(value: Any) -> str:
 
 
 def parts(value: Any) -> dict[Any, Any]:
-    """All those of an object that is not opaque. A closure's cells are under their numbers."""
+    """All those of an object that is not opaque. A closure's cells are under their numbers.
+
+    Another thread may be editing it, so each container is read in one call.
+    """
     if isinstance(value, COLLECTIONS):
         return {MEMBERS: tuple(value)}
-    if isinstance(value, dict) and is_atom(order := tuple(value)):
-        return {**value, ORDER: order}
     if isinstance(value, dict):
-        return {MEMBERS: (*value, *value.values())}
+        items = value.copy() if type(value) is dict else dict(list(value.items()))
+        has_plain_keys = is_atom(order := tuple(items))
+        return items | {ORDER: order} if has_plain_keys else {MEMBERS: (*items, *items.values())}
     if isinstance(value, type):
-        return {name: part for name, part in list(vars(value).items()) if _counts(name, part)}
+        return {name: part for name, part in vars(value).copy().items() if _counts(name, part)}
     keys: list[Any] = [*getattr(value, "__dict__", ()), *slots(type(value))]
-    if code.is_followed_function(value):
+    if type(value) is types.FunctionType:
         cells = [i for i, name in enumerate(value.__code__.co_freevars) if name != "__class__"]
-        attributes = [name for name in keys if not name.startswith("__")]
-        keys = [*OF_ANY_FUNCTION, *cells, *attributes]
+        keys = [name for name in keys if not name.startswith("__")]
+        keys += *OF_FUNCTIONS, *cells
     elif digest.wrapped_function(value) is not None:
         keys = ["__wrapped__"]
-    return {key: reader(value, key)() for key in keys}
+    return {key: get(value, key) for key in keys}
 
 
 def _counts(name: str, member: Any) -> bool:
@@ -167,24 +167,32 @@ def _is_slot(value: Any, key: str) -> bool:
     return not isinstance(value, type) and isinstance(getattr(type(value), key, None), _SLOTS)
 
 
-def reader(value: Any, key: Any) -> Callable[[], Any]:
-    """A function that gives one part or ABSENT, and is quick enough for every step."""
+def get(value: Any, key: Any) -> Any:
+    """One part, or ABSENT."""
     if type(key) is Special:
-        return lambda: digest.digest(value) if key is DIGEST else parts(value).get(key, ABSENT)
+        return digest.digest(value) if key is DIGEST else parts(value).get(key, ABSENT)
     if isinstance(value, dict):
-        return functools.partial(dict.get, value, key, ABSENT)
+        return dict.get(value, key, ABSENT)
     if type(key) is int:
-        return functools.partial(_cell_contents, value.__closure__[key])
+        try:
+            return value.__closure__[key].cell_contents
+        except ValueError:  # it has no value yet
+            return ABSENT
     if _is_slot(value, key):
-        return functools.partial(getattr, value, key, ABSENT)
-    return lambda: getattr(value, "__dict__", {}).get(key, ABSENT)
+        return getattr(value, key, ABSENT)
+    part = getattr(value, "__dict__", {}).get(key, ABSENT)
+    return ABSENT if isinstance(part, _SLOTS) else part
 
 
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
+def is_same(key: Any, old: Any, new: Any) -> bool:
+    """Of two parts. Those under special keys are made anew each time that they are read."""
+    if old is new or type(key) is not Special or old is ABSENT or new is ABSENT:
+        return old is new
+    return bool(old == new) if key is DIGEST else are_identical(old, new)
+
+
+def are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(a is b for a, b in zip(first, second))
 
 
 def put(value: Any, key: Any, part: Any) -> None:

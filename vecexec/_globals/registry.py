@@ -1,11 +1,9 @@
-"""Gymnasium ids, and a worker's copy of the caller's registry."""
+"""A worker's copy of the caller's registry of Gymnasium ids."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
-import importlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,36 +12,11 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from vecexec._sync import mirror
+from vecexec._globals import mirror
+from vecexec._globals.tracked import is_equal
 from vecexec._util import pickling
-from vecexec._util.digest import digest
-
-# Packages that register their ids when they are imported.
-_REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
-
-
-def _portable(spec: registration.EnvSpec) -> registration.EnvSpec:
-    """A worker cannot import the caller's `__main__`, so such a class travels by value."""
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        creator: Any = registration.load_env_creator(spec.entry_point)
-        return dataclasses.replace(spec, entry_point=creator)
-    return spec
-
-
-def find(env_id: str) -> registration.EnvSpec:
-    module, _, name = env_id.rpartition(":")
-    try:
-        if not module and name not in gymnasium.registry:
-            module = next((m for start, m in _REGISTRARS.items() if name.startswith(start)), "")
-        if module:
-            importlib.import_module(module)
-        namespace, stem, version = registration.parse_env_id(name)
-        if version is None:
-            version = registration.find_highest_version(namespace, stem)
-        return _portable(gymnasium.spec(registration.get_env_id(namespace, stem, version)))
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(f"env must be a registered id, got {env_id!r}: {error}") from error
-
+from vecexec._util.digest import Scan, digest
+from vecexec._util.gym_compat import portable_spec
 
 # In the caller
 
@@ -61,22 +34,23 @@ class _Registry:
         """Without the specs that cannot be pickled. The same object, if nothing has changed."""
         specs = dict(gymnasium.registry)
         fields = dict(zip(specs, map(vars, specs.values())))
-        if not _equal(fields, self._fields):
+        if not is_equal(fields, self._fields):
             new = {name: self._last[name] for name in specs if name in self._last}
             for name, spec in specs.items():
-                if not _equal(fields[name], self._fields.get(name)):
+                if not is_equal(fields[name], self._fields.get(name)):
                     new.pop(name, None)
                     with contextlib.suppress(Exception):
-                        new[name] = digest(spec), pickling.dumps(_portable(spec))
+                        new[name] = _frozen(portable_spec(spec))
                 fields[name] = {**vars(spec), "kwargs": copy.copy(spec.kwargs)}
             self._fields, self._last = fields, new
         return self._last
 
 
-def _equal(first: Any, second: Any) -> bool:
-    with contextlib.suppress(Exception):  # arrays in kwargs, and not the same ones
-        return bool(first == second)
-    return False
+def _frozen(spec: registration.EnvSpec) -> tuple[str, bytes]:
+    """It has no digest if its code travels by value, as a worker cannot have the same."""
+    scan = Scan(spec)
+    is_by_name = all(pickling.is_importable(each) for each in filter(callable, scan.code))
+    return scan.digest if is_by_name else "", pickling.dumps(spec)
 
 
 specs = _Registry().read
@@ -105,7 +79,7 @@ def _take_changes() -> list[str]:
     for name, (its_digest, data) in _callers.items():
         if _taken.get(name) != data and _stem(name) in stems:
             ours = gymnasium.registry.get(name)
-            if ours is None or pickling.has_functions(data) or digest(ours) != its_digest:
+            if ours is None or digest(ours) != its_digest:
                 _take(name)
             if ours is not None and repr(ours) != repr(gymnasium.registry[name]):
                 changed.append(name)
@@ -116,7 +90,7 @@ def _take_changes() -> list[str]:
 def _take(name: str) -> None:
     _, data = _callers[name]
     with contextlib.suppress(Exception):
-        gymnasium.registry[name] = mirror.load_resident(data)
+        gymnasium.registry[name] = mirror.load(data)
         _taken[name] = data
 
 

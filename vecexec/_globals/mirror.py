@@ -12,39 +12,58 @@ import collections
 import contextlib
 import functools
 import importlib
-import re
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecexec._code.walk import Walk
+from vecexec._globals import set_up, values
+from vecexec._globals.tracked import Group, Node, Ref
+from vecexec._globals.values import ABSENT, DIGEST, MEMBERS, ORDER
+from vecexec._globals.watch import Blueprint
 from vecexec._random.sources import diverge
-from vecexec._sync import per_process, values
-from vecexec._sync.tracking import FOUND, are_identical
-from vecexec._sync.usage import Usage
-from vecexec._sync.values import ABSENT, DIGEST, MEMBERS, ORDER
-from vecexec._sync.watch import Blueprint, Group, Node, Ref
 from vecexec._util import pickling
 from vecexec._util.digest import digest, is_tensor
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 
-_UNSEEN = -1  # the stamp of a part of our own that has not been compared with the caller's
+_LACKING = object()  # in place of a value whose pickle the caller has yet to send
+
+
+class _Taken(NamedTuple):
+    item: Any
+    stamp: int
+    ours: Any  # the part as we have left it
 
 
 class _Counterpart:
-    def __init__(self, value: Any, stamps: dict[Any, int]) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
-        self.stamps = stamps  # of the caller's edits that it has taken, by key
-        self.began_empty = isinstance(value, dict | list | set) and not value
+        self.began_empty = values.is_container(value) and not value
+        self.taken: dict[Any, _Taken] = {}
         self.node: Node | None = None  # the last one that it has fully taken
+
+    def has_taken(self, key: Any, item: Any, stamp: int) -> bool:
+        """Another user of this worker may have sent the same edit with a later stamp."""
+        old = self.taken.get(key)
+        if old is None or abs(stamp) > old.stamp:
+            return False
+        return type(item) is type(old.item) and bool(item == old.item)
+
+    def is_written(self, key: Any) -> bool:
+        """Whether our envs have changed this part, or if it is new, have added any."""
+        key = key if key in self.taken else ORDER
+        old = self.taken.get(key)
+        return old is not None and not values.is_same(key, old.ours, values.get(self.value, key))
 
 
 class Answer(NamedTuple):
     wanted: set[int]  # the nodes whose pickles are needed, after which `update` is called again
     refusals: list[str]
-    changed: set[str]
-    is_awaiting: bool = False  # see `per_process`
+    changed: set[Any]  # the ids of the objects, and the keys
+    written: set[tuple[int, Any]]  # for `Tracked.written`
 
 
 _blueprints: dict[int, Blueprint] = {}  # the latest of each watch
@@ -53,51 +72,31 @@ _counterparts: dict[int, list[_Counterpart]] = {}  # by node. A module may have 
 _claimed: set[int] = set()  # the ids of their values
 
 
-def update(blueprint: Blueprint, pickles: dict[int, Any], watches: set[int]) -> Answer:
+def update(news: Blueprint, pickles: dict[int, Any], watches: set[int]) -> Answer:
     """`watches` are all that are still in use."""
     vars(sys.modules[pickling.SCRIPT])["__getattr__"] = pickling.script_attribute
-    watch = blueprint.watch
-    nodes = {n: node or _blueprints[watch].nodes[n] for n, node in blueprint.nodes.items()}
-    _blueprints[watch] = blueprint._replace(nodes=nodes)
-    _forget_unused(watches)
-    return _Update(_blueprints[watch], pickles).run()
-
-
-def _forget_unused(watches: set[int]) -> None:
-    for watch in _blueprints.keys() - watches:
-        del _blueprints[watch]
-        _factories.pop(watch, None)
-    unused = set(_counterparts).difference(*(each.nodes for each in _blueprints.values()))
-    if unused:
+    nodes = {n: node or _blueprints[news.watch].nodes[n] for n, node in news.nodes.items()}
+    _blueprints[news.watch] = blueprint = news._replace(nodes=nodes)
+    for by_watch in (_blueprints, _factories, set_up.AWAITED, set_up.COPIED_LISTS):
+        for watch in by_watch.keys() - watches:
+            del by_watch[watch]
+    if unused := set(_counterparts).difference(*(each.nodes for each in _blueprints.values())):
         for number in unused:
             del _counterparts[number]
         _claimed.intersection_update(id(c.value) for each in _counterparts.values() for c in each)
-        per_process.forget(unused)
+    return _Update(blueprint, pickles).run()
 
 
-def complaints(watch: int) -> list[str]:
-    return per_process.complaints(_blueprints[watch].nodes)
-
-
-def load(data: bytes) -> Any:
-    """Unpickle a value for envs. Functions without a class keep the globals that they came with."""
-    if pickling.has_classes(data):
-        return load_resident(data)
-    with HEARTBEAT.marked(STARTING):
-        return pickling.loads(data)
-
-
-def load_resident(data: bytes, watch: int | None = None) -> Any:
-    """Unpickle code that envs will run. With `watch`, it is the factory of that one."""
+def load(data: bytes, watch: int | None = None) -> Any:
+    """Unpickle something for envs. With `watch`, it is the factory of that one."""
     if not in_worker():
         return pickling.loads(data)
     with HEARTBEAT.marked(STARTING):
-        before = len(pickling.RESIDENT_CLASSES), len(pickling.RESIDENT_GLOBALS)
+        before = pickling.count_residents()
         value = pickling.loads(data, resident=True)
         if watch is not None:
             _factories[watch] = value
-        after = len(pickling.RESIDENT_CLASSES), len(pickling.RESIDENT_GLOBALS)
-        if watch is not None or after != before:
+        if watch is not None or pickling.count_residents() != before:
             for blueprint in _blueprints.values():  # before envs can change what has come
                 _Update(blueprint, {}).run()
     return value
@@ -132,8 +131,7 @@ class _Update:
         self._blueprint = blueprint
         self._nodes: dict[int, Node] = blueprint.nodes
         self._pickles = pickles
-        self._answer = Answer(set(), [], set())
-        self._lacking = 0  # how often a pickle was needed that the caller has not sent
+        self._answer = Answer(set(), [], set(), set())
         self._queue = collections.deque(
             (number, each) for number in self._nodes for each in _counterparts.get(number, ())
         )
@@ -147,72 +145,71 @@ class _Update:
             if counterpart.node is not self._nodes[number]:
                 self._take(number, counterpart)
         self._clear_caches()
-        return self._answer._replace(is_awaiting=bool(per_process.complaints(self._nodes)))
+        return self._answer
 
-    def _bind(self, number: int, value: Any, is_as_found: bool = False) -> None:
-        """Make `value` a counterpart. With `is_as_found`, it takes nothing but the user's edits."""
+    def _bind(self, number: int, value: Any) -> None:
+        """Make `value` a counterpart."""
         known, node = _counterparts.setdefault(number, []), self._nodes[number]
-        if any(each.value is value for each in known):
-            return
-        stamps = dict.fromkeys(node.stamps, FOUND) if is_as_found else {}
-        if node.is_whole and not is_as_found and DIGEST not in node.parts:
-            stamps = dict.fromkeys(values.parts(value), _UNSEEN)
-        known.append(_Counterpart(value, stamps))
-        _claimed.add(id(value))
-        self._queue.append((number, known[-1]))
+        if not any(each.value is value for each in known):
+            known.append(counterpart := _Counterpart(value))
+            if digested := node.parts.get(DIGEST):  # a copy's may differ, if it lacks a cache
+                stamp = abs(node.stamps.get(DIGEST, 0))
+                counterpart.taken[DIGEST] = _Taken(digested, stamp, digested)
+            _claimed.add(id(value))
+            self._queue.append((number, counterpart))
 
     def _take(self, number: int, counterpart: _Counterpart) -> None:
-        """Take the parts whose stamps differ from ours. Those that are gone come first."""
-        node, taken = self._nodes[number], counterpart.stamps
-        keys = [*taken, *node.stamps] if node.is_whole else []
+        """Take the parts that we have not taken yet. Those that are gone come first."""
+        node, value, taken = self._nodes[number], counterpart.value, counterpart.taken
+        keys = (taken or values.parts(value)) if node.is_whole else ()
         gone = {key: ABSENT for key in keys if key not in node.parts}
-        is_done = True
+        is_done, have_envs_added = True, counterpart.is_written(ORDER)
         for key, item in (gone | node.parts).items():
-            stamp = node.stamps.get(key, 0)
-            if stamp == taken.get(key, 0):
-                if type(item) is Ref and item not in _counterparts:
-                    self._link(item, values.reader(counterpart.value, key)())
+            stamp, is_new = node.stamps.get(key, 0), key not in taken or key is ORDER
+            if counterpart.has_taken(key, item, stamp):
+                continue
+            if stamp < 0 and (have_envs_added if is_new else counterpart.is_written(key)):
+                self._answer.written.add((number, ORDER if is_new else key))
             elif (is_done or key is not ORDER) and self._take_part(number, counterpart, key, item):
-                taken[key] = stamp
+                ours = item if key is DIGEST else values.get(value, key)
+                taken[key] = _Taken(item, abs(stamp), ours)
+                if key in gone:
+                    del taken[key]
             else:
                 is_done = False
         counterpart.node = node if is_done else None
 
-    def _link(self, number: int, ours: Any) -> None:
-        """Envs have made this part here, and in the caller too, where the user may edit it."""
-        if self._fits(self._nodes[number], ours):
-            self._bind(number, ours, is_as_found=True)
-
     def _take_part(self, number: int, counterpart: _Counterpart, key: Any, item: Any) -> bool:
         """Return False if that needs a pickle, or is refused."""
-        owner, node, lacking = counterpart.value, self._nodes[number], self._lacking
-        ours = values.reader(owner, key)()
-        is_first = counterpart.stamps.get(key, _UNSEEN) == _UNSEEN
-        name = values.part_name(node.name, owner, key)
-        part = per_process.Part(name, owner, key, ours, item, is_first)
+        owner, node, watch = counterpart.value, self._nodes[number], self._blueprint.watch
+        name, is_first = values.part_name(node.name, owner, key), key not in counterpart.taken
+        ours = ABSENT if key is DIGEST else values.get(owner, key)
+        set_up.AWAITED.get(watch, {}).pop(name, None)
         if key == "__globals__" and callable(owner):
             self._bind(item, ours)
             return True
-        if per_process.claim(number, part, self._blueprint):
+        if item is ABSENT and isinstance(ours, types.ModuleType):
+            return True  # a package's part that the caller has not imported
+        updated = self._blueprint.updated
+        if is_first and key not in node.stamps and set_up.is_flag(owner, key, item, updated):
+            set_up.leave_to_envs(watch, name, owner, key)
             return True
         try:
-            if key is DIGEST:
-                new = ours if ours == item else self._load(number)
-            else:
-                # A member that is hashed must not be made like another one.
-                is_hashed = key is MEMBERS and isinstance(owner, set | dict)
-                new = self._resolve(item, ours if is_first and not is_hashed else ABSENT)
+            # A member that is hashed must not be made like another one.
+            may_serve = is_first and not (key is MEMBERS and isinstance(owner, set | dict))
+            new = self._load(number) if key is DIGEST else self._resolve(item, ours, may_serve)
         except _Uncopyable as reason:
-            if counterpart.began_empty or key in dict(self._blueprint.set_up):
-                return per_process.leave_to_envs(number, part)
+            if node.stamps.get(key, 0) < 0 or counterpart.is_written(key):
+                return True
+            if counterpart.began_empty or key in updated:
+                set_up.leave_to_envs(watch, name, owner, key)
+                return True
             return self._refuse(
                 f"{name} cannot be copied to a worker ({reason}). Pass it in a task or in params, "
                 "or create it in the env's constructor."
             )
-        if self._lacking > lacking:
-            return False
-        if new is ours or (type(owner) is set and owner == set(new)):
-            return True
+        if new is _LACKING or new is ours or (type(owner) is set and owner == set(new)):
+            return new is not _LACKING
         if key is not DIGEST:
             values.put(owner, key, new)
         elif not _overwrite(owner, new, is_of_policy=self._blueprint.factory is None):
@@ -221,33 +218,31 @@ class _Update:
                 f"{type(new).__name__}. Assign a new object to the variable, pass it in a task, "
                 "or make a new executor or sampler."
             )
-        self._answer.changed.add(name)
+        if is_first and type(owner) is list and owner:
+            set_up.COPIED_LISTS.setdefault(watch, {})[name] = owner, len(owner)
+        self._answer.changed.update([id(owner), key])
         return True
 
     def _refuse(self, text: str) -> bool:
         self._answer.refusals.append(text)
         return False
 
-    def _resolve(self, item: Any, ours: Any) -> Any:
-        """Our value for an item of a node. `ours` stands in its place, and serves if it fits."""
+    def _resolve(self, item: Any, ours: Any, may_serve: bool) -> Any:
+        """Our value for an item. `ours` stands in its place, and `may_serve` if it fits."""
         if type(item) is Group:
-            lacking, old = self._lacking, values.group_parts(ours) or ()
-            old = (type(ours), *old)
+            old = type(ours), *(values.group_parts(ours) or ())
             in_place = iter(old if type(ours) is not frozenset else ())
-            new = [self._resolve(each, next(in_place, ABSENT)) for each in item]
-            if self._lacking > lacking or are_identical(new, old):
-                return ours
-            return values.make_group(new[0], new[1:])
+            new = [self._resolve(each, next(in_place, ABSENT), may_serve) for each in item]
+            if any(each is _LACKING for each in new):
+                return _LACKING
+            return ours if values.are_identical(new, old) else values.make_group(new[0], new[1:])
         if type(item) is not Ref:
             return ours if values.is_atom(ours) and repr(ours) == repr(item) else item
         if item not in _counterparts:
-            node = self._nodes[item]
-            value = ours if self._fits(node, ours) else self._load(item)
-            if value is ABSENT:
-                return ABSENT
+            value = ours if may_serve and self._fits(self._nodes[item], ours) else self._load(item)
+            if value is _LACKING:
+                return value
             self._bind(item, value)
-            if DIGEST in node.parts:  # a copy's digest may differ, as with a cache that is left out
-                _counterparts[item][0].stamps[DIGEST] = node.stamps[DIGEST]
         known = [each.value for each in _counterparts[item]]
         return ours if any(ours is each for each in known) else known[0]
 
@@ -260,12 +255,11 @@ class _Update:
         return is_free and digest(ours) == node.parts[DIGEST]
 
     def _load(self, number: int) -> Any:
-        """A copy of the caller's object, or ABSENT if we have yet to ask for its pickle."""
+        """A copy of the caller's object."""
         data = self._pickles.get(number)
         if data is None:
             self._answer.wanted.add(int(number))
-            self._lacking += 1
-            return ABSENT
+            return _LACKING
         if isinstance(data, str):
             raise _Uncopyable(data)
         try:
@@ -277,12 +271,13 @@ class _Update:
 
     def _clear_caches(self) -> None:
         """Of functions under `functools.cache` that use something which has changed."""
-        words = {word for name in self._answer.changed for word in re.findall(r"\w+", name)}
-        for number in self._nodes if words else ():
+        changed = self._answer.changed
+        for number in self._nodes if changed else ():
             for function in (each.value for each in _counterparts.get(number, ())):
-                is_cached = hasattr(type(function), "cache_clear")
-                if is_cached and not words.isdisjoint(Usage([("", function)]).words):
-                    function.cache_clear()
+                if hasattr(type(function), "cache_clear"):
+                    walk = Walk(function)
+                    if not changed.isdisjoint([*walk.words, *walk.reached]):
+                        function.cache_clear()
 
 
 def _overwrite(old: Any, new: Any, is_of_policy: bool) -> bool:
@@ -291,7 +286,7 @@ def _overwrite(old: Any, new: Any, is_of_policy: bool) -> bool:
         old.data = new.data
     elif type(old) is bytearray:
         old[:] = new
-    elif type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype):
+    elif isinstance(old, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
         old.flags.writeable = True
         old[...] = new
     elif is_of_policy and hasattr(old, "__dict__"):  # an env might hold one of the old attributes

@@ -1,10 +1,8 @@
 """Every env sees what the user last gave a name that its code uses, or the error names it."""
 
 import importlib
-import itertools
 import os
 import sys
-import textwrap
 import threading
 
 import cloudpickle
@@ -17,23 +15,6 @@ from zoo import Count, kill, zeros
 
 import vecexec
 from vecexec import Executor, Sampler
-
-_numbers = itertools.count()
-
-
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    """Writes and imports a module of the user's."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def write(code):
-        name = f"users_{os.getpid()}_{next(_numbers)}"
-        header = "import os, threading, numpy as np, vecexec, zoo\n"
-        (tmp_path / f"{name}.py").write_text(header + textwrap.dedent(code))
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    return write
 
 
 def seen(sampler):
@@ -213,16 +194,15 @@ STORIES = {
         ["pass", "SIZE = 5; maze.cache_clear()"],
     ),
     "what each process sets up": (
-        "WORLDS, LOCKS, PID, ready = [], {}, os.getpid(), False\n"
-        "FOLDER = tempfile.TemporaryDirectory()\nFILE = os.path.join(FOLDER.name, 'x')\n"
+        "WORLDS, LOCKS, ready = [], {}, False\n"
         "def set_up(env):\n"
         "    global ready\n"
         "    WORLDS.append(env)\n"
         "    if 'a' not in LOCKS: LOCKS['a'] = threading.Lock()\n"
-        "    if not ready: open(FILE, 'x').close(); ready = True\n"
+        "    if not ready: os.environ['SET_UP'] = str(os.getpid()); ready = True\n"
         "    return len(WORLDS) - 1",
         "set_up(self)",
-        "WORLDS[self.held] is self, LOCKS['a'].locked(), PID == os.getpid(), os.path.exists(FILE)",
+        "WORLDS[self.held] is self, LOCKS['a'].locked(), os.environ['SET_UP'] == str(os.getpid())",
         ["Env()", "pass"],
     ),
     "containers that are only read": (
@@ -267,7 +247,7 @@ IN_MODULES_ONLY = ["what each process sets up"]
 def test_envs_in_workers_see_what_envs_in_the_caller_see(name, pool, module, keep):
     definitions, held, report, changes = STORIES[name]
     code = (
-        f"import dataclasses, functools, os, tempfile\n{definitions}\nclass Env(zoo.Count):\n"
+        f"import dataclasses, functools, os\n{definitions}\nclass Env(zoo.Count):\n"
         f"    def __init__(self): super().__init__(); self.held = {held}\n"
         f"    def report(self): return {report}"
     )
@@ -378,12 +358,6 @@ REFUSALS = {
         "TEXT.write('a')",
         "TEXT has changed in place",
     ),
-    "a large array between steps": (
-        "TERRAIN = np.zeros((512, 512))\ndef reward(): return TERRAIN[0, 0]",
-        "pass",
-        "TERRAIN[0, 0] = 1",
-        "TERRAIN was edited in place between two steps",
-    ),
     "a resized array": (
         "GOALS = np.zeros(2)\ndef reward(): return len(GOALS)",
         "pass",
@@ -416,8 +390,7 @@ def test_a_refusal_names_the_variable(name, pool, module):
         envs.reset()
         rewards(envs)
         exec(after, vars(mine))
-        for _ in range(5000):  # large values are read only now and then
-            rewards(envs)
+        rewards(envs)
 
 
 def test_after_a_refusal_the_remedy_works(pool, module, keep):
@@ -536,7 +509,7 @@ class Work:
             sys.setprofile(None)
 
     def _count(self, frame, event, argument):
-        is_ours = f"{os.sep}_sync{os.sep}" in frame.f_code.co_filename
+        is_ours = f"{os.sep}_globals{os.sep}" in frame.f_code.co_filename
         self.calls += is_ours or frame.f_code.co_filename.endswith("digest.py")
 
 
@@ -627,7 +600,7 @@ def test_a_batcher_keeps_a_modules_weights_as_they_were_at_update(module, keep):
         batcher.get()
 
 
-def test_a_replacement_is_built_and_given_its_task_as_the_lost_worker_was(module, keep):
+def test_a_replacement_is_built_as_the_lost_worker_was_and_then_gets_the_latest(module, keep):
     mine = module("""
         level = 1
         class Env(zoo.Count):
@@ -646,7 +619,7 @@ def test_a_replacement_is_built_and_given_its_task_as_the_lost_worker_was(module
     mine.level = 4
     envs.reset()
     kill(envs.worker_pids[0])
-    assert envs.call("report") == ((2, 3, 4),) * 2
+    assert envs.call("report") == ((2, 4, 4), (2, 3, 4))
 
 
 def test_users_of_one_pool_each_get_the_latest(pool, module, keep):

@@ -1,0 +1,196 @@
+"""What envs write stays in their process, and what the user writes is never lost."""
+
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+from helpers import posix_only, run
+from test_globals import REWARDS, Work, rewards
+from zoo import zeros
+
+import vecexec
+from vecexec import Collector, Executor, Sampler
+
+two_cores = pytest.mark.skipif(vecexec._os.cores() < 2, reason="it needs two cores")
+
+WRITERS = """
+    import itertools, os, threading, numpy as np, vecexec, zoo
+    FILES, IDS, STATS, VISITS = {{}}, itertools.count(), {{"steps": 0}}, np.zeros(100_000)
+    class Env(zoo.Count):
+        steps = 0
+        def __init__(self, split):
+            super().__init__()
+            self.split = split
+        def step(self, action):
+            if self.split not in FILES:
+                FILES[self.split] = open(os.devnull, "w")
+            Env.steps += 1
+            STATS["steps"] += 1
+            VISITS[0] += 1
+            info = {{"counts": [Env.steps, STATS["steps"], VISITS[0], next(IDS) + 1]}}
+            return *super().step(action)[:4], info
+    settings = dict(max_path_length=5, num_envs=1)
+    train = vecexec.Sampler(lambda: Env("train"), zoo.zeros, workers=1, **settings)
+    test = vecexec.Sampler(lambda: Env("test"), zoo.zeros, **settings)
+    def evaluate():
+        while not done: test.sample(1)
+    done, thread = False, threading.Thread(target=evaluate, daemon=True)
+    for call in range(4):
+        print(*set(np.ravel(train.sample(4).env_infos["counts"][-1]).astype(int)))
+        if {in_thread} and not call: thread.start()
+        if not {in_thread}: test.sample(1)
+    done = True
+    if {in_thread}: thread.join()
+    VISITS[0] = Env.steps = STATS["steps"] = 0
+    IDS = itertools.count()
+    print(*set(np.ravel(train.sample(1).env_infos["counts"][-1]).astype(int)))
+"""
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_what_the_envs_of_another_sampler_write_stays_here(in_thread):
+    assert run(WRITERS.format(in_thread=in_thread))[0].split() == ["20", "40", "60", "80", "5"]
+
+
+@two_cores
+def test_a_cache_that_envs_fill_costs_little_under_auto(module, keep):
+    mine = module(
+        "CACHE = {}\ndef reward(): return CACHE.setdefault(len(CACHE), np.zeros(3))[0]" + REWARDS
+    )
+    collector = keep(Collector(mine.Env, zeros, num_envs=20, workers="auto"))
+    collector.collect(600)
+    assert len(mine.CACHE) == 6000
+    assert Work(lambda: collector.collect(100)).calls < 100 * 200  # and none for each entry
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param("auto", marks=two_cores)])
+def test_an_edit_is_not_lost_while_another_thread_runs_envs(workers, module, keep):
+    mine = module(f"""
+SHARED, inside, go_on = {{"level": 0}}, threading.Event(), threading.Event()
+def reward():
+    return SHARED["level"]{REWARDS}
+class Waits(Env):
+    def step(self, action):
+        self.wait()
+        return super().step(action)""")
+    envs, other = keep(Executor(mine.Env, 2, workers=workers)), keep(Executor(mine.Waits))
+    other.envs[0].wait = lambda: (mine.inside.set(), mine.go_on.wait(30))
+    envs.reset(), other.reset()
+    thread = threading.Thread(target=other.step, args=([0],))
+    thread.start()
+    assert mine.inside.wait(30)
+    mine.SHARED["level"] = 1
+    assert rewards(envs) == {1}
+    mine.SHARED["level"] = 2
+    mine.go_on.set()
+    thread.join()
+    assert rewards(envs) == {2}
+
+
+@pytest.mark.parametrize("workers", [1, '"auto"'])
+def test_a_learner_thread_may_publish_values_at_any_moment(workers):
+    out, _ = run(f"""
+        import collections, sys, threading, numpy as np, vecexec, zoo
+        SHARED = {{"weights": np.zeros(3), "recent": collections.deque(maxlen=50)}}
+        class Env(zoo.Count):
+            def observe(self): return [0, SHARED["weights"][0]]
+        def learn():
+            for _ in range(300_000):
+                SHARED["weights"] = SHARED["weights"] + 1
+                SHARED["recent"].append({{"loss": 1.0}})
+        collector = vecexec.Collector(Env, zoo.zeros, num_envs=2, workers={workers})
+        sys.setswitchinterval(1e-4)
+        (thread := threading.Thread(target=learn)).start()
+        while thread.is_alive(): collector.collect(2)
+        print(*collector.collect(1).next_observations[0, :, 1])
+    """)
+    assert out.split() == ["300000.0"] * 2
+
+
+@pytest.mark.slow
+@posix_only
+@pytest.mark.parametrize("workers", [1, "auto"])
+def test_ctrl_c_at_any_call_loses_no_edit(workers, module, keep):
+    mine = module("LEVEL, TABLE = 0, [[0]]\ndef reward(): return LEVEL + TABLE[0][0]" + REWARDS)
+    sampler = keep(Sampler(mine.Env, zeros, max_path_length=1, num_envs=2, workers=workers))
+    left, interrupts = 0, 0
+
+    def profile(frame, event, argument):
+        nonlocal left
+        left -= event == "call"
+        if left == 0:
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    for level in range(1, 2000, 7):
+        mine.LEVEL, mine.TABLE[0], left = level, [level], level
+        try:
+            sys.setprofile(profile)
+            sampler.sample(2)
+        except KeyboardInterrupt:
+            interrupts += 1
+        sys.setprofile(None)
+        assert sampler.sample(2).rewards.tolist() == [2 * level] * 2
+    assert interrupts > 100
+
+
+def test_a_setting_in_an_installed_envs_package_reaches_workers(workers, tmp_path, monkeypatch):
+    name = f"project_{tmp_path.name[-1]}{threading.get_native_id()}"
+    package = tmp_path / "site-packages" / name
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from . import config, env")
+    (package / "config.py").write_text("PAY = {'scale': 1}\nFOLDER = '/data/tmp_easy_v1'")
+    (package / "env.py").write_text(
+        "import zoo\nfrom . import config\n"
+        "def reward(): return config.PAY['scale'] + 10 * ('hard' in config.FOLDER)" + REWARDS
+    )
+    monkeypatch.syspath_prepend(package.parent)
+    project = __import__(name)
+    project.config.PAY["scale"], project.config.FOLDER = 5, "/data/tmp_hard_v1"
+    with Executor(project.env.Env, 4, workers=workers) as envs:
+        envs.reset()
+        assert rewards(envs) == {15}
+        project.config.PAY["scale"] = 6
+        assert rewards(envs) == {16}
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+def test_a_memory_map_and_its_views_show_what_is_written_to_them(mode, pool, tmp_path, keep):
+    np.save(tmp_path / "data.npy", np.arange(12.0).reshape(4, 3))
+    data = np.load(tmp_path / "data.npy", mmap_mode=mode)
+    views = data, data[::-2, 1:], np.asarray(data).T
+
+    class Reads(vecexec.envs.PointNavigation):
+        def read(self):
+            return [view.tolist() for view in views]
+
+    envs = keep(Executor(Reads, workers=pool))
+    for value in (20, 30):
+        (np.load(tmp_path / "data.npy", mmap_mode="r+") if mode == "r" else data)[3, 1] = value
+        assert envs.call("read") == (Reads().read(),)
+
+
+@posix_only
+def test_a_memory_map_is_not_copied(tmp_path, keep):
+    np.lib.format.open_memmap(tmp_path / "data.npy", "w+", np.uint8, (400 << 20,))
+    data = np.load(tmp_path / "data.npy", mmap_mode="r")
+
+    class Reads(vecexec.envs.PointNavigation):
+        def read(self):
+            return data[5]
+
+    envs = keep(Executor(Reads, workers=1))
+    assert envs.call("read") == (0,)
+    assert psutil.Process(envs.worker_pids[0]).memory_info().rss < 200 << 20
+
+
+def test_without_workers_nothing_is_watched():
+    run("""
+        import vecexec, zoo
+        from vecexec._globals.watch import Watch
+        del Watch.snapshot
+        vecexec.Sampler(zoo.Count, zoo.zeros, max_path_length=2).sample(2, tasks=[1])
+        vecexec.Collector(zoo.Count, zoo.zeros, num_envs=2, policy_in="workers").collect(2)
+    """)

@@ -1,0 +1,190 @@
+"""One object in the caller: noticing its changes, and describing the user's for workers."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecexec._globals import values
+from vecexec._globals.values import ABSENT, DIGEST, MEMBERS, ORDER
+from vecexec._util.digest import Scan
+
+_call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11 on
+_counter = itertools.count(1)
+
+
+class Author(enum.Enum):
+    """Who has made a change in this process."""
+
+    USER = enum.auto()  # workers get it
+    ENVS = enum.auto()  # it stays here
+    UNKNOWN = enum.auto()  # a worker takes it unless its own envs write that part too
+
+
+class Ref(int):
+    """In place of an object: its number."""
+
+
+class Group(tuple[Any, ...]):
+    """In place of a group: its type, and its parts."""
+
+
+class Node(NamedTuple):
+    """One object, as a worker is told of it."""
+
+    name: str
+    outline: str
+    parts: dict[Any, Any]  # each is an atom, a `Ref` or a `Group`
+    is_whole: bool  # it has no other parts
+    stamps: dict[Any, int]  # of the edited parts. They ascend, and are negative for UNKNOWN.
+
+
+class _Number:
+    """What an object is known by, for as long as any executor or sampler tracks it."""
+
+    given: weakref.WeakValueDictionary[int, _Number] = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.ref = Ref(next(_counter))
+
+
+class Tracked:
+    """An object of which the code uses some parts, or all if it `is_whole`.
+
+    Attributes:
+        given: its parts as they were at first, or as the user has set them since.
+        written: the keys under which envs are known to write. ORDER stands for all new keys.
+        size: in parts, where 64 bytes of an opaque object count as one.
+        code: the classes and functions in an opaque object.
+        node: its description, until there is another edit.
+    """
+
+    def __init__(self, value: Any, name: str, is_opaque: bool) -> None:
+        self.value, self.name = value, name
+        self.is_opaque = self.is_whole = is_opaque
+        self.is_namespace = False  # a module's globals, which are never used whole
+        self._keys: list[str] = []
+        self._number = _Number.given.setdefault(id(value), _Number())
+        self.ref = self._number.ref
+        self.is_constant = is_opaque and values.is_constant(value)
+        self.written: set[Any] = set()
+        self.code: list[Any] = []
+        self.node: Node | None = None
+        self.stamps: dict[Any, int] = {}
+        self._seen = self.given = self._read()
+
+    @property
+    def is_data(self) -> bool:
+        """Otherwise its parts are variables."""
+        return self.is_whole and not isinstance(self.value, type | types.FunctionType)
+
+    def _read(self) -> dict[Any, Any]:
+        if self.is_opaque:
+            scan = Scan(self.value)
+            self.size, self.code = scan.size // 64, scan.code
+            return {DIGEST: scan.digest}
+        if self.is_whole:
+            parts = values.parts(self.value)
+        else:
+            parts = {key: values.get(self.value, key) for key in self._keys}
+        self.size = len(parts) + len(parts.get(MEMBERS, ()))
+        return parts
+
+    def use(self, key: str) -> bool:
+        """Track this part too. Return whether it is new."""
+        is_new = not self.is_whole and key not in self._keys
+        if is_new:
+            self._keys.append(key)
+            self._widen({key: values.get(self.value, key)})
+        return is_new
+
+    def use_all(self) -> bool:
+        is_new = not self.is_whole and not self.is_namespace
+        if is_new:
+            self.is_whole = True
+            self._widen(self._read())
+        return is_new
+
+    def _widen(self, parts: dict[Any, Any]) -> None:
+        self.node, self.given, self._seen = None, parts | self.given, parts | self._seen
+
+    def look(self, author: Author, of_envs: Container[Any], note: Callable[[bool], None]) -> None:
+        """Take what has changed for the work of `author`, who may be unknown but for `of_envs`.
+
+        It calls `note(is_relinked)` before it forgets an edit, so Ctrl-C cannot lose one.
+        """
+        before, now, edits = self._seen, self._read(), {}
+        keys: Any = () if author is Author.ENVS else before | now
+        if author is Author.UNKNOWN and ORDER in self.written:  # as in a cache
+            keys = self.given
+        for key in keys:
+            is_envs = author is Author.UNKNOWN and (key in of_envs or key in self.written)
+            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if not is_envs and not values.is_same(key, old, new):
+                edits[key] = new
+        if edits:
+            stamp = next(_counter) * (1 if author is Author.USER else -1)
+            note(not all(map(values.is_atom, [*map(self.given.get, edits), *edits.values()])))
+            gone = {key for key in edits if key not in now and key in self.given}
+            stamps = self.stamps | dict.fromkeys(edits, stamp)
+            self.node = None
+            self.given = {k: part for k, part in (self.given | edits).items() if k not in gone}
+            self.stamps = {key: each for key, each in stamps.items() if key not in gone}
+        if author is Author.ENVS and ORDER in now and len(now) > len(before):
+            self.written.add(ORDER)
+        self._seen = now
+
+    def reader(self) -> Callable[[], Any]:
+        """The quickest function whose result is another after a change."""
+        value, keys = self.value, self._keys
+        if type(value) is np.ndarray and not value.dtype.hasobject and value.nbytes <= 1 << 17:
+            return value.tobytes
+        if self.is_opaque or type(value) is types.FunctionType or values.slots(type(value)):
+            return self._read
+        if not self.is_whole:
+            get = value.get if self.is_namespace else functools.partial(values.get, value)
+            return lambda: [*map(get, keys)]
+        if isinstance(value, dict):
+            return lambda: [*value, *value.values()]
+        if isinstance(value, values.COLLECTIONS):
+            return functools.partial(list, value)
+        return lambda: getattr(value, "__dict__", {}).copy()
+
+
+class Probe:
+    """Finds which of some objects have changed, mostly in one loop in C.
+
+    A part that is equal to the last counts as the same.
+    """
+
+    def __init__(self, readers: dict[Tracked, Callable[[], Any]]) -> None:
+        self._objects, self._readers = list(readers), list(readers.values())
+        self._last: list[Any] = [ABSENT] * len(self._readers)
+
+    def is_quiet(self) -> bool:
+        try:
+            return [*map(_call, self._readers)] == self._last
+        except Exception:  # an array has taken the place of another
+            return False
+
+    def check(self, look: Callable[[Tracked], None]) -> None:
+        now = [*map(_call, self._readers)]
+        for tracked, old, new in zip(self._objects, self._last, now):
+            if not is_equal(old, new):
+                look(tracked)
+        self._last = now
+
+
+def is_equal(first: Any, second: Any) -> bool:
+    try:
+        return bool(first == second)
+    except Exception:
+        return False

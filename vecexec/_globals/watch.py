@@ -1,0 +1,252 @@
+"""The caller's side: finding all that some code uses, and telling who has changed it.
+
+*When* a value changes tells who has changed it. Every watch looks before and after any envs run in
+this process, whoever they belong to. That leaves a doubt only if there are other threads, or if the
+value is too large to be read so often. The workers settle it, as nobody but envs runs there.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from vecexec._globals import values
+from vecexec._globals.tracked import Author, Group, Node, Probe, Tracked
+from vecexec._globals.usage import Usage
+from vecexec._globals.values import OF_FUNCTIONS
+from vecexec._util import pickling
+
+T = TypeVar("T")
+
+SMALL = 2048  # so many parts of each variable are read at every step. The others are *large*.
+
+_numbers = itertools.count()
+_lock = threading.RLock()  # over all looks, never over an env
+_threads_in_envs: set[int] = set()
+OF_ENVS: dict[int, weakref.ref[Watch]] = {}  # the watches that are in use, but for policies'
+
+
+class ClassName(str):
+    """The "module:name" of an env's class, which counts once this process has imported it."""
+
+
+class Blueprint(NamedTuple):
+    """All that a worker needs to make its objects like the caller's, but for pickles."""
+
+    watch: int
+    nodes: dict[int, Any]  # in a message, None stands for a node that the worker has
+    # The numbers of those that a worker can find by itself:
+    modules: dict[str, int]
+    classes: dict[str, int]  # that have come by value, by their tokens
+    factory: int | None  # a policy has none
+    imported: list[str]  # the modules that it must import. Of the others it has copies.
+    updated: dict[str, bool]  # as in `Walk`
+
+    def since(self, old: Blueprint) -> Blueprint:
+        nodes = {n: None if old.nodes.get(n) is node else node for n, node in self.nodes.items()}
+        return self._replace(nodes=nodes)
+
+
+class Snapshot(NamedTuple):
+    """A blueprint, and the objects behind it."""
+
+    blueprint: Blueprint
+    tracked: dict[int, Tracked]
+    pickles: dict[int, bytes | str]  # of those that workers have asked for, or why there is none
+
+    def pickle(self, number: int) -> bytes | str:
+        if number not in self.pickles:
+            value = self.tracked[number].value
+            if type(value) is types.FunctionType and not self.tracked[number].is_opaque:
+                value = _copy_of(value)  # by its name, a worker would get its own
+            try:
+                self.pickles[number] = pickling.ForWorkers.dumps(value, self.blueprint.imported)
+            except Exception as error:
+                self.pickles[number] = f"{type(error).__name__}: {error}"
+        return self.pickles[number]
+
+    def freeze(self) -> list[str]:
+        """Have it keep what its arrays hold now. Return the names of what cannot be pickled."""
+        opaque = (n for n, each in self.tracked.items() if each.is_opaque and not each.is_constant)
+        return [self.tracked[n].name for n in opaque if isinstance(self.pickle(n), str)]
+
+
+def _copy_of(old: types.FunctionType) -> types.FunctionType:
+    new = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, old.__closure__)
+    new.__qualname__ = old.__qualname__
+    return new
+
+
+class Watch:
+    """It watches `factory`, with all that it holds. A watch without one is a policy's.
+
+    Attributes:
+        has_news: there may be edits since the last `snapshot`.
+        has_large: some variables are too large to be read at each step.
+    """
+
+    def __init__(self, factory: list[Any] | None = None, code: Iterable[Any] = ()) -> None:
+        self.number = number = next(_numbers)
+        self.has_news = self._is_outdated = True
+        self._factory = factory
+        self._code = _distinct(code)
+        self._tracked: dict[int, Tracked] = {}  # by the ids of their values
+        self._snapshot: Snapshot | None = None
+        self._have_envs_run = False  # since the last look at everything
+        self.snapshot()
+        if factory is not None:
+            OF_ENVS[number] = weakref.ref(self, lambda _: OF_ENVS.pop(number, None))
+
+    def follow(self, code: Iterable[Any]) -> bool:
+        """Watch what this uses too, or for a policy instead. Return whether that is any change."""
+        found = _distinct(code) | ({} if self._factory is None else self._code)
+        if is_new := found.keys() != self._code.keys():
+            self._note(is_relinked=True)
+            self._code = found
+        return is_new
+
+    def uses_any(self, class_names: Iterable[str]) -> bool:
+        found = (self._tracked.get(id(_imported(name))) for name in class_names)
+        return any(tracked and not tracked.is_opaque for tracked in found)
+
+    # Looking
+
+    def look(self) -> None:
+        """At everything."""
+        with _lock:
+            author = Author.USER if self._factory is None else _author()
+            for tracked in self._small:
+                self._look_at(author, tracked)
+            author = Author.UNKNOWN if self._have_envs_run else author
+            self._large_probe.check(functools.partial(self._look_at, author))
+            self._have_envs_run = False
+            if self._usage.is_outdated():
+                self._note(is_relinked=True)
+
+    def look_quickly(self, after_envs: bool = False) -> None:
+        """At what is small."""
+        self._have_envs_run |= after_envs
+        if not self._step_probe.is_quiet():
+            with _lock:
+                self._step_probe.check(functools.partial(self._look_at, _author(after_envs)))
+                if self._has_grown:
+                    self._make_probes()
+
+    def _look_at(self, author: Author, tracked: Tracked) -> None:
+        is_container = values.is_container(tracked.value) and not tracked.is_namespace
+        tracked.look(author, () if is_container else self._usage.updated, self._note)
+        self._has_grown |= is_container and tracked.size > 2 * SMALL and tracked in self._small
+
+    def _note(self, is_relinked: bool) -> None:
+        self._is_outdated |= is_relinked
+        self.has_news = True
+
+    def _make_probes(self) -> None:
+        left: dict[int, int] = collections.defaultdict(lambda: SMALL)
+        small, large, in_step = {}, {}, {}
+        for tracked in (each for each in self._tracked.values() if not each.is_constant):
+            value, variable = tracked.value, self._usage.variable_of(tracked)
+            if tracked.is_data and tracked.size >= left[variable]:
+                large[tracked] = tracked.reader()
+                continue
+            left[variable] -= tracked.size + 1 if tracked.is_data else 0
+            small[tracked] = True
+            is_bare = type(value) is types.FunctionType and len(tracked.given) == len(OF_FUNCTIONS)
+            if not is_bare and (tracked.given or tracked.is_whole):  # only a reload changes those
+                in_step[tracked] = tracked.reader()
+        self._step_probe, self._large_probe = Probe(in_step), Probe(large)
+        self._small, self.has_large, self._has_grown = small, bool(large), False
+
+    # Describing
+
+    def snapshot(self) -> Snapshot:
+        """As of the last look. It is the same object until there is news for workers."""
+        with _lock:
+            old = self._snapshot
+            if old is not None and not self.has_news:
+                return old
+            if self._is_outdated:
+                code = (_imported(e) if type(e) is ClassName else e for e in self._code.values())
+                self._usage = Usage([self._factory, *(self._factory or ()), *code], self._tracked)
+                self._tracked = self._usage.tracked
+                self._make_probes()
+                self._is_outdated = False
+            tracked: dict[int, Tracked] = {each.ref: each for each in self._tracked.values()}
+            nodes = {number: self._node(each) for number, each in tracked.items()}
+            modules = {name: self._item(each) for name, each in self._usage.namespaces.items()}
+            classes = {token: self._item(each) for token, each in self._usage.classes.items()}
+            imported = [name for name in modules if not pickling.is_never_imported(name)]
+            roots = modules, classes, self._item(self._factory), imported
+            blueprint = Blueprint(self.number, nodes, *roots, self._usage.updated)
+            old_nodes, old_pickles = (old.blueprint.nodes, old.pickles) if old else ({}, {})
+            pickles = {n: data for n, data in old_pickles.items() if nodes.get(n) is old_nodes[n]}
+            self._snapshot = Snapshot(blueprint, tracked, pickles)
+            self.has_news = False
+            return self._snapshot
+
+    def _node(self, tracked: Tracked) -> Node:
+        if tracked.node is None:
+            parts = {key: self._item(part) for key, part in tracked.given.items()}
+            outline = values.outline(tracked.value)
+            tracked.node = Node(tracked.name, outline, parts, tracked.is_whole, tracked.stamps)
+        return tracked.node
+
+    def _item(self, part: Any) -> Any:
+        if values.is_atom(part):
+            return part
+        if (parts := values.group_parts(part)) is not None:
+            return Group(map(self._item, (type(part), *parts)))
+        return self._tracked[id(part)].ref
+
+
+def _distinct(code: Iterable[Any]) -> dict[Any, Any]:
+    """A lambda that is made anew for each call, or unpickled for each task, is the same code."""
+    return {getattr(each, "__code__", each): each for each in code}
+
+
+def _imported(class_name: str) -> Any:
+    module, _, name = class_name.partition(":")
+    return getattr(sys.modules.get(module), name, None)
+
+
+def _author(after_envs: bool = False) -> Author:
+    if after_envs:
+        return Author.ENVS if threading.active_count() == 1 else Author.UNKNOWN
+    return Author.UNKNOWN if _threads_in_envs - {threading.get_ident()} else Author.USER
+
+
+def _watches() -> list[Watch]:
+    return [watch for ref in list(OF_ENVS.values()) if (watch := ref()) is not None]
+
+
+def run_envs(function: Callable[..., T], *args: Any) -> T:
+    """Call a function that runs envs. Their changes of globals are no edits of the user's."""
+    if not OF_ENVS:
+        return function(*args)
+    watches, thread = _watches(), threading.get_ident()
+    for watch in watches:
+        watch.look_quickly()
+    try:
+        with _lock:  # or a look that is under way would take what envs write for the user's
+            _threads_in_envs.add(thread)
+        return function(*args)
+    finally:
+        try:
+            for watch in watches:
+                watch.look_quickly(after_envs=True)
+        finally:
+            _threads_in_envs.discard(thread)
+
+
+def look_at_large(class_names: Sequence[str]) -> None:
+    """Before and after a sampler runs envs of these classes here, so that no doubt is left."""
+    for watch in _watches():
+        if watch.has_large and watch.uses_any(class_names):
+            watch.look()
