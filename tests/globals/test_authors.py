@@ -55,14 +55,16 @@ def test_what_the_envs_of_another_sampler_write_stays_here(in_thread):
 
 
 @two_cores
-def test_a_cache_that_envs_fill_costs_little_under_auto(module, keep):
+def test_a_cache_that_envs_fill_costs_no_more_as_it_grows_under_auto(module, keep):
     mine = module(
         "CACHE = {}\ndef reward(): return CACHE.setdefault(len(CACHE), np.zeros(3))[0]" + REWARDS
     )
     collector = keep(Collector(mine.Env, zeros, num_envs=20, workers="auto"))
-    collector.collect(600)
-    assert len(mine.CACHE) == 6000
-    assert Work(lambda: collector.collect(100)).calls < 100 * 200  # and none for each entry
+    costs = []
+    for _ in range(2):
+        collector.collect(1000)
+        costs.append(Work(lambda: collector.collect(10)).calls)
+    assert len(mine.CACHE) > 20_000 and costs[1] < 1.1 * costs[0]
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param("auto", marks=two_cores)])

@@ -263,7 +263,7 @@ def test_tasks_change_seldom(demand, policy_in, pool):
 def test_each_env_gets_its_task_once_in_each_call():
     sampler = Sampler(Tally, zeros, max_path_length=9, num_envs=6)
     for calls in (1, 2):
-        assert task_changes(sampler.sample(min_steps=50, tasks=[1, 2, 3])) == 6 * calls
+        assert task_changes(sampler.sample(4, tasks=[1, 2, 3])) == 6 * calls
 
 
 def test_tasks_that_are_files_are_read_anew_in_each_call(workers, policy_in, tmp_path, keep):

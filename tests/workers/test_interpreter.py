@@ -30,7 +30,7 @@ def script(tmp_path, code, *command, cwd=None):
 
 
 def where():
-    return sys.argv, os.getcwd(), os.environ.get("LEVEL")
+    return list(sys.argv), os.getcwd(), os.environ.get("LEVEL")
 
 
 def test_argv_folder_and_variables_follow_on_a_pool_that_is_reused(pool, tmp_path, monkeypatch):

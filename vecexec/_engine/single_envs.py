@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from vecexec._code.walk import Walk
@@ -248,7 +247,10 @@ class SingleEnvs(Envs):
             self._follow(row, task)
             env, has_drawn = self._give_task(row, task, seed)
             if env is not old:
+                known = self.streams[row].sources
                 self._swap(row, env, seeding.child(seed or 0, self.share[row]))
+                if self.streams[row].sources != known:  # its constructor has had no streams
+                    return self._set_task(row, data, seed) or True
                 guard = TaskGuard(env)
             elif self._hooks.set_task is not None:
                 self._use(row, env)
@@ -322,7 +324,7 @@ def _is_plain(value: Any) -> bool:
     """As most tasks are. They hold no code, and no env's id."""
     parts = value.values() if type(value) is dict else [value]
     texts = (part for part in parts if not trees.is_numeric(part) and part is not None)
-    return all(type(text) is str and text not in gymnasium.registry for text in texts)
+    return all(type(text) is str and not registry.is_id(text) for text in texts)
 
 
 def as_reward(reward: Any) -> float:

@@ -94,6 +94,12 @@ def _take(name: str) -> None:
         _taken[name] = data
 
 
+def is_id(text: str) -> bool:
+    if text in _callers and text not in gymnasium.registry:
+        _take(text)
+    return text in gymnasium.registry
+
+
 def call(function: Callable[..., Any], *args: Any) -> Any:
     """Call a factory or a hook, and again with all of the caller's ids if it misses one."""
     try:

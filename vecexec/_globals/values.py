@@ -71,7 +71,7 @@ def group_parts(value: Any) -> Sequence[Any] | None:
 
 def make_group(kind: Any, parts: Sequence[Any]) -> Any:
     if kind is functools.partial:
-        group = kind(parts[0])
+        group: Any = kind(parts[0])
         group.__setstate__((parts[0], tuple(parts[2:]), parts[1], None))  # with that very dict
         return group
     return kind(*parts) if kind in _GROUPS else getattr(kind, "_make", kind)(parts)

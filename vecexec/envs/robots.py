@@ -10,6 +10,7 @@ import numpy as np
 
 from vecexec._util import checks
 from vecexec._util.trees import Array
+from vecexec.envs.family import about_row
 from vecexec.envs.robot import Robot
 
 _TORSO = 1  # the body's index
@@ -222,12 +223,10 @@ class _RandParams(Robot):
 
     def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         """The reward reads nothing of a task, so any fields and shapes will do."""
-        for task in tasks:
+        for row, task in zip(rows, tasks):
             if not isinstance(task, Mapping) or not all(isinstance(name, str) for name in task):
-                raise ValueError(
-                    f"task must be a dict of factors, such as {{'body_mass': 1.2}}, "
-                    f"got {checks.shown(task)}."
-                )
+                expected = "task must be a dict of factors, such as {'body_mass': 1.2}"
+                raise about_row(row, ValueError(f"{expected}, got {checks.shown(task)}."))
         self._scale(rows, tasks)
 
     def observe(self, sim: Any) -> Array:
