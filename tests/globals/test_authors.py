@@ -196,3 +196,86 @@ def test_without_workers_nothing_is_watched():
         vecexec.Sampler(zoo.Count, zoo.zeros, max_path_length=2).sample(2, tasks=[1])
         vecexec.Collector(zoo.Count, zoo.zeros, num_envs=2, policy_in="workers").collect(2)
     """)
+
+
+@pytest.mark.parametrize("other", ["CartPole-v1", "the same env"])
+@pytest.mark.parametrize(
+    "start, write, key",
+    [
+        ("np.zeros(100_000)", "V[0] += 1", 1),
+        ("[0] * 3000", "V[0] += 1", 1),
+        ("dict.fromkeys(range(3000), 0)", "V[len(V) + 9] = 0", -1),
+    ],
+)
+def test_an_edit_of_large_data_that_envs_write_is_kept(other, start, write, key, module, keep):
+    read = f"V.get({key}, 0)" if key < 0 else f"V[{key}]"
+    mine = module(f"V = {start}\ndef reward():\n    {write}\n    return {read}" + REWARDS)
+    envs = keep(Executor(mine.Env, 2, workers=1))
+    here = keep(Executor(other if other == "CartPole-v1" else mine.Env, 2))
+    for value in range(3):
+        here.reset(), here.step([0, 0])
+        mine.V[key] = value
+        here.step([0, 0]), envs.reset()
+        assert rewards(envs) == {value}
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param("auto", marks=two_cores)])
+def test_an_equal_object_is_followed_in_place_of_the_old(workers, module, keep):
+    code = "CONFIG, STEPS = {'pay': 0}, 0\ndef reward():\n    global STEPS\n    STEPS += 1\n"
+    mine = module(code + "    return CONFIG['pay']" + REWARDS)
+    envs = keep(Executor(mine.Env, 2, workers=workers))
+    envs.reset()
+    for pay in (1, 2):
+        mine.CONFIG = dict(mine.CONFIG)
+        assert rewards(envs) == {pay - 1}
+        mine.CONFIG["pay"] = pay
+        assert rewards(envs) == {pay}
+
+
+@two_cores
+@pytest.mark.parametrize("remove", [dict.clear, lambda cache: cache.pop("pay")])
+def test_a_cache_that_envs_fill_here_too_can_be_cleared_again_and_again(remove, module, keep):
+    code = "PAY, CACHE = 0, {'other': 0}\ndef reward(): return CACHE.setdefault('pay', PAY)"
+    mine = module(code + REWARDS)
+    envs = keep(Executor(mine.Env, 2, workers="auto"))
+    envs.reset()
+    for mine.PAY in range(4):
+        assert rewards(envs) == {mine.PAY}
+        remove(mine.CACHE)
+
+
+def test_a_default_that_envs_choose_never_replaces_the_users_value(module, keep):
+    code = "PAY = None\ndef reward():\n    global PAY\n    PAY = PAY or 1\n    return PAY"
+    mine = module(code + REWARDS)
+    mine.PAY = 5
+    envs = keep(Executor(mine.Env, workers=1))
+    envs.reset()
+    with pytest.raises(Exception, match=r"PAY has a value .* in the env's factory"):
+        rewards(envs)
+
+
+def test_a_setting_that_is_copied_to_a_field_of_its_name_is_no_flag(module, keep):
+    code = "import types\nconfig, sensor = (types.SimpleNamespace(noisy=False) for _ in 'ab')\n"
+    mine = module(
+        code + "def reward():\n    sensor.noisy = config.noisy\n    return sensor.noisy" + REWARDS
+    )
+    mine.config.noisy = True
+    envs = keep(Executor(mine.Env, workers=1))
+    envs.reset()
+    assert rewards(envs) == {1}
+
+
+def test_a_dict_that_is_its_own_attributes_is_followed():
+    out, _ = run("""
+        import vecexec, zoo
+        class Config(dict):
+            def __init__(self, **values):
+                super().__init__(values)
+                self.__dict__ = self
+        config = Config(level=0)
+        class Env(zoo.Count):
+            def observe(self): return [0, config.level]
+        envs = vecexec.Executor(Env, workers=1)
+        for config.level in (1, 2): print(int(envs.reset()[0][0, 1]))
+    """)
+    assert out.split() == ["1", "2"]

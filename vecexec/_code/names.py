@@ -65,10 +65,13 @@ def _operands(step: dis.Instruction) -> tuple[Any, ...]:
 
 
 def _read_and_assigned(steps: list[dis.Instruction]) -> set[str]:
-    read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")}
-    return read & {
-        step.argval
-        for before, step in itertools.pairwise(steps)
-        if step.opname == "STORE_GLOBAL"
-        or (step.opname == "STORE_ATTR" and _operands(before)[-1:] != ("self",))
-    }
+    """Not so in `a.x = b.x`. But `self`, or what a call returns, may stand for any other name."""
+    owners: dict[tuple[str, str], set[Any]] = collections.defaultdict(set)
+    for before, step in itertools.pairwise([steps[0], *steps]):
+        is_named = step.opname.endswith("ATTR") and "LOAD" in before.opname
+        owner = _operands(before)[-1] if is_named else None
+        if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "STORE_GLOBAL", "STORE_ATTR"):
+            owners[step.opname.split("_")[0], step.argval].add(owner)
+    stores = {name: each - {"self"} for (how, name), each in owners.items() if how == "STORE"}
+    both = {name: owners["LOAD", name] for name in stores if stores[name] and owners["LOAD", name]}
+    return {name for name, readers in both.items() if readers <= {*stores[name], "self", None}}

@@ -70,6 +70,7 @@ class Status:
     def release(self) -> None:
         """Let go of the shared memory."""
         self.forget()
+        self._before_step = None
         vars(self).pop("results", None)
 
     # From one phase to the next

@@ -192,7 +192,7 @@ class _Update:
             return True  # a package's part that the caller has not imported
         updated = self._blueprint.updated
         if is_first and key not in node.stamps and set_up.is_flag(owner, key, item, updated):
-            set_up.leave_to_envs(watch, name, owner, key)
+            set_up.leave_to_envs(watch, name, owner, key, item)
             return True
         try:
             # A member that is hashed must not be made like another one.

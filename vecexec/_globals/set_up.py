@@ -30,11 +30,17 @@ def is_flag(owner: Any, key: Any, callers: Any, updated: dict[str, bool]) -> boo
     return is_handle or (type(callers) is bool and ours is (not callers))
 
 
-def leave_to_envs(watch: int, name: str, owner: Any, key: Any) -> None:
+def leave_to_envs(watch: int, name: str, owner: Any, key: Any, callers: Any = None) -> None:
+    """If the `callers` value is known, they must come to the same one."""
     before, is_empty = values.get(owner, key), values.is_container(owner) and not owner
-    AWAITED.setdefault(watch, {})[name] = lambda: (
-        bool(owner) if is_empty else not values.is_same(key, before, values.get(owner, key))
-    )
+
+    def is_done() -> bool:
+        ours = values.get(owner, key)
+        if callers is not None:
+            return type(ours) is type(callers) and ours == callers
+        return bool(owner) if is_empty else not values.is_same(key, before, ours)
+
+    AWAITED.setdefault(watch, {})[name] = is_done
 
 
 def check(watch: int) -> None:
@@ -43,8 +49,8 @@ def check(watch: int) -> None:
     if names := [name for name, is_written in awaited.items() if not is_written()]:
         raise ValueError(
             f"{names[0]} has a value in this process that a worker must make for itself, as it "
-            "cannot be copied or marks a set-up as done. The envs in workers have not made it. If "
-            "you have set it, do that in the env's factory instead."
+            "cannot be copied, or as the envs' code both reads and assigns it. The envs in workers "
+            "have not made that value. If you have set it, do that in the env's factory instead."
         )
     for name, (members, size) in COPIED_LISTS.get(watch, {}).items() if awaited else ():
         if digest(members[:size]) == digest(members[size : 2 * size]):

@@ -115,7 +115,10 @@ class Sync:
             descriptions = create()
         except TypeError as error:  # from pickling the factory
             names = ", ".join(state.globals.freeze()[:3])
-            raise TypeError(f"{error}. The cause may be {names or 'a closure'}.") from error
+            remedy = "Create it in the env's constructor"
+            raise TypeError(
+                f"{error}. The cause may be {names or 'a closure'}. {remedy}."
+            ) from error
         if self._first is None:
             # A factory may find its class in a way that reading its code does not show.
             watch.follow(ClassName(name) for each in descriptions for name in each.classes)

@@ -133,7 +133,10 @@ class Tracked:
         if edits:
             stamp = next(_counter) * (1 if author is Author.USER else -1)
             note(not all(map(values.is_atom, [*map(self.given.get, edits), *edits.values()])))
-            gone = {key for key in edits if key not in now and key in self.given}
+            # A key that envs have added stays as ABSENT, unless workers clear the whole dict.
+            is_cleared = now.get(ORDER) == ()
+            gone = {k for k in edits if k not in now and self.given.get(k, ABSENT) is not ABSENT}
+            gone |= (self.given | edits).keys() - {ORDER} if is_cleared else set()
             stamps = self.stamps | dict.fromkeys(edits, stamp)
             self.node = None
             self.given = {k: part for k, part in (self.given | edits).items() if k not in gone}
@@ -143,27 +146,35 @@ class Tracked:
         self._seen = now
 
     def reader(self) -> Callable[[], Any]:
-        """The quickest function whose result is another after a change."""
+        """The quickest function whose result is another after a change, or for an equal object."""
+        read = self._reader()
+        kinds: set[Any] = {type(part) for part in self._seen.values() if not values.is_atom(part)}
+        if self.is_opaque or all(kind.__eq__ is object.__eq__ for kind in kinds):
+            return read
+        return lambda: ([*map(id, parts := read())], parts)
+
+    def _reader(self) -> Callable[[], Any]:
         value, keys = self.value, self._keys
         if type(value) is np.ndarray and not value.dtype.hasobject and value.nbytes <= 1 << 17:
             return value.tobytes
         if self.is_opaque or type(value) is types.FunctionType or values.slots(type(value)):
-            return self._read
+            return lambda: _flat(self._read())
         if not self.is_whole:
             get = value.get if self.is_namespace else functools.partial(values.get, value)
             return lambda: [*map(get, keys)]
         if isinstance(value, dict):
-            return lambda: [*value, *value.values()]
+            return functools.partial(_flat, value)
         if isinstance(value, values.COLLECTIONS):
             return functools.partial(list, value)
-        return lambda: getattr(value, "__dict__", {}).copy()
+        return lambda: _flat(getattr(value, "__dict__", {}))
+
+
+def _flat(mapping: dict[Any, Any]) -> list[Any]:
+    return [*mapping, *mapping.values()]
 
 
 class Probe:
-    """Finds which of some objects have changed, mostly in one loop in C.
-
-    A part that is equal to the last counts as the same.
-    """
+    """Finds which of some objects have changed, mostly in one loop in C."""
 
     def __init__(self, readers: dict[Tracked, Callable[[], Any]]) -> None:
         self._objects, self._readers = list(readers), list(readers.values())

@@ -59,6 +59,10 @@ def is_container(value: Any) -> bool:
     return isinstance(value, (dict, *COLLECTIONS))
 
 
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or digest.is_tensor(value)
+
+
 def group_parts(value: Any) -> Sequence[Any] | None:
     """None if it is no group."""
     kind = type(value)
@@ -197,7 +201,9 @@ def are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def put(value: Any, key: Any, part: Any) -> None:
     """ABSENT removes the part."""
-    if key is ORDER:
+    if key is ORDER and part == ():
+        value.clear()  # also of the keys that only our envs have added
+    elif key is ORDER:
         for name in () if part is ABSENT else filter(value.__contains__, part):
             value[name] = value.pop(name)
     elif key is MEMBERS:
@@ -210,6 +216,9 @@ def put(value: Any, key: Any, part: Any) -> None:
         object.__delattr__(value, key) if part is ABSENT else object.__setattr__(value, key, part)
     else:
         mapping = value if isinstance(value, dict) else vars(value)
+        attributes = getattr(mapping, "__dict__", None)  # pickle undoes `self.__dict__ = self`
+        if attributes and attributes is not mapping and attributes.keys() == mapping.keys():
+            put(attributes, key, part)
         mapping.pop(key) if part is ABSENT else mapping.__setitem__(key, part)
 
 

@@ -1,8 +1,8 @@
 """The caller's side: finding all that some code uses, and telling who has changed it.
 
 *When* a value changes tells who has changed it. Every watch looks before and after any envs run in
-this process, whoever they belong to. That leaves a doubt only if there are other threads, or if the
-value is too large to be read so often. The workers settle it, as nobody but envs runs there.
+this process, whoever they belong to. That leaves a doubt if there are other threads, which workers
+settle, as nobody but envs runs there. Of a large value, only the length is read that often.
 """
 
 from __future__ import annotations
@@ -99,7 +99,8 @@ class Watch:
         self._code = _distinct(code)
         self._tracked: dict[int, Tracked] = {}  # by the ids of their values
         self._snapshot: Snapshot | None = None
-        self._have_envs_run = False  # since the last look at everything
+        self._ran_envs: set[int] = set()  # the threads that have, since the last look at everything
+        self._resizers: dict[Tracked, Author] = {}  # of large containers
         self.snapshot()
         if factory is not None:
             OF_ENVS[number] = weakref.ref(self, lambda _: OF_ENVS.pop(number, None))
@@ -118,26 +119,45 @@ class Watch:
 
     # Looking
 
-    def look(self) -> None:
+    def look(self, after_envs: bool = False) -> None:
         """At everything."""
         with _lock:
             author = Author.USER if self._factory is None else _author()
             for tracked in self._small:
                 self._look_at(author, tracked)
-            author = Author.UNKNOWN if self._have_envs_run else author
-            self._large_probe.check(functools.partial(self._look_at, author))
-            self._have_envs_run = False
+            self._look_at_lengths(author)
+            self._large_probe.check(functools.partial(self._look_at_large, author, after_envs))
+            self._resizers = {k: who for k, who in self._resizers.items() if who is not Author.USER}
+            self._ran_envs = set()
             if self._usage.is_outdated():
                 self._note(is_relinked=True)
 
     def look_quickly(self, after_envs: bool = False) -> None:
         """At what is small."""
-        self._have_envs_run |= after_envs
+        if after_envs:
+            self._ran_envs.add(threading.get_ident())
+        if self._lengths:
+            with _lock:
+                self._look_at_lengths(_author(after_envs))
         if not self._step_probe.is_quiet():
             with _lock:
                 self._step_probe.check(functools.partial(self._look_at, _author(after_envs)))
                 if self._has_grown:
                     self._make_probes()
+
+    def _look_at_lengths(self, author: Author) -> None:
+        for tracked, length in self._lengths.items():
+            if len(tracked.value) != length and self._resizers.get(tracked) is not Author.USER:
+                self._resizers[tracked] = author
+            self._lengths[tracked] = len(tracked.value)
+
+    def _look_at_large(self, author: Author, after_envs: bool, tracked: Tracked) -> None:
+        """If the user and envs have taken turns, a change of data is sent: no edit may be lost."""
+        took_turns = not after_envs and self._ran_envs == {threading.get_ident()}
+        is_data = not tracked.is_opaque or values.is_array(tracked.value)
+        guess = author if not self._ran_envs or (took_turns and is_data) else Author.UNKNOWN
+        resizer = self._resizers.get(tracked) if self._ran_envs else None
+        self._look_at(Author.UNKNOWN if resizer is Author.ENVS else resizer or guess, tracked)
 
     def _look_at(self, author: Author, tracked: Tracked) -> None:
         is_container = values.is_container(tracked.value) and not tracked.is_namespace
@@ -162,6 +182,8 @@ class Watch:
             if not is_bare and (tracked.given or tracked.is_whole):  # only a reload changes those
                 in_step[tracked] = tracked.reader()
         self._step_probe, self._large_probe = Probe(in_step), Probe(large)
+        long = (each for each in large if each.size >= SMALL and not each.is_opaque)
+        self._lengths = {each: len(each.value) for each in long if values.is_container(each.value)}
         self._small, self.has_large, self._has_grown = small, bool(large), False
 
     # Describing
@@ -245,8 +267,8 @@ def run_envs(function: Callable[..., T], *args: Any) -> T:
             _threads_in_envs.discard(thread)
 
 
-def look_at_large(class_names: Sequence[str]) -> None:
+def look_at_large(class_names: Sequence[str], after_envs: bool = False) -> None:
     """Before and after a sampler runs envs of these classes here, so that no doubt is left."""
     for watch in _watches():
         if watch.has_large and watch.uses_any(class_names):
-            watch.look()
+            watch.look(after_envs)

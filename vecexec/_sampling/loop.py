@@ -70,6 +70,7 @@ class Loop:
         engine.supervisor.on_close(self._release)
 
     def _release(self) -> None:
+        self._observed, self._at_pause = (_NOBODY, []), []
         for name in ("_episodes", "_policy", "_plan", "_generators", "_memory"):
             vars(self).pop(name, None)
 

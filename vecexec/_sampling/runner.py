@@ -254,7 +254,7 @@ class Runner:
         finally:
             if self.is_spread:
                 supervisor.abandon()
-        look_at_large(classes)
+        look_at_large(classes, after_envs=True)
 
     def submit(self, plan: Plan, chunks: Sequence[Chunk]) -> None:
         """`start` and a chunk for each loop, without waiting. All loops must be in workers."""
