@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 Chain = tuple[str, ...]  # attributes that are read one from the other
 
+_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+
 
 class Names(NamedTuple):
     """What a function and those inside it use. `config.env.mass` has the chain (env, mass)."""
@@ -34,8 +36,9 @@ def names_in(function: types.CodeType) -> Names:
         has_true = any(constant is True for constant in code.co_consts)
         names.updated.update(dict.fromkeys(_read_and_assigned(steps), has_true))
         for index, step in enumerate(steps):
-            following = itertools.takewhile(_is_attribute, steps[index + 1 : index + 9])
-            chain = tuple(each.argval for each in following)
+            following = steps[index + 1 : index + 9]
+            attributes = itertools.takewhile(lambda each: each.opname in _OF_ATTRIBUTES, following)
+            chain = tuple(each.argval for each in attributes)
             if step.opname == "IMPORT_NAME":
                 names.imports.append("." * steps[index - 2].argval + step.argval)
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -56,10 +59,6 @@ def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _with_inner(constant)
 
 
-def _is_attribute(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
-
-
 def _operands(step: dis.Instruction) -> tuple[Any, ...]:
     return step.argval if type(step.argval) is tuple else (step.argval,)
 
@@ -69,7 +68,7 @@ def _read_and_assigned(steps: list[dis.Instruction]) -> set[str]:
     owners: dict[tuple[str, str], set[Any]] = collections.defaultdict(set)
     for before, step in itertools.pairwise([steps[0], *steps]):
         is_named = step.opname.endswith("ATTR") and "LOAD" in before.opname
-        owner = _operands(before)[-1] if is_named else None
+        owner = (None, *_operands(before))[-1] if is_named else None
         if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "STORE_GLOBAL", "STORE_ATTR"):
             owners[step.opname.split("_")[0], step.argval].add(owner)
     stores = {name: each - {"self"} for (how, name), each in owners.items() if how == "STORE"}

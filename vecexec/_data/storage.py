@@ -271,10 +271,6 @@ def _without(infos: dict[Any, Any], route: list[str]) -> dict[Any, Any]:
     return {k: v for k, v in infos.items() if route and str(k) not in (route[0], f"_{route[0]}")}
 
 
-def _is_tensor(given: Any) -> bool:
-    return hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | type)
-
-
 def plain_value(given: Any) -> Any:
     """An enum member, a tensor or a record as what a file can hold. All else stays as it is."""
     if isinstance(given, enum.Enum):
@@ -283,7 +279,8 @@ def plain_value(given: Any) -> Any:
         return dict(zip(given._fields, given))
     if dataclasses.is_dataclass(given) and not isinstance(given, type):
         return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
-    return trees.to_numpy(given) if _is_tensor(given) else given
+    is_tensor = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | type)
+    return trees.to_numpy(given) if is_tensor else given
 
 
 def plain_column(given: Any) -> Any:

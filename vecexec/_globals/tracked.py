@@ -181,10 +181,7 @@ class Probe:
         self._last: list[Any] = [ABSENT] * len(self._readers)
 
     def is_quiet(self) -> bool:
-        try:
-            return [*map(_call, self._readers)] == self._last
-        except Exception:  # an array has taken the place of another
-            return False
+        return is_equal([*map(_call, self._readers)], self._last)
 
     def check(self, look: Callable[[Tracked], None]) -> None:
         now = [*map(_call, self._readers)]
@@ -197,5 +194,5 @@ class Probe:
 def is_equal(first: Any, second: Any) -> bool:
     try:
         return bool(first == second)
-    except Exception:
+    except Exception:  # as for two arrays
         return False

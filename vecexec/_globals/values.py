@@ -59,10 +59,6 @@ def is_container(value: Any) -> bool:
     return isinstance(value, (dict, *COLLECTIONS))
 
 
-def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or digest.is_tensor(value)
-
-
 def group_parts(value: Any) -> Sequence[Any] | None:
     """None if it is no group."""
     kind = type(value)

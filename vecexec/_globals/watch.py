@@ -154,7 +154,7 @@ class Watch:
     def _look_at_large(self, author: Author, after_envs: bool, tracked: Tracked) -> None:
         """If the user and envs have taken turns, a change of data is sent: no edit may be lost."""
         took_turns = not after_envs and self._ran_envs == {threading.get_ident()}
-        is_data = not tracked.is_opaque or values.is_array(tracked.value)
+        is_data = not tracked.is_opaque or hasattr(tracked.value, "__dlpack__")  # an array
         guess = author if not self._ran_envs or (took_turns and is_data) else Author.UNKNOWN
         resizer = self._resizers.get(tracked) if self._ran_envs else None
         self._look_at(Author.UNKNOWN if resizer is Author.ENVS else resizer or guess, tracked)

@@ -29,15 +29,15 @@ _PER_STEP = np.array((_GAMMA << 32) & _MASK, _U)
 _27, _30, _MIX1_U, _MIX2_U = (np.array(number, _U) for number in (27, 30, _MIX1, _MIX2))
 
 
-def take_root() -> int:
+def take_root(generator: Any = np.random) -> int:
     """What `seed=None` stands for: the next numbers of `np.random`."""
-    return int.from_bytes(np.random.bytes(16), "little")
+    return int.from_bytes(generator.bytes(16), "little")
 
 
 def peek_root() -> int:
     """What `take_root` would give now. `np.random` stays where it is."""
     twin = copy.copy(np.random.get_bit_generator())  # type: ignore[attr-defined]
-    return int.from_bytes(np.random.RandomState(twin).bytes(16), "little")
+    return take_root(np.random.RandomState(twin))
 
 
 def branch(root: int, *path: int) -> int:

@@ -70,8 +70,8 @@ class Loop:
         engine.supervisor.on_close(self._release)
 
     def _release(self) -> None:
-        self._observed, self._at_pause = (_NOBODY, []), []
-        for name in ("_episodes", "_policy", "_plan", "_generators", "_memory"):
+        self._observed = _NOBODY, []
+        for name in ("_episodes", "_at_pause", "_policy", "_plan", "_generators", "_memory"):
             vars(self).pop(name, None)
 
     def describe(self) -> Description:

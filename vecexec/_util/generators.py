@@ -13,16 +13,11 @@ import numpy as np
 _KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
-def is_torch_generator(value: Any) -> bool:
-    kind = type(value)
-    return kind.__name__ == "Generator" and kind.__module__.startswith("torch")
-
-
 def is_generator(value: Any) -> bool:
     """Of those that have a state."""
-    if issubclass(type(value), _KINDS):
-        return not issubclass(type(value), random.SystemRandom)
-    return is_torch_generator(value)
+    kind = type(value)
+    is_torchs = kind.__name__ == "Generator" and kind.__module__.startswith("torch")
+    return is_torchs or (issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom))
 
 
 def process_wide(name: str) -> Any:
@@ -44,7 +39,7 @@ def process_wide(name: str) -> Any:
 def process_wide_name(generator: Any) -> str | None:
     """The reverse of `process_wide`. None for any other generator."""
     names = ["np.random", "random", "bit generator"]
-    if is_torch_generator(generator):
+    if not isinstance(generator, _KINDS):  # torch's
         devices = sys.modules["torch"].cuda.default_generators
         names = ["torch", *map(str, range(len(devices)))]
     return next((name for name in names if process_wide(name) is generator), None)
@@ -55,22 +50,20 @@ def is_private(value: Any) -> bool:
     return is_generator(value) and process_wide_name(value) is None
 
 
+def _inner(generator: Any) -> Any:
+    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+
+
 def get_state(generator: Any) -> Any:
-    if not isinstance(generator, _KINDS):  # torch's
-        return generator.get_state()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator := _inner(generator), np.random.BitGenerator):
         return generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    return generator.getstate()
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator := _inner(generator), np.random.BitGenerator):
         generator.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
@@ -80,9 +73,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def seed(generator: Any, key: int) -> None:
     """In place, so that it holds for everything that refers to the generator."""
-    if isinstance(generator, np.random.Generator):
-        generator = generator.bit_generator
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator := _inner(generator), np.random.BitGenerator):
         generator.state = type(generator)(key).state
     elif isinstance(generator, np.random.RandomState):
         kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
