@@ -158,19 +158,15 @@ class Tracked:
         if type(value) is np.ndarray and not value.dtype.hasobject and value.nbytes <= 1 << 17:
             return value.tobytes
         if self.is_opaque or type(value) is types.FunctionType or values.slots(type(value)):
-            return lambda: _flat(self._read())
+            return lambda: [*(parts := self._read()), *parts.values()]
         if not self.is_whole:
             get = value.get if self.is_namespace else functools.partial(values.get, value)
             return lambda: [*map(get, keys)]
         if isinstance(value, dict):
-            return functools.partial(_flat, value)
+            return lambda: [*value, *value.values()]
         if isinstance(value, values.COLLECTIONS):
             return functools.partial(list, value)
-        return lambda: _flat(getattr(value, "__dict__", {}))
-
-
-def _flat(mapping: dict[Any, Any]) -> list[Any]:
-    return [*mapping, *mapping.values()]
+        return lambda: [*(parts := getattr(value, "__dict__", {})), *parts.values()]
 
 
 class Probe:
@@ -181,7 +177,10 @@ class Probe:
         self._last: list[Any] = [ABSENT] * len(self._readers)
 
     def is_quiet(self) -> bool:
-        return is_equal([*map(_call, self._readers)], self._last)
+        try:
+            return [*map(_call, self._readers)] == self._last
+        except Exception:  # an array has taken the place of another
+            return False
 
     def check(self, look: Callable[[Tracked], None]) -> None:
         now = [*map(_call, self._readers)]
@@ -194,5 +193,5 @@ class Probe:
 def is_equal(first: Any, second: Any) -> bool:
     try:
         return bool(first == second)
-    except Exception:  # as for two arrays
+    except Exception:
         return False
