@@ -143,6 +143,7 @@ def test_a_seed_that_raises_never_comes_again(resumes, keep):
 @pytest.mark.parametrize(
     "layout", [{}, {"schedule": "alternate"}, {"schedule": "first_ready"}, {"policy_in": "workers"}]
 )
+@pytest.mark.slow
 def test_only_the_lost_envs_begin_new_trials(layout, tasks, remote, tmp_path, keep, monkeypatch):
     monkeypatch.setattr(vecexec.collector, "_LEAST_RUN", 300)  # so that a call has several runs
     flag = tmp_path / "flag"

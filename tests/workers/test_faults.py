@@ -77,6 +77,7 @@ def test_every_face_reports_a_fault_and_goes_on(remote, name, how, error, tmp_pa
 
 @pytest.mark.parametrize("name", ["caller", "workers", "MetaSampler"])
 @pytest.mark.parametrize("how", ["kill", "hang"])
+@pytest.mark.slow
 def test_restarts_leave_no_trace_in_the_paths(remote, name, how, tmp_path, keep, caplog):
     flag = tmp_path / "flag"
     it, collect = face(name, lambda: Trap(flag, how, 3), workers=remote, timeout=1.5, restarts=1)
@@ -97,6 +98,7 @@ def test_restarts_leave_no_trace_in_the_paths(remote, name, how, tmp_path, keep,
         ("exit", None, 7),
     ],
 )
+@pytest.mark.slow
 def test_a_death_is_named(how, signal_name, code, capfd, keep):
     ex = keep(Executor(Moody, 4, workers=2))
     ex.set_attr("mood", [{"poke": "hang"}, {}, {}, {"poke": how}])

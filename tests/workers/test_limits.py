@@ -53,6 +53,7 @@ def test_building_envs_is_no_timeout(name, pool, keep):
 
 
 @pytest.mark.parametrize("name", ["step", "workers"])
+@pytest.mark.slow
 def test_start_timeout_catches_a_constructor_that_hangs(name):
     before = children()
     with pytest.raises(WorkerTimeout, match=r"(?s)no part of its start-up.*misbehave"):
@@ -100,6 +101,7 @@ def test_bad_limits_are_named(name):
 @posix_only
 @pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]])
 @pytest.mark.parametrize("when", ["from the start", "later"])
+@pytest.mark.slow
 def test_an_envs_output_never_reaches_the_results(closed, when):
     code = f"""
         import contextlib, os, vecexec, zoo

@@ -20,6 +20,7 @@ PRELUDE = """
 
 @posix_only
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1", "USR2"])
+@pytest.mark.slow
 def test_a_trainer_that_traps_a_signal_for_its_whole_job_goes_on(name):
     code = f"""{PRELUDE}
         caught, done = [], threading.Event()
@@ -141,6 +142,7 @@ def test_an_exit_from_a_handler_is_an_exit_and_closes_the_envs(workers, handler,
 
 @pytest.mark.parametrize("ending", ["first.close()", "pass"])
 @pytest.mark.parametrize("workers", ["0", "2", "vecexec.ProcessPool(1)"])
+@pytest.mark.slow
 def test_an_exit_from_a_handler_waits_for_a_close_that_is_under_way(workers, ending, tmp_path):
     trainer = start(
         f"""{PRELUDE}

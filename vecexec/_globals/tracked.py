@@ -17,7 +17,7 @@ from vecexec._globals import values
 from vecexec._globals.values import ABSENT, DIGEST, MEMBERS, ORDER
 from vecexec._util.digest import Scan
 
-_call = getattr(operator, "call", lambda function: function())  # in C from Python 3.11 on
+_call = getattr(operator, "call", operator.methodcaller("__call__"))  # the first needs Python 3.11
 _counter = itertools.count(1)
 
 
@@ -151,6 +151,8 @@ class Tracked:
         kinds: set[Any] = {type(part) for part in self._seen.values() if not values.is_atom(part)}
         if self.is_opaque or all(kind.__eq__ is object.__eq__ for kind in kinds):
             return read
+        if self.is_whole and type(value := self.value) is dict:  # the most common, in one call
+            return lambda: [*value, *value.values(), *map(id, value.values())]
         return lambda: ([*map(id, parts := read())], parts)
 
     def _reader(self) -> Callable[[], Any]:
