@@ -317,17 +317,21 @@ def test_ctrl_c_at_any_moment_is_one_interrupt_and_leaves_no_stale_reply(name, w
 def test_ctrl_c_during_start_up_and_large_messages():
     out, err = run(
         """
-        import os, signal, threading, numpy as np, helpers, vecexec, zoo
+        import os, signal, sys, threading, numpy as np, helpers, vecexec, zoo
         console = helpers.children()
+        dropped = []  # Python drops a Ctrl-C that arrives in a finalizer, such as that of a Popen
+        sys.unraisablehook = lambda failure: dropped.append(failure.exc_type)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def interrupted(seconds, work):
             timer = threading.Timer(seconds, zoo.press_ctrl_c)
             try:
                 timer.start()
-                while True:
+                while not dropped:
                     work()
+                assert dropped.pop() is KeyboardInterrupt
             except KeyboardInterrupt:
-                timer.join()
+                pass
+            timer.join()
         for seconds in (0.003, 0.01, 0.03, 0.1):
             interrupted(seconds, lambda: vecexec.Executor(zoo.Count, 2, workers=2).close())
         ex = vecexec.Executor(zoo.Count, 2, workers=2)
