@@ -149,19 +149,20 @@ class _Update:
 
     def _bind(self, number: int, value: Any) -> None:
         """Make `value` a counterpart."""
-        known, node = _counterparts.setdefault(number, []), self._nodes[number]
+        known = _counterparts.setdefault(number, [])
         if not any(each.value is value for each in known):
             known.append(counterpart := _Counterpart(value))
-            if digested := node.parts.get(DIGEST):  # a copy's may differ, if it lacks a cache
-                stamp = abs(node.stamps.get(DIGEST, 0))
-                counterpart.taken[DIGEST] = _Taken(digested, stamp, digested)
             _claimed.add(id(value))
             self._queue.append((number, counterpart))
 
     def _take(self, number: int, counterpart: _Counterpart) -> None:
         """Take the parts that we have not taken yet. Those that are gone come first."""
         node, value, taken = self._nodes[number], counterpart.value, counterpart.taken
-        keys = (taken or values.parts(value)) if node.is_whole else ()
+        # An object is opaque for one watch, and has parts for another that reads its package.
+        if digested := node.parts.get(DIGEST):  # a copy's may differ, if it lacks a cache
+            taken.setdefault(DIGEST, _Taken(digested, abs(node.stamps.get(DIGEST, 0)), digested))
+        has_parts = node.is_whole and not digested
+        keys = (taken.keys() - {DIGEST} or values.parts(value)) if has_parts else ()
         gone = {key: ABSENT for key in keys if key not in node.parts}
         is_done, have_envs_added = True, counterpart.is_written(ORDER)
         for key, item in (gone | node.parts).items():
