@@ -234,7 +234,11 @@ def test_an_equal_object_is_followed_in_place_of_the_old(workers, module, keep):
 
 @two_cores
 @pytest.mark.parametrize("remove", [dict.clear, lambda cache: cache.pop("pay")])
-def test_a_cache_that_envs_fill_here_too_can_be_cleared_again_and_again(remove, module, keep):
+@pytest.mark.parametrize("has_thread", [False, True])
+def test_a_cache_that_envs_fill_can_be_cleared_often(remove, has_thread, module, keep, request):
+    if has_thread:
+        (timer := threading.Timer(60, int)).start()
+        request.addfinalizer(timer.cancel)
     code = "PAY, CACHE = 0, {'other': 0}\ndef reward(): return CACHE.setdefault('pay', PAY)"
     mine = module(code + REWARDS)
     envs = keep(Executor(mine.Env, 2, workers="auto"))

@@ -136,6 +136,7 @@ class Tracked:
             # A key that envs have added stays as ABSENT, unless workers clear the whole dict.
             is_cleared = now.get(ORDER) == ()
             gone = {k for k in edits if k not in now and self.given.get(k, ABSENT) is not ABSENT}
+            gone -= {k for k in gone if self.stamps.get(k, 0) < 0 < stamp}  # or may have added
             gone |= (self.given | edits).keys() - {ORDER} if is_cleared else set()
             stamps = self.stamps | dict.fromkeys(edits, stamp)
             self.node = None
