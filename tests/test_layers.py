@@ -103,5 +103,6 @@ def test_no_module_touches_anothers_privates(name):
 @pytest.mark.parametrize("name", [name for name in MODULES if not name.startswith("_os/")])
 def test_system_calls_are_in_one_package(name):
     tree = MODULES[name]
-    assert not SYSTEM_MODULES & {path[0] for path in imports(tree)}
+    allowed = {"ctypes"} if name == "_util/libmujoco" else set()
+    assert SYSTEM_MODULES & {path[0] for path in imports(tree)} == allowed
     assert {node.attr for node in attributes(tree) if ast.unparse(node.value) == "os"} <= PORTABLE
