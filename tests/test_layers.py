@@ -32,7 +32,7 @@ PORTABLE = {"PathLike", "SEEK_END", "environ", "fspath", "fsync", "getpid", "pat
 PORTABLE |= {"getcwd"}
 # The private names of other libraries and of named tuples that we use.
 FOREIGN = {"_make", "_replace", "_asdict", "_rand", "_current_frames", "_get_obs"}
-FOREIGN |= {"_getframe", "_get_or_create_tracker_id"}
+FOREIGN |= {"_address", "_getframe", "_get_or_create_tracker_id"}
 FOREIGN |= {"_DYNAMIC_CLASS_TRACKER_BY_ID", "_is_owned", "_fields"}
 
 MODULES = {

@@ -38,6 +38,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         env: a Gymnasium id, a factory, a list of factories, an instance to clone, or `Batched`.
         num_tasks: 1 by default, or as many as a list of factories fills.
         max_path_length: episodes are truncated there. With None, only the env ends them.
+        num_envs: in place of `num_tasks`, for as many envs in all.
         workers: 0 for the calling process, a number of subprocesses, "auto", or a pool.
         seed: the root of all the envs' seeds. Results do not depend on `workers`. With None,
             it is taken from `np.random` once the envs need it.
@@ -59,6 +60,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         envs_per_task: int = 1,
         max_path_length: int | None = None,
         *,
+        num_envs: int | None = None,
         workers: Workers = 0,
         seed: int | None = None,
         set_task: TaskHook | None = None,
@@ -78,6 +80,8 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
                 f"{[mode.value for mode in AutoresetMode]}, got {autoreset_mode!r}."
             ) from None
         settings = Settings.of(locals())
+        if num_envs is not None:
+            num_tasks = _count_tasks(num_envs, num_tasks, envs_per_task)
         table = None if tasks is None else TaskTable(tasks)
         if checks.integer("trial_length", trial_length) > 1 and table is None:
             raise ValueError(f"trial_length must be 1 without tasks, got {trial_length}.")
@@ -382,6 +386,15 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         self.closed = True
         if hasattr(self, "_engine"):
             super().close()
+
+
+def _count_tasks(num_envs: int, num_tasks: int | None, envs_per_task: int) -> int:
+    width = checks.integer("envs_per_task", envs_per_task)
+    count, rest = divmod(checks.integer("num_envs", num_envs), width)
+    if rest or num_tasks not in (None, count):
+        blocks = "a multiple of" if num_tasks is None else f"num_tasks={num_tasks} times"
+        raise ValueError(f"num_envs must be {blocks} envs_per_task={width}, got {num_envs}.")
+    return count if num_tasks is None else num_tasks
 
 
 def _add_info(infos: dict[str, Any], name: str, values: Array) -> None:

@@ -107,7 +107,7 @@ def test_twins_run_on_every_back_end(env_id, workers):
 @pytest.mark.parametrize("env_id", TWINS)
 def test_a_twin_steps_as_the_single_env_does_while_tasks_change(env_id, mode, keep):
     traces = []
-    for env in (env_id, batched(env_id)):
+    for env in (gym.spec(env_id), batched(env_id)):
         envs = keep(Executor(env, 5, seed=1, autoreset_mode=mode))
         envs.action_space.seed(0)
         trace = [envs.reset()]
@@ -183,7 +183,7 @@ def test_a_wrong_task_is_a_clear_error_and_changes_nothing(env_id, keep):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: batched("CartPole-v1"), ValueError, "env_id must be that of a Robot or one of"),
+        (lambda: batched("FrozenLake-v1"), ValueError, "env_id must be that of a Robot or one of"),
         (lambda: batched("vecexec/Nothing-v0"), ValueError, "must be a registered id"),
         (lambda: batched(3), TypeError, "env_id must be a string"),
         (lambda: batched(SMALL[0], threads=0), ValueError, "threads must be at least 1"),

@@ -235,7 +235,9 @@ def test_a_field_that_is_read_only_later_must_be_named():
 def test_without_mujoco_batch_the_twin_is_refused_and_the_single_env_works():
     code = """
         import sys, gymnasium as gym, mujoco, vecexec
-        sys.modules["mujoco.batch"] = None
+        from vecexec._util import libmujoco
+        libmujoco.has_batches = lambda: False
+        vecexec.Executor("Ant-v5", 2).reset()
         gym.make("vecexec/AntDir-v1").reset()
         vecexec.Executor(vecexec.envs.batched("vecexec/DarkRoom-v0")).reset()
         try:

@@ -12,7 +12,7 @@ from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
 from vecexec._engine.envs import Envs, Rows, Seeds
 from vecexec._engine.hooks import STATE
-from vecexec._engine.messages import Description, Edit, thaw
+from vecexec._engine.messages import Description, Edit, thaw_each
 from vecexec._engine.spaces import Refusal, Spaces
 from vecexec._globals import registry
 from vecexec._util import checks, trees
@@ -39,6 +39,8 @@ class PerRow(list[Any]):
 
 
 class BatchedRows(Envs):
+    back_end = "a batched env"
+
     def build(self, key: int) -> Description:
         size = len(self.share)
         self._all = np.arange(size, dtype=np.intp)
@@ -51,7 +53,9 @@ class BatchedRows(Envs):
             spaces = Spaces(env.single_observation_space, env.single_action_space)
             spaces, metadata = trees.snapshot((spaces, dict(getattr(env, "metadata", {}))))
         self._spaces, self._row_shape = spaces, FlatSpace(spaces.observation).leaves[0].row_shape
-        warnings = self.limit_warnings(getattr(env, "max_episode_steps", None))
+        time_limit = maker(0).time_limit
+        self.limit = min(self.limit, time_limit or self.limit)
+        warnings = self.limit_warnings(time_limit or getattr(env, "max_episode_steps", None))
         return Description(metadata, None, warnings, {self.share.start: spaces})
 
     def offer_seed(self, row: int, seed: int) -> bool:
@@ -62,9 +66,7 @@ class BatchedRows(Envs):
         rows, values = [edit[0] for edit in edits], [edit[2] for edit in edits]
         env = self.envs[0]
         with self.calling(rows[0], "set_tasks"):
-            tasks = {key: thaw(value) for key, value in dict(zip(map(id, values), values)).items()}
-            each = [tasks[id(value)] for value in values]
-            self.streams[0].call(env.set_tasks, np.array(rows), each)
+            self.streams[0].call(env.set_tasks, np.array(rows), thaw_each(values))
             found = Spaces(env.single_observation_space, env.single_action_space)
             if found.outlines() != self._spaces.outlines():
                 raise Refusal(
@@ -125,16 +127,10 @@ class BatchedRows(Envs):
             if self._records_states:
                 infos = {**infos, STATE: states}
             infos = _infos(infos, size) if infos else None
-            if terminated.tobytes() == truncated.tobytes() == bytes(size):  # as `not any`, quicker
-                return infos, []
-            results.terminated[where] = terminated
-            results.truncated[where] = truncated
+            return infos, results.set_flags(rows, terminated, truncated)
         except USER_ERRORS as error:
             first = 0 if rows is None or not size else int(rows[0])
             raise self.blame(first, "step", error) from error
-        results.done[where] = done = np.logical_or(terminated, truncated)
-        ended = done.nonzero()[0]
-        return infos, (ended if rows is None else rows[ended])
 
     def _store(self, where: Any, size: int, observations: Any) -> None:
         space, arrays = self.observations, self.results.observations

@@ -88,6 +88,21 @@ class Results:
         part._name([array[share.start : share.stop] for array in self._arrays])
         return part
 
+    def set_flags(self, rows: Array | None, terminated: Array, truncated: Array) -> Any:
+        """After a step of `rows`, or of all, whose flags are clear. Return those that ended."""
+        none = bytes(len(terminated))  # comparing bytes is quicker than `any`
+        has_truncated = truncated.tobytes() != none
+        if not has_truncated and terminated.tobytes() == none:
+            return []
+        where = ... if rows is None else trees.index_of(rows)
+        self.terminated[where] = done = terminated
+        if has_truncated:
+            self.truncated[where] = truncated
+            done = np.logical_or(terminated, truncated)
+        self.done[where] = done
+        ended = done.nonzero()[0]
+        return ended if rows is None else rows[ended]
+
     def export(self, rows: Any, finals: bool) -> list[Any]:
         """What must travel in a message of `rows`, or of all for None."""
         arrays = self._carried_with_finals if finals else self.carried

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -74,6 +75,7 @@ class Envs(abc.ABC):
     Rows count from the first of them. `reset` and `step` must run within `borrower.call`.
     """
 
+    back_end = "single envs"  # for the `Description`
     results: Results
     observations: FlatSpace
     actions: FlatSpace
@@ -81,6 +83,7 @@ class Envs(abc.ABC):
     def __init__(self, factory: EnvFactory, share: range) -> None:
         self.factory = factory
         self.share = share
+        self.limit = factory.limit or sys.maxsize  # where the shard truncates. It never shrinks.
         self.envs: list[Any] = []
         self.streams: list[Streams] = []  # of each of those
         self.borrower = Borrower(Source.NOTHING)  # of the generators that any of them uses
@@ -124,6 +127,11 @@ class Envs(abc.ABC):
 
     def allow_new_tasks(self, rows: Iterable[int]) -> None:  # noqa: B027
         """The user is about to reach these envs, and may give them other tasks by hand."""
+
+    def objects(self) -> list[Any]:
+        """The envs, for the user."""
+        self.allow_new_tasks(range(len(self.share)))
+        return list(self.envs)
 
     def classes(self) -> list[type]:
         """Those of the envs and their wrappers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class Batched:
 
     capabilities = Capabilities()
     has_states = False  # its envs have `get_states(rows)`, and take states in their reset options
+    time_limit: int | None = None  # at which the engine is to truncate its episodes
     usual_size = 0  # the rows that a sampler should have, if that is more than its default
 
     def __init__(self, make: Callable[[int], BatchedEnv]) -> None:
@@ -45,9 +47,24 @@ class Batched:
         return self._make(size)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Twinned:
+    """The single envs of a spec, for which a batched twin may stand in.
+
+    With `is_asked_for`, it does so also for so few envs that it is no faster.
+    """
+
+    spec: EnvSpec
+    threads: int | None = None
+    is_asked_for: bool = False
+
+    def __call__(self) -> Any:
+        return gymnasium.make(self.spec)
+
+
 def _maker(env: Any, name: str) -> Callable[[], Any]:
     if isinstance(env, str):
-        env = gym_compat.find_spec(env)
+        return Twinned(gym_compat.find_spec(env))
     if isinstance(env, EnvSpec):
         return functools.partial(gymnasium.make, env)
     if isinstance(env, gymnasium.vector.VectorEnv):
@@ -120,6 +137,11 @@ class EnvFactory:
     def hooks(self) -> Hooks:
         hooks: Hooks = self._open()[0]
         return hooks
+
+    def twinned(self) -> Twinned | None:
+        """If all envs are of one id, and a twin could give their observations in their form."""
+        _, maker, *others = self._open()
+        return maker if isinstance(maker, Twinned) and not others and not self.native else None
 
     def maker(self, index: int) -> Any:
         """The factory of env `index`, or the `Batched`."""

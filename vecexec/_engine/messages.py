@@ -43,6 +43,7 @@ class Description(NamedTuple):
     constructors_draw: bool = False  # from `np.random`, `random` or torch
     # One checksum of what each constructor has drawn, unless its env is a clone.
     draws: frozenset[int | None] = frozenset()
+    back_end: str = ""  # what steps the envs and why, in words
 
     @property
     def spaces(self) -> Spaces:
@@ -71,6 +72,13 @@ Frozen = bytes | Array | Any
 
 def thaw(data: Frozen) -> Any:
     return mirror.load(data) if type(data) is bytes else trees.snapshot(data)
+
+
+def thaw_each(values: Sequence[Frozen]) -> list[Any]:
+    """For the rows of a batched env, which may share one object."""
+    distinct = dict(zip(map(id, values), values))
+    thawed = {key: thaw(value) for key, value in distinct.items()}
+    return [thawed[id(value)] for value in values]
 
 
 # A row, the name of an attribute or None for the task, the value, and the seed of what

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +12,8 @@ from vecexec import _os
 from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
 from vecexec._data.records import InfoSchema, Records
-from vecexec._engine.batched import BatchedRows
 from vecexec._engine.buffers import Buffers
-from vecexec._engine.envs import Envs, Rows, Seeds
+from vecexec._engine.envs import Rows, Seeds
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.messages import (
     ANSWERS,
@@ -35,8 +33,8 @@ from vecexec._engine.messages import (
     StepCommand,
     StepReply,
 )
-from vecexec._engine.single_envs import SingleEnvs
 from vecexec._engine.spaces import Spaces
+from vecexec._engine.stand_in import envs_for
 from vecexec._globals import mirror, set_up
 from vecexec._random import seeding
 from vecexec._random.sources import seed_worker
@@ -80,14 +78,13 @@ class Shard:
     """
 
     def __init__(self, factory: EnvFactory, share: range, key: int, worker_key: int) -> None:
-        self.envs: Envs = (BatchedRows if factory.batched else SingleEnvs)(factory, share)
-        self._limit = factory.limit or sys.maxsize
         self._size = len(share)
         self._ones = np.ones(self._size, np.int64)
         self._everyone = np.ones(self._size, bool)
         self._safe_steps = 0  # no env reaches the limit within so many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
         self._lost: set[int] = set()  # rows whose episode went with the shard before this one
+        self.envs = envs_for(factory, share)
         crowded = machine.CROWDED.set(in_worker() or len(share) < factory.size)
         try:
             seed_worker(worker_key)
@@ -100,6 +97,7 @@ class Shard:
             machine.CROWDED.reset(crowded)
         classes = [f"{cls.__module__}:{cls.__qualname__}" for cls in self.envs.classes()]
         self._description = description._replace(
+            back_end=self.envs.back_end,
             classes=classes,
             constructors_draw=self.envs.constructors_draw,
             draws=frozenset(self.envs.draws),
@@ -258,10 +256,10 @@ class Shard:
         """Truncate those of `rows` that are at the limit. Return all of them that have ended."""
         results = self._results
         which = slice(None) if rows is None else rows
-        at_limit = results.steps[which] >= self._limit
+        at_limit = results.steps[which] >= self.envs.limit
         results.truncated[which] |= at_limit
         results.done[which] |= at_limit
-        self._safe_steps = self._limit - 1 - int(results.steps.max())
+        self._safe_steps = self.envs.limit - 1 - int(results.steps.max())
         return self._done_among(rows)
 
     def _keep_finals(self, ended: Rows) -> None:
@@ -336,8 +334,7 @@ class Shard:
     # Everything else
 
     def env_objects(self) -> list[Any]:
-        self.envs.allow_new_tasks(range(self._size))
-        return list(self.envs.envs)
+        return self.envs.objects()
 
     def describe(self) -> Description:
         return self._description

@@ -11,7 +11,7 @@ from typing import Any
 
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import agree, warn
-from vecexec._engine.factory import Batched, EnvFactory, count_listed
+from vecexec._engine.factory import Batched, EnvFactory, Twinned, count_listed
 from vecexec._engine.messages import Description
 from vecexec._engine.settings import Settings
 from vecexec._globals.sync import supervise
@@ -36,11 +36,13 @@ _CHEAP = ("gymnasium.envs.classic_control.", "vecexec.envs.pendulum")  # 0.5 ms 
 
 
 def _entry_point(env: Any) -> str:
+    if isinstance(env, Twinned):
+        return str(env.spec.entry_point)
     return str(gym_compat.find_spec(env).entry_point) if isinstance(env, str) else ""
 
 
 def fastest_form(env: Any, settings: Settings) -> Any:
-    entry_point = _entry_point(env)
+    entry_point = _entry_point(env) if isinstance(env, str) else ""
     for start, function in _FASTER.items():
         if entry_point.startswith(start):
             return pkgutil.resolve_name(function)(gym_compat.find_spec(env), settings) or env

@@ -126,9 +126,15 @@ def scaled(nominal: Any, factors: Mapping[str, Any], others: Iterable[str]) -> d
         fields = {name: read(nominal, name) for name in (*factors, *others)}
     except AttributeError as error:
         raise ValueError(f"task must name fields of the model, but {error}") from None
-    values = {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}
-    for name in factors:
-        if np.asarray(fields[name]).dtype.kind != "f" or name in _FIXED:
+    return {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}
+
+
+def check_may_differ(nominal: Any, values: Mapping[str, Any]) -> None:
+    """Refuse values that the simulations of one batch cannot each have for themselves."""
+    for name, value in values.items():
+        field = np.asarray(read(nominal, name))
+        if field.dtype.kind != "f" or name in _FIXED:
             raise ValueError(f"task must not scale {name}, which must be the same in all tasks.")
-        _check_geometry(nominal, name, values[name])
-    return values
+        if np.shape(value) != field.shape:
+            raise ValueError(f"{name} must have shape {field.shape}, got {np.shape(value)}.")
+        _check_geometry(nominal, name, value)

@@ -46,6 +46,12 @@ def index_of(rows: Array) -> Any:
     return rows
 
 
+def are_indices(integers: Array, count: int) -> bool:
+    """Whether all are from 0 to below `count`. As unsigned, a negative one is the largest."""
+    unsigned = integers.astype(np.int64, copy=False).view(np.uint64)
+    return bool(unsigned.item(unsigned.argmax()) < count)
+
+
 def is_numeric(value: Any) -> bool:
     """Whether it is a number, or an array of those."""
     return type(value) in SCALARS or (type(value) is np.ndarray and not value.dtype.hasobject)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from vecexec._util import checks, gym_compat
 from vecexec.envs.point import BatchedPointNavigation, PointNavigation
 
 if TYPE_CHECKING:
-    from vecexec._engine.factory import Batched
+    from vecexec._engine.factory import Batched, Twinned
     from vecexec._engine.settings import Settings
 
 
@@ -41,6 +42,31 @@ BENCHMARK = {
     "vecexec/Bandit-v0": Entry("tabular:Bandit", 1, 100, 30),
 }
 
+_CLASSIC, _MUJOCO = "gymnasium.envs.classic_control.", "gymnasium.envs.mujoco."
+
+# The twins in the package `stock`, by the entry point of the env that each equals.
+STOCK = {
+    _CLASSIC + "acrobot:AcrobotEnv": "classic:Acrobot",
+    _CLASSIC + "cartpole:CartPoleEnv": "classic:CartPole",
+    _CLASSIC + "continuous_mountain_car:Continuous_MountainCarEnv": "classic:MountainCarContinuous",
+    _CLASSIC + "mountain_car:MountainCarEnv": "classic:MountainCar",
+    _CLASSIC + "pendulum:PendulumEnv": "classic:Pendulum",
+    "vecexec.envs.pendulum:RandomPendulum": "classic:Pendulum",
+    _MUJOCO + "ant_v5:AntEnv": "robots:Ant",
+    _MUJOCO + "half_cheetah_v5:HalfCheetahEnv": "robots:HalfCheetah",
+    _MUJOCO + "hopper_v5:HopperEnv": "robots:Hopper",
+    _MUJOCO + "humanoid_v5:HumanoidEnv": "robots:Humanoid",
+    _MUJOCO + "humanoidstandup_v5:HumanoidStandupEnv": "robots:HumanoidStandup",
+    _MUJOCO
+    + "inverted_double_pendulum_v5:InvertedDoublePendulumEnv": "robots:InvertedDoublePendulum",
+    _MUJOCO + "inverted_pendulum_v5:InvertedPendulumEnv": "robots:InvertedPendulum",
+    _MUJOCO + "pusher_v5:PusherEnv": "robots:Pusher",
+    _MUJOCO + "reacher_v5:ReacherEnv": "robots:Reacher",
+    _MUJOCO + "swimmer_v5:SwimmerEnv": "robots:Swimmer",
+    _MUJOCO + "walker2d_v5:Walker2dEnv": "robots:Walker2d",
+}
+_STOCK_IDS = [spec.id for spec in gymnasium.registry.values() if spec.entry_point in STOCK]
+
 _SPLIT_SEED = 1337  # PEARL's
 
 
@@ -54,46 +80,55 @@ def register(env_id: str, entry_point: Any, steps: int | None, kwargs: dict[str,
     )
 
 
-def _class_of(spec: registration.EnvSpec) -> Any:
+def class_of(spec: registration.EnvSpec) -> Any:
     creator = spec.entry_point
     return registration.load_env_creator(creator) if isinstance(creator, str) else creator
 
 
 def _spec(env_id: str) -> registration.EnvSpec:
-
     if not isinstance(env_id, str):
         raise TypeError(f"env_id must be a string, got {checks.shown(env_id)}.")
     return gym_compat.find_spec(env_id)
 
 
-def batched(env_id: str, **kwargs: Any) -> Batched:
-    """The batched twin of `env_id`, a benchmark's or a registered `Robot`'s, to use as an `env`.
+def batched(env_id: str, **kwargs: Any) -> Batched | Twinned:
+    """The batched twin of `env_id`, to use as an `env`. It gives the same data as the id.
 
-    It gives the same paths as the id. `kwargs` go to the env, but for these two:
+    The id is a benchmark's, a registered `Robot`'s, or one of Gymnasium's classic-control and
+    MuJoCo v5 envs. For Gymnasium's, single envs still run wherever the twin cannot serve.
+    `kwargs` go to the env, but for these two:
 
     Args:
         max_episode_steps: in place of the id's time limit. -1 for none.
         threads: of each shard's robots. By default all cores, or one beside other shards.
     """
+    from vecexec._engine.factory import Twinned
     from vecexec.envs.twins import Twin, TwinMaker
 
     spec = _spec(env_id)
-    cls = _class_of(spec)
+    settings = {**spec.kwargs, **kwargs}
+    steps = settings.pop("max_episode_steps", None)
+    steps = spec.max_episode_steps if steps is None else steps
+    limit = None if steps == -1 else checks.optional_integer("max_episode_steps", steps)
+    threads = checks.optional_integer("threads", settings.pop("threads", None))
+    if spec.entry_point in STOCK or spec.id in _STOCK_IDS:
+        skips_checker = settings.pop("disable_env_checker", None) or spec.disable_env_checker
+        spec = dataclasses.replace(
+            spec, kwargs=settings, max_episode_steps=limit, disable_env_checker=skips_checker
+        )
+        return Twinned(spec, threads, is_asked_for=True)
+    cls = class_of(spec)
     if not isinstance(cls, type) or not issubclass(cls, Twin) or spec.additional_wrappers:
         raise ValueError(
-            f"env_id must be that of a Robot or one of {', '.join(BENCHMARK)}, got {env_id!r}."
+            f"env_id must be that of a Robot or one of {', '.join([*BENCHMARK, *_STOCK_IDS])}, "
+            f"got {env_id!r}."
         )
     cls.check_batchable()
-    settings = {**spec.kwargs, **kwargs}
     if settings.get("render_mode") is not None:
         raise ValueError(
             f"render_mode must be None for a batched twin, got {settings['render_mode']!r}. "
             "Render the single env, which gives the same episodes."
         )
-    steps = settings.pop("max_episode_steps", None)
-    steps = spec.max_episode_steps if steps is None else steps
-    limit = None if steps == -1 else checks.optional_integer("max_episode_steps", steps)
-    threads = checks.optional_integer("threads", settings.pop("threads", None))
     return TwinMaker(cls, settings, limit, threads)
 
 
@@ -104,14 +139,17 @@ def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
     hooks = [hook for hook in (settings.get_state, settings.init_state) if callable(hook)]
     if settings.set_task is not None or not all(getattr(h, "fits_twins", 0) for h in hooks):
         return None
-    if _class_of(spec) is PointNavigation:
+    if spec.entry_point in STOCK:
+        return None
+    if class_of(spec) is PointNavigation:
         make: Any = functools.partial(BatchedPointNavigation, **spec.kwargs)
         is_plain = not (hooks or spec.additional_wrappers or spec.max_episode_steps)
         return Batched(make) if is_plain else None
     try:
-        return batched(spec.id)
+        twin: Any = batched(spec.id)
     except (ValueError, ImportError):  # it has no twin, it renders, or MuJoCo is too old
         return None
+    return twin  # type: ignore[no-any-return]
 
 
 def split(env_id: str) -> tuple[list[Any], list[Any]]:
@@ -119,7 +157,7 @@ def split(env_id: str) -> tuple[list[Any], list[Any]]:
     spec = _spec(env_id)
     if spec.id not in BENCHMARK:
         raise ValueError(f"env_id must be one of {', '.join(BENCHMARK)}, got {env_id!r}.")
-    entry, env = BENCHMARK[spec.id], _class_of(spec)()
+    entry, env = BENCHMARK[spec.id], class_of(spec)()
     rng = np.random.RandomState(_SPLIT_SEED)  # whose numbers no release of NumPy changes
     every_task = env.every_task()
     if every_task is None:

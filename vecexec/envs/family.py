@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vecexec._util import checks, trees
+
+E = TypeVar("E", bound=BaseException)
 
 
 class TaskFamily:
@@ -33,7 +35,7 @@ class TaskFamily:
         return trees.snapshot(self._task)
 
 
-def about_row(row: int, error: ValueError) -> ValueError:
+def about_row(row: int, error: E) -> E:
     """Mark a batched env's error, so that a sampler can say which episode it is about."""
     vars(error)["vecexec_row"] = int(row)
     return error

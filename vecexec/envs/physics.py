@@ -1,37 +1,42 @@
-"""One MuJoCo simulation, or many on `mujoco.batch`, behind the same few methods."""
+"""One MuJoCo simulation, or many on MuJoCo's threads, behind the same few methods."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from vecexec._util import scaling
+from vecexec._util import libmujoco, scaling, trees
 from vecexec._util.trees import Array
 
 STATE = ("qpos", "qvel", "act")
 _BATCH_VERSION = "3.17"
+_WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 
 # The warnings with which MuJoCo puts a simulation back at its start. They follow each other.
 _BAD = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 
-# With these, a simulation remembers more than its state, and so needs an `MjData` of its own.
 _BEYOND_THE_STATE = sum(
     int(getattr(mujoco.mjtEnableBit, name, 0)) for name in ("mjENBL_SLEEP", "mjENBL_IPC")
 )
 
 
 def check_batch() -> None:
-    if importlib.util.find_spec("mujoco.batch") is None:
+    if not libmujoco.has_batches():
         raise ImportError(
             f"The batched robots need MuJoCo {_BATCH_VERSION} or later, got {mujoco.__version__}. "
             "Upgrade it, or use single envs: the id in place of batched(id), and "
             'vectorization_mode="sync" for make_vec.'
         )
+
+
+def keeps_more(model: Any) -> bool:
+    """Whether a simulation of it remembers more than its state."""
+    return bool(model.opt.enableflags & _BEYOND_THE_STATE or model.nplugin)
 
 
 class One:
@@ -66,8 +71,9 @@ class One:
     def forward(self, rows: Array) -> None:
         mujoco.mj_forward(self.model, self.data)
 
-    def step(self, rows: Array, substeps: int) -> Array | None:
+    def step(self, rows: Array, controls: Array, substeps: int) -> Array | None:
         """Return where a simulation has diverged or failed since it was cleared, if any has."""
+        self.field("ctrl")[:] = controls
         try:
             mujoco.mj_step(self.model, self.data, substeps)
         except mujoco.FatalError:
@@ -82,6 +88,7 @@ class One:
 
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
         values = scaling.scaled(self._nominal, factors[0], self._values)
+        scaling.check_may_differ(self._nominal, {name: values[name] for name in factors[0]})
         self._values = values
         if values:
             self._scratch = self._scratch or mujoco.MjData(self.model)
@@ -89,61 +96,66 @@ class One:
 
 
 class Many:
-    """Only the `fields` can be read, as they have to be bound before the first step."""
+    """Only the `fields` can be read, as they have to be bound before the first step.
 
-    def __init__(self, model: Any, size: int, threads: int, fields: Iterable[str]) -> None:
+    `with_forces` ends each step with `mj_rnePostConstraint`, as Gymnasium does.
+    """
+
+    def __init__(
+        self, model: Any, size: int, threads: int, fields: Iterable[str], with_forces: bool = False
+    ) -> None:
         check_batch()
-        from mujoco import batch
-
         self.model = model
-        keeps_more = bool(model.opt.enableflags & _BEYOND_THE_STATE or model.nplugin)
-        self._batch = batch.Batch(model, size, threads, persistent=keeps_more)
-        self._expandable = batch.MODEL_FIELDS
-        self._error = batch.SimulationError
+        self._with_forces = with_forces
+        keeps_data = with_forces or keeps_more(model)
+        self._batch = libmujoco.Batch(model, size, threads, keeps_data)
+        self._size = size
         self._scaled: set[str] = set()
         self._fields = {name: self._batch.bind(name) for name in (*STATE, "ctrl", *fields)}
-        self._derives = not {*STATE, "ctrl", "time"}.issuperset(self._fields)
-        self._warnings = self._batch.warning[:, _BAD, 1]  # how often
-        self._mask = b"?", np.empty(0, bool)  # the last rows, and their mask
+        self._derived = self._fields.keys() - {*STATE, "ctrl", "time"}
+        self._warnings = self._batch.warnings[:, _BAD, 1]  # how often
         self._cleared = self._batch.state[0].copy()
-        self._has_more_defaults = bool(keeps_more or model.nmocap or model.neq or model.na)
-
-    def _ids(self, rows: Array) -> Array | None:
-        """As a mask, which MuJoCo checks in a third of the time of indices."""
-        if len(rows) == len(self._warnings):
-            return None
-        if (key := rows.tobytes()) != self._mask[0]:
-            self._mask = key, np.zeros(len(self._warnings), bool)
-            self._mask[1][rows] = True
-        return self._mask[1]
+        self._before_step = self._batch.state.copy()
+        self._has_more_defaults = bool(keeps_data or model.nmocap or model.neq or model.na)
 
     def field(self, name: str) -> Array:
         found: Array = self._fields[name]
         return found
 
     def model_field(self, name: str) -> Array:
-        if not self._scaled or name not in self._expandable:
-            shared = getattr(self.model, name)
-            return np.broadcast_to(shared, (self._batch.nsim, *shared.shape))
-        values: Array = self._batch.expand(name)
-        return values
+        if self._scaled:
+            with contextlib.suppress(ValueError):  # all simulations share it
+                return self._batch.expand(name)
+        shared = getattr(self.model, name)
+        return np.broadcast_to(shared, (self._size, *shared.shape))
 
     def clear(self, rows: Array) -> None:
         if self._has_more_defaults or np.count_nonzero(self._warnings):
-            self._batch.reset(self._ids(rows), stage=0)
+            self._batch.reset(rows)
         else:  # in a twentieth of the time. The first qpos, which a task may move, is set anyway.
-            self._batch.state[rows] = self._cleared
+            self._batch.state[trees.index_of(rows)] = self._cleared
 
-    def forward(self, rows: Array) -> None:
-        if self._derives:
-            self._batch.forward(self._ids(rows))
+    def forward(self, rows: Array, with_forces: bool = False) -> None:
+        if self._derived:
+            self._batch.forward(rows)
+        if with_forces and self._with_forces:
+            self._batch.compute_forces(rows)
 
-    def step(self, rows: Array, substeps: int) -> Array | None:
+    def advance(self, rows: Array, controls: Array, substeps: int) -> None:
+        """As `step`, but this raises if a simulation fails, and ignores one that diverges."""
+        which = ... if len(rows) == self._size else trees.index_of(rows)
+        self._fields["ctrl"][which] = controls
+        self._before_step[which] = self._batch.state[which]
+        self._batch.step(rows, substeps)
+        if self._with_forces:
+            self._batch.compute_forces(rows)
+
+    def step(self, rows: Array, controls: Array, substeps: int) -> Array | None:
         failed: Any = None
         try:
-            self._batch.step(self._ids(rows), substeps)
-        except self._error as error:
-            failed = np.isin(rows, error.ids)
+            self.advance(rows, controls, substeps)
+        except libmujoco.SimulationError as error:
+            failed = np.isin(rows, error.rows)
             self.clear(rows[failed])
         counts = self._warnings[rows.item(0) : rows.item(-1) + 1].tobytes()
         if counts.count(0) < len(counts):  # as `any`, quicker
@@ -151,18 +163,58 @@ class Many:
         return failed  # type: ignore[no-any-return]
 
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        names = self._scaled.union(*factors)
+        self.edit(rows, [scaling.scaled(self.model, each, ()) for each in factors])
+
+    def edit(self, rows: Array, values: Sequence[Mapping[str, Any]]) -> None:
+        """Set fields of each row's model. Those that were set before become nominal again."""
+        names = self._scaled.union(*values)
         if not names:
             return
-        values = [scaling.scaled(self.model, each, names) for each in factors]
+        for each in values:
+            scaling.check_may_differ(self.model, each)
         arrays = {name: self._batch.expand(name) for name in names}  # which may refuse one
         self._scaled = names
         for name, array in arrays.items():
-            array[rows] = [each[name] for each in values]
-        self._batch.set_const(self._ids(rows))
-        for row, each, given in zip(rows, values, factors):
-            for name in given:
-                scaling.check_kept(name, arrays[name][row], each[name])
+            nominal = scaling.read(self.model, name)
+            array[rows] = [each.get(name, nominal) for each in values]
+        self._batch.set_const(rows)
+        for row, each in zip(rows, values):
+            for name, value in each.items():
+                scaling.check_kept(name, arrays[name][row], value)
+
+    def copy_to(
+        self, row: int, model: Any, data: Any, substeps: int, with_forces: bool = False
+    ) -> None:
+        """Make `data` what it would be, had it run the row's simulation.
+
+        All that a step derives is from before its last substep, so that step is taken again.
+        """
+        state = self._batch.state[row]
+        has_stepped = state[0] > 0  # the time
+        mujoco.mj_setState(
+            model, data, self._before_step[row] if has_stepped else state, _WHOLE_STATE
+        )
+        if has_stepped:
+            mujoco.mj_step(model, data, substeps)
+        else:
+            mujoco.mj_forward(model, data)
+        if has_stepped and with_forces:
+            mujoco.mj_rnePostConstraint(model, data)
+        # A task may have changed the model since that step.
+        mujoco.mj_setState(model, data, state, _WHOLE_STATE)
+        for name in self._derived:
+            setattr(data, name, self._fields[name][row])
 
 
 Physics = One | Many
+
+
+def get_states(physics: Physics, rows: Array) -> Array:
+    """(rows, nq + nv + na), as `vecexec.states.get_mujoco` gives for each."""
+    return np.concatenate([physics.field(name)[rows] for name in STATE], 1)
+
+
+def set_states(physics: Physics, rows: Array, states: Array) -> None:
+    cuts = np.cumsum([physics.model.nq, physics.model.nv])
+    for name, values in zip(STATE, np.split(states, cuts, 1)):
+        physics.field(name)[rows] = values

@@ -105,3 +105,9 @@ class BatchedPointNavigation(_Plane):
         squares = np.square(positions - self._task[which])
         never = np.zeros(len(rows), bool)
         return positions, -np.sqrt(squares[:, 0] + squares[:, 1]), never, never, {}
+
+    def hand_over(self, row: int, env: Any) -> None:
+        """For the engine: put the single `env` into the state of `row`."""
+        env._position = self._positions[row].copy()
+        if row in self._rngs:
+            env.np_random.bit_generator.state = self._rngs[row].bit_generator.state

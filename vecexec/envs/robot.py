@@ -19,7 +19,7 @@ from vecexec._util import checks, scaling, trees
 from vecexec._util.trees import Array
 from vecexec.envs import catalog
 from vecexec.envs.family import from_normalized
-from vecexec.envs.physics import STATE, Many, One, Physics, check_batch
+from vecexec.envs.physics import Many, One, Physics, check_batch, get_states, set_states
 from vecexec.envs.readings import Reading, load_model, read_only
 from vecexec.envs.try_out import try_out, with_infos
 from vecexec.envs.twins import FIRST, Results, Twin, plain
@@ -266,8 +266,7 @@ class Robot(Twin, EzPickle):
         if not (_is_finite(actions) if self._is_bounded else _is_sound(actions)):
             diverged |= _unsound_rows(actions)
             actions[diverged] = 0.0
-        self._simulations.field("ctrl")[which] = actions
-        if (failed := self._simulations.step(rows, self.frame_skip)) is not None:
+        if (failed := self._simulations.step(rows, actions, self.frame_skip)) is not None:
             diverged |= failed
 
         if type(which) is not slice or which != self._viewed:
@@ -293,13 +292,20 @@ class Robot(Twin, EzPickle):
         return observations, rewards, terminated, diverged, infos
 
     def _get_states(self, rows: Array) -> Array:
-        return np.concatenate([self._simulations.field(name)[rows] for name in STATE], 1)
+        return get_states(self._simulations, rows)
 
     def _set_states(self, rows: Array, states: Array) -> Array:
-        cuts = np.cumsum([self.model.nq, self.model.nv])
-        for name, values in zip(STATE, np.split(states, cuts, 1)):
-            self._simulations.field(name)[rows] = values
+        set_states(self._simulations, rows, states)
         return self._settle(rows)
+
+    def _hand_over(self, row: int, single: Any) -> None:
+        assert isinstance(self._simulations, Many)
+        self._simulations.copy_to(row, single.model, single.data, self.frame_skip)
+        single.np_random.bit_generator.state = self._rngs[row].bit_generator.state
+        ours, theirs = self._last, single._last
+        theirs.observations[0], theirs.diverged[0] = ours.observations[row], ours.diverged[row]
+        for name, saved in ours.fields.items():
+            theirs.fields[name][0] = saved[row]
 
     # The single env
 

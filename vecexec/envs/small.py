@@ -23,11 +23,6 @@ from vecexec.envs.twins import FIRST, Results, Twin, plain
 _SEEDS = np.array([0x5EED], np.uint64)  # the key whose children are the streams of seeds
 
 
-def _largest(integers: Array) -> Any:
-    """A negative one counts as huge."""
-    return np.maximum.reduce(integers.astype(np.int64, copy=False).view(np.uint64))
-
-
 class Noise:
     """A stream for each row. Its state is one key, and each draw hashes that."""
 
@@ -42,6 +37,9 @@ class Noise:
             rows = rows[[seed is not None for seed in seeds]]
             given = np.array([seed % 2**63 for seed in seeds if seed is not None], np.int64)
         self._keys[trees.index_of(rows)] = seeding.children(_SEEDS, given)
+
+    def copy_row(self, row: int, single: Noise) -> None:
+        single._keys[0] = self._keys[row]
 
     def uniform(self, rows: Any) -> Any:
         """In [0, 1)."""
@@ -60,6 +58,7 @@ class Noise:
 class Small(Twin):
     """A definition keeps all that changes within an episode in the rows of `_states`."""
 
+    fewest_rows = 4
     _STATE_SIZE = 1
     _STATE_DTYPE: Any = np.int64
 
@@ -142,7 +141,7 @@ class Small(Twin):
     def _step_rows(self, rows: Array, actions: Array) -> Results:
         if self._choices is None:
             actions = actions.astype(np.float64)
-        elif actions.dtype.kind not in "iu" or _largest(actions) >= self._choices:
+        elif actions.dtype.kind not in "iu" or not trees.are_indices(actions, self._choices):
             wrong = (actions < 0) | (actions >= self._choices)
             raise about_row(rows[wrong.argmax()], self._refuse(actions[wrong.argmax()]))
         else:
@@ -150,6 +149,10 @@ class Small(Twin):
         rewards, terminated, infos = self._move(rows, actions)
         never = np.zeros(len(rows), bool)
         return self._observe(rows), rewards, never | terminated, never, infos
+
+    def _hand_over(self, row: int, single: Any) -> None:
+        single._states[0] = self._states[row]
+        self._noise.copy_row(row, single._noise)
 
     def _get_states(self, rows: Array) -> Array:
         states: Array = self._states[rows].astype(np.float64)

@@ -17,7 +17,7 @@ import numpy as np
 from vecexec._engine.batched import PerRow
 from vecexec._engine.factory import Batched
 from vecexec._engine.hooks import INIT_STATE
-from vecexec._util import checks, machine, trees
+from vecexec._util import checks, machine
 from vecexec._util.trees import Array
 from vecexec.envs.family import TaskFamily, about_row
 from vecexec.protocols import BatchedEnv
@@ -36,6 +36,7 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
+    fewest_rows = 2  # with which the batched twin is faster than single envs
 
     def __init__(self, render_mode: str | None) -> None:
         modes = self.metadata["render_modes"]
@@ -85,6 +86,10 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
 
     def _set_states(self, rows: Array, states: Array) -> Any:
         """Return the observations."""
+        raise NotImplementedError
+
+    def _hand_over(self, row: int, single: Any) -> None:
+        """Put a single env, which has had the row's task and last seed, into the row's state."""
         raise NotImplementedError
 
     # Tasks and states
@@ -170,18 +175,15 @@ def _in_words(shapes: dict[str, tuple[int, ...]]) -> str:
 
 
 class BatchedTwin:
-    """`size` rows of `definition`, which is used up. Episodes are truncated at `limit` steps."""
+    """`size` rows of `definition`, which is used up."""
 
     takes_array_of_seeds = True
 
-    def __init__(self, definition: Twin, size: int, limit: int | None, threads: int) -> None:
+    def __init__(self, definition: Twin, size: int, threads: int) -> None:
         self.definition = definition
         self.single_observation_space = definition.observation_space
         self.single_action_space = definition.action_space
-        self.max_episode_steps = limit
-        self.counts_steps = limit is not None
         self.threads = min(threads, size)
-        self._steps = np.zeros(size, np.int64)
         self._task = [definition.get_task()] * size
         definition._widen(size, self.threads)
         definition._set_tasks(np.arange(size), self._task)
@@ -204,7 +206,6 @@ class BatchedTwin:
         self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]
     ) -> tuple[Any, dict[str, Any]]:
         observations = self.definition._reset_rows(rows, seeds)
-        self._steps[trees.index_of(rows)] = 0
         if options.count(None) < len(options):
             given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
             if given:
@@ -213,14 +214,10 @@ class BatchedTwin:
         return observations, {}
 
     def step(self, rows: Array, actions: Array) -> Results:
-        observations, rewards, terminated, truncated, infos = self.definition._step_rows(
-            rows, actions
-        )
-        if self.counts_steps:
-            which = trees.index_of(rows)
-            self._steps[which] += 1
-            truncated = truncated | (self._steps[which] >= self.max_episode_steps)
-        return observations, rewards, terminated, truncated, infos
+        return self.definition._step_rows(rows, actions)
+
+    def hand_over(self, row: int, env: Any) -> None:
+        self.definition._hand_over(row, env)
 
     def close(self) -> None:
         self.definition.close()
@@ -237,12 +234,9 @@ class TwinMaker(Batched):
     ) -> None:
         self._cls = cls
         self._kwargs = kwargs
-        self._limit = limit
+        self.time_limit = limit
         self._threads = threads
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
         threads = self._threads or machine.threads()
-        twin = BatchedTwin(self._cls(**self._kwargs), size, self._limit, threads)
-        if limit is not None and limit <= (self._limit or 0):  # the engine ends episodes first
-            twin.counts_steps = False
-        return twin
+        return BatchedTwin(self._cls(**self._kwargs), size, threads)

@@ -1,0 +1,219 @@
+"""A shard's envs, when they have an id whose batched twin can stand in for them.
+
+The twin gives the bits of the single envs, and nobody outside the shard knows of it. When the user
+asks for anything that it cannot do, the shard builds the single envs, hands each the state of its
+row, and goes on with those for good.
+"""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from vecexec._data.flat_space import FlatSpace
+from vecexec._data.infos import Infos, of_batch
+from vecexec._engine.batched import BatchedRows
+from vecexec._engine.buffers import Results
+from vecexec._engine.envs import Envs, Rows, Seeds
+from vecexec._engine.factory import EnvFactory
+from vecexec._engine.hooks import STATE
+from vecexec._engine.messages import Description, Edit, thaw_each
+from vecexec._engine.single_envs import SingleEnvs
+from vecexec._util import trees
+from vecexec._util.heartbeat import BEATS, HEARTBEAT, STARTING
+from vecexec._util.trees import Array
+from vecexec.errors import USER_ERRORS
+
+# Any one env can answer these for all, whatever its state and task are.
+_QUESTIONS = {"spec", "render_mode", "metadata", "observation_space", "action_space"}
+_QUESTIONS |= {"env_is_wrapped", "sample_tasks"}
+
+
+class CannotServe(Exception):
+    """A twin raises this before it has moved any row. The message completes "single envs, as"."""
+
+
+class Twin(Protocol):
+    """A `BatchedEnv` whose results need no checks, and which can hand its rows over."""
+
+    def step(self, rows: Array, actions: Array) -> Any: ...
+    def reset(self, rows: Array, seeds: Any, options: Sequence[Any]) -> Any: ...
+    def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None: ...
+    def get_states(self, rows: Array) -> Array: ...
+
+    def hand_over(self, row: int, env: Any) -> None:
+        """Put an unwrapped env, which has had the row's task and last seed, into its state."""
+
+
+class Offer(NamedTuple):
+    """A twin that fits an id, its hooks and a number of rows."""
+
+    build: Callable[[Any], Twin]  # from one unwrapped env, which it may change
+    check: Callable[[], None]  # raises `CannotServe` if the user has changed the envs' code
+    as_before: Callable[[], AbstractContextManager[None]]  # to build envs as if nothing had changed
+    time_limit: int | None
+
+
+def envs_for(factory: EnvFactory, share: range) -> Envs:
+    """The quickest back end for these envs."""
+    if factory.batched:
+        return BatchedRows(factory, share)
+    try:
+        twinned = factory.twinned()
+        if twinned is None:
+            raise CannotServe("env is not one id")
+        find = pkgutil.resolve_name("vecexec.envs.offers:find")
+        return StandIn(factory, share, find(twinned, factory.hooks(), len(share)))
+    except CannotServe as reason:
+        envs = SingleEnvs(factory, share)
+        envs.back_end = f"single envs, as {reason}"
+        return envs
+
+
+class StandIn(SingleEnvs):
+    """While there is a `_twin`, the single envs have not been built, but for one `_example`."""
+
+    def __init__(self, factory: EnvFactory, share: range, offer: Offer) -> None:
+        super().__init__(factory, share)
+        self._offer = offer
+        self._twin: Twin | None = None
+        self._example = SingleEnvs(factory, share[:1])
+        self._everyone = np.arange(len(share))
+        self._records_states = factory.hooks().get_state is not None
+        self._tasks: dict[int, Edit] = {}  # the last of each row
+        self._seeds: dict[int, int] = {}  # likewise
+
+    def build(self, key: int) -> Description:
+        self._key = key
+        description = self._example.build(key)
+        self.draws = self._example.draws
+        try:
+            with self.calling(0, "building its twin"):
+                self._twin = self._offer.build(self._example.envs[0].unwrapped)
+        except USER_ERRORS as error:
+            self.back_end = f"single envs, as {error.__cause__}"
+            return super().build(key)
+        self.back_end = "the batched twin"
+        self.limit = min(self.limit, self._offer.time_limit or self.limit)
+        return description
+
+    def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
+        if self._twin is None:
+            return super().attach(results, observations, actions)
+        Envs.attach(self, results, observations, actions)
+        self._example.attach(results.part(range(1)), observations, actions)
+        (self._seen,) = results.observations
+
+    def step(
+        self, rows: Array | None, actions: list[Array], raw_infos: bool
+    ) -> tuple[Infos | None, Rows]:
+        twin = self._twin
+        if twin is None:
+            return super().step(rows, actions, raw_infos)
+        chosen = self._everyone if rows is None else rows
+        if not len(chosen):
+            return None, []
+        try:
+            self._offer.check()
+            states = twin.get_states(chosen) if self._records_states else None
+            observations, rewards, terminated, truncated, infos = twin.step(chosen, actions[0])
+        except CannotServe as reason:
+            self._hand_over(reason)
+            return super().step(rows, actions, raw_infos)
+        except USER_ERRORS as error:
+            raise self.blame(getattr(error, "vecexec_row", chosen[0]), "step", error) from error
+        HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
+        where = ... if rows is None else trees.index_of(rows)
+        self._seen[where] = observations
+        self.results.rewards[where] = rewards
+        if states is not None:
+            infos = {**infos, STATE: states}
+        ended = self.results.set_flags(rows, terminated, truncated)
+        return of_batch(infos, len(chosen)) if infos else None, ended
+
+    def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
+        twin = self._twin
+        if twin is None:
+            return super().reset(rows, seeds, options)
+        chosen = np.asarray(rows, np.intp)
+        seeds = seeds.tolist() if isinstance(seeds, np.ndarray) else seeds
+        try:
+            self._offer.check()
+            observations, infos = twin.reset(chosen, seeds, options)
+        except CannotServe as reason:
+            self._hand_over(reason)
+            return super().reset(rows, seeds, options)
+        except USER_ERRORS as error:
+            raise self.blame(getattr(error, "vecexec_row", chosen[0]), "reset", error) from error
+        HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
+        self._seen[trees.index_of(chosen)] = observations
+        if seeds.count(None) < len(seeds):
+            given = zip(chosen.tolist(), seeds)
+            self._seeds.update((row, seed) for row, seed in given if seed is not None)
+        return of_batch(infos, len(chosen)) if infos else None
+
+    def edit(self, edits: Sequence[Edit]) -> list[int]:
+        """The single envs also get the tasks that are wrong, and say what is wrong with them."""
+        if self._twin is not None:
+            rows, names, values, _ = zip(*edits)
+            try:
+                if names[0] is not None:
+                    raise CannotServe(f"{names[0]} was set")
+                self._twin.set_tasks(np.array(rows), thaw_each(values))
+            except Exception as reason:
+                self._hand_over(reason)
+            else:
+                self._tasks.update(zip(rows, edits))
+                return []
+        return super().edit(edits)
+
+    def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
+        if self._twin is not None and doing in _QUESTIONS:
+            return self._example.apply([0] * len(rows), doing, request)
+        self._hand_over(f"{doing} was asked for")
+        return super().apply(rows, doing, request)
+
+    def objects(self) -> list[Any]:
+        self._hand_over("envs was asked for")
+        return super().objects()
+
+    def offer_seed(self, row: int, seed: int) -> bool:
+        if self._twin is None:
+            return super().offer_seed(row, seed)
+        self.first_seeds[row] = seed
+        return True
+
+    def classes(self) -> list[type]:
+        return self._example.classes()
+
+    def _hand_over(self, reason: object) -> None:
+        """The twin stays as it is until the end, so this can begin again after a Ctrl-C."""
+        twin = self._twin
+        if twin is None:
+            return
+        self.envs.clear()
+        self.streams.clear()
+        with HEARTBEAT.marked(STARTING), self._offer.as_before():
+            super().build(self._key)
+            super().attach(self.results, self.observations, self.actions)
+            super().edit(list(self._tasks.values()))
+            for row, seed in self._seeds.items():
+                with self.calling(row, "taking over from its twin"):
+                    env = self.envs[row]
+                    env.reset(seed=seed)
+                    twin.hand_over(row, env.unwrapped)
+                    if self._offer.time_limit is not None:
+                        env.set_wrapper_attr("_elapsed_steps", self.results.steps.item(row))
+        self._twin, self.limit = None, self._example.limit
+        first, last = self.share[0], self.share[-1]
+        message = "Envs %d to %d go on as single envs, which are slower, as %s."
+        logging.getLogger("vecexec").info(message, first, last, reason)
+
+    def close(self) -> Any:
+        self._twin = None
+        return self._example.close() or super().close()

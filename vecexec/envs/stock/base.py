@@ -1,0 +1,124 @@
+"""What the twins of Gymnasium's envs share: generators, and tasks that set attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vecexec._engine.hooks import INIT_STATE, Hooks
+from vecexec._engine.stand_in import CannotServe
+from vecexec._util.trees import Array
+from vecexec.envs.family import about_row
+from vecexec.envs.twins import Results
+
+_DOUBLES = {float, np.float64, int, np.int64, bool}  # with which NumPy computes as with a float64
+_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
+
+
+class StockTwin:
+    """`size` rows of an `env` of Gymnasium's, from which it reads all settings.
+
+    To give the same bits, a subclass does the env's floating-point operations in the env's order
+    and precision. It raises `CannotServe` for anything else that the env would take.
+    """
+
+    packages: ClassVar[tuple[str, ...]] = ("gymnasium",)  # whose releases decide the bits
+    hooks: ClassVar[dict[str, Sequence[Any]]]  # those whose work it can do, by argument
+    attributes: ClassVar[Sequence[str]] = ()  # that `set_attributes` may change in each row
+    fewest_rows = 1  # with which it is faster than single envs
+
+    def __init__(self, env: Any, size: int, threads: int, hooks: Hooks) -> None:
+        self.env = env
+        self.size = size
+        self._hooks = hooks
+        self._rngs: dict[int, np.random.Generator] = {}
+        self._no_rows = np.zeros(size, bool)
+        self._constants = np.repeat(np.array([self._read_constants()]).T, size, 1)
+        self._all_constants = tuple(self._constants)
+
+    # For a subclass
+
+    def constants(self, env: Any) -> Sequence[Any]:
+        """The numbers that follow from an env's `attributes`. A step gets an array of each."""
+        raise NotImplementedError
+
+    def step(self, rows: Array, actions: Array) -> Results:
+        raise NotImplementedError
+
+    def get_states(self, rows: Array) -> Array:
+        raise NotImplementedError
+
+    def hand_over(self, row: int, env: Any) -> None:
+        raise NotImplementedError
+
+    def _start(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
+        """Return the observations and infos."""
+        raise NotImplementedError
+
+    def _set_states(self, rows: Array, states: Array) -> Array:
+        """Return the observations."""
+        raise NotImplementedError
+
+    def _constants_of(self, rows: Array) -> Any:
+        return self._all_constants if len(rows) == self.size else self._constants.take(rows, 1)
+
+    def _never(self, rows: Array) -> Array:
+        return self._no_rows if len(rows) == self.size else self._no_rows[: len(rows)]
+
+    # For the shard
+
+    def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
+        """Each task goes to the one env, from which the row then takes its constants."""
+        give, previous, constants = self._hooks.set_task, object(), []
+        for task in tasks:
+            if task is not previous:
+                if give is None:
+                    self.env.set_task(task)
+                elif others := task.keys() - self.attributes:
+                    raise CannotServe(f"a task sets {min(others)}")
+                else:
+                    give(self.env, task)
+                previous, found = task, self._read_constants()
+            constants.append(found)
+        self._constants[:, rows] = np.array(constants).T
+
+    def _read_constants(self) -> list[float]:
+        constants = self.constants(self.env)
+        if not _DOUBLES.issuperset(map(type, constants)):
+            raise CannotServe("an attribute is neither a float64 nor an integer")
+        return list(map(float, constants))
+
+    def reset(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
+        if not callable(self._hooks.init_state) or not any(options):
+            return self._start(rows, seeds, options)
+        given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
+        states = [np.array(options[i].pop(INIT_STATE), np.float64) for i in given]
+        observations, infos = self._start(rows, seeds, options)
+        shape = self.get_states(rows[:1]).shape[1:]
+        for row, state in zip(rows[given], states):
+            if state.shape != shape:
+                error = ValueError(f"the state must have shape {shape}, got {state.shape}.")
+                raise about_row(row, error)
+        if given:
+            infos = {name: values.copy() for name, values in infos.items()}
+            observations[given] = self._set_states(rows[given], np.array(states))
+        return observations, infos
+
+
+def check_floats(actions: Array) -> None:
+    if actions.dtype not in _FLOATS:
+        raise CannotServe(f"the actions are of {actions.dtype}")
+
+
+def squared(values: Array) -> Array:
+    """`x ** 2` of each float64. For a scalar that is libm's `pow`, which is not always `x * x`."""
+    squares: Array = np.float_power(values, 2.0)
+    return squares
+
+
+def clipped(values: Any, low: Any, high: Any) -> Array:
+    """As `np.clip`, in half the time."""
+    within: Array = np.minimum(np.maximum(values, low), high)
+    return within
