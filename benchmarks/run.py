@@ -14,6 +14,7 @@ import adapters
 import loops
 import sampling
 import stepping
+import stock
 import suite
 import training
 
@@ -22,6 +23,7 @@ from vecexec.cli import timing
 SECTIONS = {
     section.__name__: section
     for section in (
+        *(stock.stock, stock.stock_sizes, stock.randomized, stock.own_cost),
         *(suite.meta_batch, suite.robots, suite.small, suite.ants),
         *(adapters.ml10, adapters.metaworld_costs, adapters.jax_envs),
         *(loops.loops, loops.cache),
@@ -33,27 +35,6 @@ SECTIONS = {
     )
 }
 DOCS = Path(__file__).parent.parent / "docs"
-
-
-def draw(table: stepping.Table, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    first = next(iter(table.values()))
-    names = [name for name in first if name.startswith(("vecexec", "Gymnasium", "SB3", "EnvPool"))]
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    for axes, (work, cells) in zip(figure.subplots(1, len(table), sharey=True), table.items()):
-        ratios = [cells[name].median if name in cells else 0 for name in names]
-        colors = ["#1565c0" if name.startswith("vecexec") else "#b0b7bd" for name in names]
-        labels = [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
-        axes.bar_label(axes.barh(names, ratios, color=colors), labels, padding=2, fontsize=8)
-        axes.axvline(cells[timing.LIMIT].median, color="black", linestyle=":", linewidth=1)
-        axes.set(xlim=(0, max(2.3, 1.25 * max(ratios))), ylim=(len(names) - 0.5, -0.5))
-        axes.set_title(work, fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel(
-        "speed as a ratio to a bare Python loop; dotted: one bare loop per core", fontsize=9
-    )
-    figure.savefig(file, dpi=100)
 
 
 def main() -> None:
@@ -77,8 +58,8 @@ def main() -> None:
         texts[name] = timing.markdown(table)
         print(f"\n{name}: {SECTIONS[name].__doc__ or ''}\n{texts[name]}", flush=True)
         (args.out / f"{name}.md").write_text(f"{environment}\n\n{texts[name]}\n")
-        if name == "stepping":
-            draw(table, (DOCS if args.docs else args.out) / "speed.png")
+        if name == "stock":
+            stock.draw(table, (DOCS if args.docs else args.out) / "speed.png")
     if args.docs:
         page = (DOCS / "performance.md").read_text()
         if not args.sections:  # some need a virtual environment of their own

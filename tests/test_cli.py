@@ -46,6 +46,15 @@ def test_bench_prints_a_table_and_a_recommendation():
     code = "import sys, vecexec.cli; sys.exit(vecexec.cli.main())"
     out, _ = run(code, "bench", "zoo:Walk", "--num-envs", "2", "--rounds", "1")
     assert "Gymnasium async" in out and "Recommended: workers=" in out
+    assert "2 envs in one process run as single envs, as only an id can have a twin" in out
+
+
+def test_bench_says_that_a_twin_runs(capsys):
+    assert (
+        main(["bench", "vecexec/DarkRoom-v0", "--num-envs", "8", "--rounds", "1", "--no-peers"])
+        == 0
+    )
+    assert "8 envs in one process run as the batched twin." in capsys.readouterr().out
 
 
 def test_importing_pulls_in_no_extra():

@@ -122,3 +122,19 @@ def test_a_seed_gives_the_tasks_of_an_executor(seed, keep):
         assert_same(envs.reset(), executor.reset(seed=5)[0])
         for _ in range(5):
             assert_same(envs.step([0, 0, 0])[0], executor.step([0, 0, 0])[0])
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Hopper-v5"])
+def test_a_twin_serves_training_and_evaluation(env_id, keep, caplog):
+    caplog.set_level("INFO", "vecexec")
+    ours = keep(SB3VecEnv(env_id, num_envs=4))
+    theirs = keep(vec_env.DummyVecEnv([functools.partial(gym.make, env_id)] * 4))
+    models = [
+        sb3.PPO("MlpPolicy", vec_env.VecMonitor(envs), n_steps=32, n_epochs=2, seed=0).learn(256)
+        for envs in (ours, theirs)
+    ]
+    assert_same(*(model.policy.parameters_to_vector() for model in models))
+    assert evaluate_policy(models[0], ours, warn=False) == evaluate_policy(
+        models[1], theirs, warn=False
+    )
+    assert "single envs" not in caplog.text

@@ -1,5 +1,6 @@
 """What makes a step quick, counted and not timed."""
 
+import gc
 import pickle
 import sys
 import time
@@ -39,6 +40,7 @@ def our_calls(work):
 
 @pytest.mark.parametrize("earlier_steps", [1, 200])
 def test_a_step_on_two_workers_makes_at_most_35_calls_in_the_caller(earlier_steps, keep):
+    gc.collect()  # or we also look at the globals of what earlier tests have left open
     envs = keep(vecexec.Executor("Pendulum-v1", 4, workers=2))
     envs.reset(seed=0)
     actions = np.zeros((4, 1), np.float32)

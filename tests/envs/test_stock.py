@@ -14,12 +14,12 @@ from helpers import assert_same, posix_only, run
 import vecexec
 from vecexec import Executor, states, tasks
 from vecexec._util import libmujoco
-from vecexec.envs import batched, catalog, offers
+from vecexec.envs import batched, catalog, releases
 from vecexec.envs.stock import classic
 
 pytestmark = [
     pytest.mark.skipif(np.__version__ < "2", reason="the twins need NumPy 2"),
-    pytest.mark.filterwarnings("ignore::UserWarning:gymnasium"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
 needs_batch = pytest.mark.skipif(
     importlib.util.find_spec("mujoco.batch") is None, reason="it needs mujoco.batch"
@@ -59,7 +59,7 @@ class Anything:
 @pytest.fixture(autouse=True)
 def on_any_release(tmp_path, monkeypatch, caplog):
     """So that a change in Gymnasium or MuJoCo fails here, before we call a release established."""
-    monkeypatch.setattr(offers, "ESTABLISHED", dict.fromkeys(offers.ESTABLISHED, Anything()))
+    monkeypatch.setattr(releases, "ESTABLISHED", dict.fromkeys(releases.ESTABLISHED, Anything()))
     monkeypatch.chdir(tmp_path)  # where MuJoCo logs
     caplog.set_level(logging.INFO, "vecexec")
 
@@ -145,6 +145,16 @@ def test_keywords_modes_and_float64_actions(env_id, mode, keep, caplog):
     assert_bits(ours.reset(seed=[None, 2**70, 0]), theirs.reset(seed=[None, 2**70, 0]))
     assert_run_alike(ours, theirs, 35, np.float32)
     assert_twin_ran(ours, caplog)
+
+
+@pytest.mark.slow
+@needs_batch
+@pytest.mark.parametrize("env_id", ["Hopper-v5", "Walker2d-v5", "Ant-v5"])
+def test_robots_that_have_fallen_and_touch_themselves(env_id, keep):
+    ours, theirs = pair(
+        keep, env_id, 8, terminate_when_unhealthy=False, reset_noise_scale=1.0, max_episode_steps=50
+    )
+    assert_run_alike(ours, theirs, 200)
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", pytest.param("Ant-v5", marks=needs_batch)])
@@ -320,9 +330,9 @@ def test_single_envs_take_over_in_mid_episode(env_id, steps, keep, caplog):
 def test_our_own_ids_have_twins_in_an_executor(env_id, keep, caplog):
     if "robots" in gym.spec(env_id).entry_point:
         pytest.importorskip("mujoco.batch")
-    ours, theirs = (keep(Executor(env, 6, 1, 9)) for env in (env_id, gym.spec(env_id)))
+    ours, theirs = (keep(Executor(env, 10, 1, 9)) for env in (env_id, gym.spec(env_id)))
     for envs in ours, theirs:
-        envs.set_tasks(gym.make(env_id).unwrapped.sample_tasks(6, seed=0))
+        envs.set_tasks(gym.make(env_id).unwrapped.sample_tasks(10, seed=0))
     assert len(ours.sample_tasks(2)) == 2
     assert_bits(ours.reset(seed=0), theirs.reset(seed=0))
     assert_run_alike(ours, theirs, 13)
@@ -438,7 +448,7 @@ def test_why_single_envs_run(keep, monkeypatch):
 
     assert reason("CartPole-v1") == "the batched twin"
     assert "faster only from" in reason("CartPole-v1", 1)
-    assert "not one id" in reason(lambda: gym.make("CartPole-v1"))
+    assert "only an id can have a twin" in reason(lambda: gym.make("CartPole-v1"))
     assert "has no twin" in reason("FrozenLake-v1")
     assert "this set_task hook" in reason("CartPole-v1", set_task=lambda env, task: None)
     assert "render_mode" in reason(batched("CartPole-v1", render_mode="rgb_array"))
@@ -447,7 +457,7 @@ def test_why_single_envs_run(keep, monkeypatch):
     assert "has no twin" in reason("Pendulum-v1") and "has no twin" in reason(
         batched("Pendulum-v1")
     )
-    monkeypatch.setitem(offers.ESTABLISHED, "gymnasium", ("0.1",))
+    monkeypatch.setitem(releases.ESTABLISHED, "gymnasium", ("0.1",))
     assert f"under gymnasium {gym.__version__}" in reason("CartPole-v1")
 
 

@@ -17,6 +17,7 @@ from vecexec._data.records import (
     TEXT_BYTES,
     InfoSchema,
     Records,
+    all_true,
     is_plain_name,
     schema_of,
 )
@@ -27,11 +28,6 @@ from vecexec._util.trees import IMMUTABLE, SCALARS, Array
 
 # The infos of some rows. Where no row has any, None takes their place.
 Infos = Records | Table
-
-
-def of_batch(batch: Mapping[Any, Any], size: int) -> Infos:
-    """From a dict of arrays with `size` rows, with or without `_key` masks."""
-    return (batch and Records.of_batch(batch, size)) or Table.of_batch(batch, size)
 
 
 def as_table(infos: Infos | None, size: int) -> Table:
@@ -73,7 +69,7 @@ def arrange(pieces: Sequence[tuple[Any, Infos]], rows: Sequence[int] | Array) ->
 def build_some(infos: Infos, present: Array) -> dict[Any, Any]:
     """A dict of arrays with all masks, in which the rows outside the mask `present` are empty."""
     if type(infos) is Records:
-        return infos.build(True, present) if np.count_nonzero(present) else {}
+        return infos.build(True, present) if 1 in present.tobytes() else {}
     order = np.where(present, np.arange(infos.size), -1)
     return infos.table().take(order).build(all_masks=True)
 
@@ -82,32 +78,16 @@ def build_replaced(
     infos: Infos | None, size: int, rows: Array, others: Infos | None
 ) -> dict[Any, Any]:
     """A dict of arrays with all masks, in which `others` take the place of some `rows`."""
-    kept = np.ones(size, bool)
-    kept[rows] = False
+    kept = all_true(size).copy()
+    kept.put(rows, False)
     if others is None:
         return {} if infos is None else build_some(infos, kept)
     if type(others) is Records and (infos is None or type(infos) is Records):
         built = {} if infos is None else build_some(infos, kept)
-        if _put_numbers(built, size, rows, others.build()):
+        if others.put_into(built, size, rows):
             return built
     everyone = np.arange(size)
     return arrange([(everyone, as_table(infos, size)), (rows, others)], everyone).build(True)
-
-
-def _put_numbers(built: dict[Any, Any], size: int, rows: Array, others: dict[Any, Any]) -> bool:
-    """The usual case, in a tenth of a table's time. Return False if something needs widening."""
-    for name, values in others.items():
-        if type(values) is dict or values.dtype.hasobject:
-            return False
-        shape = (size, *values.shape[1:])
-        if name not in built:
-            built[name], built[f"_{name}"] = np.zeros(shape, values.dtype), np.zeros(size, bool)
-        column = built[name]
-        if type(column) is dict or column.dtype != values.dtype or column.shape != shape:
-            return False
-        column[rows] = values
-        built[f"_{name}"][rows] = True
-    return True
 
 
 # Turns an info into a record if it has a certain schema, and otherwise into a dict of its own.

@@ -9,8 +9,6 @@ from __future__ import annotations
 import ast
 import functools
 import math
-import operator
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +23,8 @@ MAX_RECORD = 4096  # bytes. Larger rows gain nothing from being packed.
 # The kinds of a schema's keys are those of a table's, but with these two in the place of OBJECT.
 TEXT, NONE = "text", "none"
 TEXT_BYTES = 48  # of UTF-8, padded with zeros
+
+_TRUE = np.array(True)  # which an array takes quicker than Python's
 
 
 class InfoSchema:
@@ -44,6 +44,7 @@ class InfoSchema:
             if kind not in (NODE, NONE)
         ]
         self.dtype = np.dtype(fields or [("unused", "u1", ())])
+        self.item = np.dtype((np.void, self.dtype.itemsize))  # which NumPy moves in one piece
         # Of each key: its field, its kind, the path of its dict, and its name and its mask's there.
         self.entries = [
             (f"f{i}", kind, path[:-1], path[-1], f"_{path[-1]}")
@@ -54,6 +55,9 @@ class InfoSchema:
             for field, kind, where, name, _ in self.entries
             if not where and kind not in (NODE, NONE, TEXT)
         }
+        # If there are no others: the field, the name and the mask's name of each.
+        is_flat = len(self.numbers) == len(self.entries)
+        self.flat = [(field, *names) for field, _, _, *names in self.entries] if is_flat else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return described, (self.description,)
@@ -68,9 +72,6 @@ def described(description: bytes) -> InfoSchema:
 def schema_of(keys: tuple[Key, ...]) -> InfoSchema:
     """Not by pickle, whose bytes for equal keys can differ between processes."""
     return described(repr(keys).encode())
-
-
-_form = operator.attrgetter("__class__", "dtype", "shape")
 
 
 def is_plain_name(name: object) -> bool:
@@ -91,19 +92,29 @@ class Records:
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self.schema, self.size, self.data)
 
-    @staticmethod
-    def of_batch(batch: Mapping[Any, Any], size: int) -> Records | None:
-        """From a flat dict of numeric arrays with `size` rows. None for anything else."""
-        try:
-            schema = _schema_of_batch(size, *batch, *map(_form, batch.values()))
-        except (AttributeError, TypeError):
-            return None
-        if schema is None:
-            return None
-        rows, columns = _scratch(schema, size, threading.get_ident())
-        for column, array in zip(columns, batch.values()):
-            column[...] = array
-        return Records(schema, size, rows.tobytes())
+    def put_into(self, built: dict[Any, Any], size: int, positions: Array) -> bool:
+        """Write these rows into a dict of arrays with all masks, unless something needs widening.
+
+        This is the usual case, and takes a tenth of a table's time.
+        """
+        if self.schema.flat is None:
+            return False
+        rows = np.frombuffer(self.data, self.schema.dtype)
+        for field, name, mask_name in self.schema.flat:
+            values, column = rows[field], built.get(name)
+            if column is None:
+                column = built[name] = np.zeros((size, *values.shape[1:]), values.dtype)
+                built[mask_name] = np.zeros(size, bool)
+            if type(column) is dict or column.dtype != values.dtype:
+                return False
+            if column.ndim == values.ndim == 1:
+                column.put(positions, values)
+            elif column.shape[1:] == values.shape[1:]:
+                column[positions] = values
+            else:
+                return False
+            built[mask_name].put(positions, _TRUE)
+        return True
 
     def get(self, name: str) -> Any:
         """A view of the numbers that the rows have under `name`, or None."""
@@ -131,12 +142,20 @@ class Records:
 
         That mask must have some row, and needs `all_masks`.
         """
-        data: Any = self.data
+        schema, size, data = self.schema, self.size, self.data
         if present is None:
-            present = _all_true(self.size)
+            present = all_true(size)
         else:
-            data = np.frombuffer(data, np.uint8).reshape(self.size, -1) * present[:, None]
-        rows = np.ndarray(self.size, self.schema.dtype, data)
+            data = bytearray(len(data))
+            some = present.nonzero()[0]
+            kept = np.frombuffer(self.data, schema.item).take(some)
+            np.frombuffer(data, schema.item).put(some, kept)
+        rows = np.frombuffer(data, schema.dtype)
+        if all_masks and schema.flat:  # an executor's usual infos, in two thirds of the time
+            built = {}
+            for field, name, mask_name in schema.flat:
+                built[name], built[mask_name] = rows[field].copy(), present.copy()
+            return built
         dicts: dict[Any, dict[Any, Any]] = {(): {}}
         for field, kind, where, name, mask_name in self.schema.entries:
             parent = dicts[where]
@@ -156,25 +175,46 @@ class Records:
 
 
 @functools.lru_cache(8)
-def _scratch(schema: InfoSchema, size: int, thread: int) -> tuple[Array, list[Array]]:
-    """Bytes for so many records, and a view of each field, which is slow to make."""
-    data = np.empty(size * schema.dtype.itemsize, np.uint8)
-    return data, [data.view(schema.dtype)[entry[0]] for entry in schema.entries]
-
-
-@functools.lru_cache(8)
-def _all_true(size: int) -> Array:
+def all_true(size: int) -> Array:
+    """Not to be changed."""
     return np.ones(size, bool)
 
 
-@functools.lru_cache(256)
-def _schema_of_batch(size: int, *names_and_forms: Any) -> InfoSchema | None:
-    count = len(names_and_forms) // 2
-    keys = []
-    for name, (kind, dtype, shape) in zip(names_and_forms[:count], names_and_forms[count:]):
-        if not is_plain_name(name) or kind is not np.ndarray or dtype.kind not in "biufc":
-            return None
-        if shape[:1] != (size,) or 0 in shape or math.prod(shape[1:]) > MAX_RECORD:
-            return None
-        keys.append(((name,), dtype.str, shape[1:]))
-    return schema_of(tuple(keys))
+class BatchPacker:
+    """Takes the infos of a batched env, which mostly have the form of its last ones."""
+
+    def __init__(self) -> None:
+        self._names: list[Any] = []
+        self._schema = schema_of(())
+        self._columns: list[tuple[str, Any, tuple[int, ...]]] = []  # field, dtype, shape of a row
+
+    def pack(self, batch: Mapping[Any, Any], size: int) -> Records | Table:
+        """From a dict of arrays with `size` rows, with or without `_key` masks."""
+        if [*batch] == self._names:
+            schema, flat = self._schema, (size,)
+            data = bytearray(size * schema.item.itemsize)
+            rows = np.frombuffer(data, schema.dtype)
+            for (field, dtype, shape), array in zip(self._columns, batch.values()):
+                if type(array) is not np.ndarray or array.dtype != dtype:
+                    break
+                if array.shape != (flat + shape if shape else flat):
+                    break
+                rows[field] = array
+            else:
+                return Records(schema, size, data)
+        return self.pack(batch, size) if self._learn(batch, size) else Table.of_batch(batch, size)
+
+    def _learn(self, batch: Mapping[Any, Any], size: int) -> bool:
+        """Return whether it is a flat dict of numeric arrays, as records need."""
+        for name, array in batch.items():
+            if not is_plain_name(name) or type(array) is not np.ndarray:
+                return False
+            if array.dtype.kind not in "biufc" or array.shape[:1] != (size,):
+                return False
+            if not array.size or math.prod(array.shape[1:]) > MAX_RECORD:
+                return False
+        keys = tuple(((name,), each.dtype.str, each.shape[1:]) for name, each in batch.items())
+        self._names, self._schema = [], schema_of(keys)
+        self._columns = [(f"f{i}", np.dtype(key[1]), key[2]) for i, key in enumerate(keys)]
+        self._names = [*batch]
+        return True

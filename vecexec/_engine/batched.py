@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data import infos as info_tools
 from vecexec._data.flat_space import FlatSpace, Unusable
 from vecexec._data.infos import Infos
+from vecexec._data.records import BatchPacker
 from vecexec._engine.envs import Envs, Rows, Seeds
 from vecexec._engine.hooks import STATE
 from vecexec._engine.messages import Description, Edit, thaw_each
@@ -28,10 +28,9 @@ def _vector(name: str, value: Any, size: int) -> Array:
     return array
 
 
-def _infos(infos: Any, size: int) -> Infos:
-    if type(infos) is not dict and not isinstance(infos, Mapping):
+def _check_infos(infos: Any) -> None:
+    if not isinstance(infos, Mapping):
         raise Unusable(f"the infos must be a dict of arrays, got {checks.shown(infos)}")
-    return info_tools.of_batch(infos, size)
 
 
 class PerRow(list[Any]):
@@ -45,6 +44,7 @@ class BatchedRows(Envs):
         size = len(self.share)
         self._all = np.arange(size, dtype=np.intp)
         self._all.flags.writeable = False
+        self._pack, self._pack_reset = BatchPacker().pack, BatchPacker().pack
         maker, limit = self.factory.maker, self.factory.limit
         self.construct(0, key, lambda: registry.call(maker(0).build, size, limit))
         with self.calling(0, "describing itself"):
@@ -92,9 +92,11 @@ class BatchedRows(Envs):
             seeds = seeds.tolist()
         try:  # as `calling` does, without the cost of a generator
             observations, infos = streams.run(env.reset, index.copy(), seeds, options)
-            HEARTBEAT.beat()
+            HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
             self._store(trees.index_of(index), len(rows), observations)
-            return _infos(infos, len(rows)) if infos else None
+            if type(infos) is not dict and infos:
+                _check_infos(infos)
+            return self._pack_reset(infos, len(rows)) if infos else None
         except USER_ERRORS as error:
             raise self.blame(int(index[0]), "reset", error) from error
 
@@ -124,9 +126,11 @@ class BatchedRows(Envs):
                 truncated = _vector("truncated", truncated, size)
             results.rewards[where] = rewards
             self._store(where, size, observations)
+            if type(infos) is not dict and infos:
+                _check_infos(infos)
             if self._records_states:
                 infos = {**infos, STATE: states}
-            infos = _infos(infos, size) if infos else None
+            infos = self._pack(infos, size) if infos else None
             return infos, results.set_flags(rows, terminated, truncated)
         except USER_ERRORS as error:
             first = 0 if rows is None or not size else int(rows[0])

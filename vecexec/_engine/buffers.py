@@ -167,7 +167,7 @@ class SharedSchema(NamedTuple):
 
     number: int  # 0 for none
     schema: InfoSchema | None
-    records: Array  # (envs, bytes)
+    records: Array  # (envs,) of `schema.item`
 
 
 class InfoTable:
@@ -182,7 +182,7 @@ class InfoTable:
         self._rows = rows
         self._header = memory[:_HEADER]
         self._memory = memory[_HEADER:]
-        self._none = self.shared = SharedSchema(0, None, np.empty((rows, 0), np.uint8))
+        self._none = self.shared = SharedSchema(0, None, np.empty(rows, np.uint8))
 
     @staticmethod
     def size(rows: int) -> int:
@@ -208,17 +208,17 @@ class InfoTable:
         return self.shared if number == self.shared.number else self._none
 
     def _shared_schema(self, number: int, schema: InfoSchema) -> SharedSchema:
-        records = np.ndarray((self._rows, schema.dtype.itemsize), np.uint8, self._memory)
+        records = np.ndarray(self._rows, schema.item, self._memory)
         return SharedSchema(number, schema, records)
 
-    def write(self, rows: Array, infos: Records) -> None:
-        self.shared.records[rows] = np.frombuffer(infos.data, np.uint8).reshape(len(rows), -1)
+    def write(self, rows: Array | list[int], infos: Records) -> None:
+        self.shared.records.put(rows, np.frombuffer(infos.data, infos.schema.item))
 
     def read(self, rows: Array) -> Records:
         """A copy of the ascending `rows`."""
         _, schema, records = self.shared
         assert schema is not None
-        some = records if len(rows) == self._rows else records[trees.index_of(rows)]
+        some = records if len(rows) == self._rows else records.take(rows)
         return Records(schema, len(rows), some.tobytes())
 
 

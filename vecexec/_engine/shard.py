@@ -139,7 +139,7 @@ class Shard:
         order.picks = picks
         _, order.schema, records = buffers.infos.look_up(command.schemas[0])
         order.reset_schema = buffers.reset_infos.look_up(command.schemas[1]).schema
-        order.records = records[span].reshape(-1).data
+        order.records = _bytes_of(records[span])
         return order
 
     def _step(self, order: _Order) -> Answer:
@@ -191,7 +191,8 @@ class Shard:
             if self.envs.new_spaces:
                 self._refuse_new_spaces()
             if type(reset_infos) is Records and reset_infos.schema is order.reset_schema:
-                self._buffers.reset_infos.write(np.add(due, self._share.start), reset_infos)
+                start = self._share.start
+                self._buffers.reset_infos.write(np.add(due, start) if start else due, reset_infos)
                 bits, reset_infos = bits | RESET_INFOS, None
 
         if type(infos) is Records and infos.schema is order.schema:
@@ -265,7 +266,7 @@ class Shard:
     def _keep_finals(self, ended: Rows) -> None:
         if len(ended) <= _FEW and self._final_bytes:
             for finals, observations, width in self._final_bytes:
-                for row in ended:
+                for row in ended if isinstance(ended, list) else ended.tolist():
                     span = slice(row * width, (row + 1) * width)
                     finals[span] = observations[span]
         elif len(ended):
@@ -308,7 +309,7 @@ class Shard:
             for row in rows:
                 self._steps[row] = 0
         else:
-            self._results.steps[rows] = 0
+            self._results.steps.put(rows, 0)
         if first_seeds or self._lost:
             self._lost.difference_update(rows)
             for row in rows:

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from vecexec._data.flat_space import FlatSpace
-from vecexec._data.infos import Infos, of_batch
+from vecexec._data.infos import Infos
+from vecexec._data.records import BatchPacker
 from vecexec._engine.batched import BatchedRows
 from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds
@@ -66,7 +67,9 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
     try:
         twinned = factory.twinned()
         if twinned is None:
-            raise CannotServe("env is not one id")
+            raise CannotServe(
+                "only an id can have a twin, and not a factory, a list or an instance"
+            )
         find = pkgutil.resolve_name("vecexec.envs.offers:find")
         return StandIn(factory, share, find(twinned, factory.hooks(), len(share)))
     except CannotServe as reason:
@@ -78,12 +81,15 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
 class StandIn(SingleEnvs):
     """While there is a `_twin`, the single envs have not been built, but for one `_example`."""
 
+    back_end = "the batched twin"
+
     def __init__(self, factory: EnvFactory, share: range, offer: Offer) -> None:
         super().__init__(factory, share)
         self._offer = offer
         self._twin: Twin | None = None
         self._example = SingleEnvs(factory, share[:1])
         self._everyone = np.arange(len(share))
+        self._pack, self._pack_reset = BatchPacker().pack, BatchPacker().pack
         self._records_states = factory.hooks().get_state is not None
         self._tasks: dict[int, Edit] = {}  # the last of each row
         self._seeds: dict[int, int] = {}  # likewise
@@ -98,7 +104,6 @@ class StandIn(SingleEnvs):
         except USER_ERRORS as error:
             self.back_end = f"single envs, as {error.__cause__}"
             return super().build(key)
-        self.back_end = "the batched twin"
         self.limit = min(self.limit, self._offer.time_limit or self.limit)
         return description
 
@@ -134,7 +139,7 @@ class StandIn(SingleEnvs):
         if states is not None:
             infos = {**infos, STATE: states}
         ended = self.results.set_flags(rows, terminated, truncated)
-        return of_batch(infos, len(chosen)) if infos else None, ended
+        return self._pack(infos, len(chosen)) if infos else None, ended
 
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
         twin = self._twin
@@ -155,7 +160,7 @@ class StandIn(SingleEnvs):
         if seeds.count(None) < len(seeds):
             given = zip(chosen.tolist(), seeds)
             self._seeds.update((row, seed) for row, seed in given if seed is not None)
-        return of_batch(infos, len(chosen)) if infos else None
+        return self._pack_reset(infos, len(chosen)) if infos else None
 
     def edit(self, edits: Sequence[Edit]) -> list[int]:
         """The single envs also get the tasks that are wrong, and say what is wrong with them."""

@@ -239,6 +239,7 @@ class PendingStep:
         step.rows = rows = self.rows
         results = self._results
         some_bits, common_bits, reported = 0, INFOS, False
+        lacks_reset_infos = False  # some shard may have reset envs, and have left none
         for answer in answers:
             if type(answer) is StepReply:
                 reported = True
@@ -246,6 +247,7 @@ class PendingStep:
             else:
                 some_bits |= answer[1]
                 common_bits &= answer[1]
+                lacks_reset_infos |= answer[1] & (EVENTFUL | RESET_INFOS) == EVENTFUL
         self.reported = reported
         if reported:
             self._accept(answers)
@@ -268,7 +270,10 @@ class PendingStep:
             step.infos = self._buffers.infos.read(rows)  # the usual case, if there are infos
         elif reported or some_bits & INFOS:
             step.infos = self._step_infos(step, answers)
-        if reported or some_bits & RESET_INFOS:
+        if some_bits & RESET_INFOS and not reported and not lacks_reset_infos:
+            reset = step.reset if self.whole else rows[step.reset]
+            step.reset_infos = self._buffers.reset_infos.read(reset)
+        elif reported or some_bits & RESET_INFOS:
             step.reset_infos = self._reset_infos(step, answers)
         return step
 

@@ -13,6 +13,7 @@ from vecexec._code.walk import Walk
 from vecexec._data import infos
 from vecexec._data.flat_space import Unusable, first_nan
 from vecexec._data.infos import Infos
+from vecexec._data.records import BatchPacker
 from vecexec._engine.engine import Engine
 from vecexec._engine.spaces import outline
 from vecexec._random import seeding
@@ -55,6 +56,7 @@ class PolicyCaller:
         self._engine = engine
         self._episodes = episodes
         self._fixed_size = fixed_size
+        self._packer = BatchPacker()  # for extras
         self._acting: Array | None = None  # the envs for which `_batches` hold
         self._batches: list[Batch] = []
         self._waiting: list[State] = []  # those of the other envs
@@ -121,7 +123,7 @@ class PolicyCaller:
                 if result.state is not None:
                     batch.state.replace(result.state, size)
                 if result.extras is not None:
-                    extras = _tabulate(result.extras, size)
+                    extras = _tabulate(self._packer, result.extras, size)
                 result = result.actions
             actions = engine.actions.split_actions(result, size)
             if size > count:
@@ -183,11 +185,11 @@ class PolicyCaller:
         return states
 
 
-def _tabulate(extras: Any, size: int) -> Infos | None:
+def _tabulate(packer: BatchPacker, extras: Any, size: int) -> Infos | None:
     if not isinstance(extras, Mapping):
         raise Unusable(f"extras must be a dict of arrays, got {checks.shown(extras)}")
     try:
-        return infos.of_batch(extras, size) if extras else None
+        return packer.pack(extras, size) if extras else None
     except ValueError as error:
         raise Unusable(f"in extras, {error}") from error
 

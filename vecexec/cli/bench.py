@@ -9,9 +9,21 @@ from typing import Any
 import numpy as np
 
 from vecexec import _os
+from vecexec._engine.factory import EnvFactory
+from vecexec._engine.settings import Settings
+from vecexec._engine.stand_in import StandIn, envs_for
 from vecexec._util import checks
 from vecexec.cli import timing
 from vecexec.cli.demo import factory_of
+
+
+def _back_end(env: Any, size: int) -> tuple[bool, str]:
+    """Whether a twin steps so many envs in one process, and in words what does."""
+    envs = envs_for(EnvFactory(env, size, Settings()), range(size))
+    if isinstance(envs, StandIn):  # only building it tells for sure
+        with contextlib.closing(envs):
+            envs.build(0)
+    return envs.back_end == StandIn.back_end, envs.back_end
 
 
 def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
@@ -23,11 +35,12 @@ def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
     speeds: dict[tuple[int, Any], float] = {}
     print(f"Timing {len(sizes)} batch sizes on {timing.environment()}", flush=True)
     for size in sizes:
+        has_twin, back_end = _back_end(env, size)
+        print(f"{size} envs in one process run as {back_end}.", flush=True)
         with contextlib.ExitStack() as stack:
-            envpool_id = env if isinstance(env, str) else None
-            found = timing.contenders(
-                stack, factory, size, workers=workers, peers=peers, envpool_id=envpool_id
-            )
+            ids = {"envpool_id": env if isinstance(env, str) else None}
+            ids["twin_id"] = env if has_twin else None
+            found = timing.contenders(stack, factory, size, workers=workers, peers=peers, **ids)
             rates = timing.interleave(found, rounds, 0.1)
         bare = rates.pop(timing.BARE)
         column: dict[str, Any] = {"bare loop, steps per second": f"{np.median(bare):,.0f}"}

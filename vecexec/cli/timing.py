@@ -169,13 +169,19 @@ def contenders(
     workers: Iterable[Any] = (0, "auto"),
     peers: bool = True,
     envpool_id: str | None = None,
+    twin_id: str | None = None,
 ) -> dict[str, Contender]:
-    """Everything that can step `size` such envs. `stack` closes them."""
+    """Everything that can step `size` such envs. `stack` closes them.
+
+    With `twin_id`, our executors get that id in place of the factory.
+    """
     bare = stack.enter_context(contextlib.closing(BareLoop(LazyPickle(factory, "env"), size)))
     limit = stack.enter_context(contextlib.closing(Limit(factory, size)))
     found: dict[str, Contender] = {BARE: bare.run, LIMIT: limit.run, LOCKSTEP: limit.lockstep}
     makers: dict[str, Callable[[], Any]] = {
-        f"vecexec workers={each}": functools.partial(Executor, factory, size, workers=each)
+        f"vecexec workers={each}": functools.partial(
+            Executor, twin_id or factory, size, workers=each
+        )
         for each in workers
     }
     if peers and isinstance(bare._envs[0], gymnasium.Env):

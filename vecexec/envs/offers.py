@@ -17,12 +17,9 @@ from vecexec._engine.factory import Twinned
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.stand_in import CannotServe, Offer
 from vecexec._util import machine
-from vecexec.envs import catalog
+from vecexec.envs import catalog, releases
 from vecexec.envs.point import BatchedPointNavigation, PointNavigation
 from vecexec.envs.twins import BatchedTwin
-
-# The releases with which the tests have shown the stock twins to be equal to the single envs.
-ESTABLISHED = {"gymnasium": ("1.4",), "mujoco": ("3.17", "4.0", "4.1", "4.2")}
 
 _WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 _OWNERS = ("gymnasium.", "vecexec.")
@@ -63,8 +60,8 @@ def _stock(spec: Any, cls: Any, hooks: Hooks, size: int) -> Choice:
     if np.lib.NumpyVersion(np.__version__) < "2.0.0":
         raise CannotServe("NumPy 1 computes with scalars in another precision than with arrays")
     for package in twin.packages:
-        version = sys.modules[package].__version__
-        if ".".join(version.split(".")[:2]) not in ESTABLISHED[package]:
+        if not releases.is_established(package):
+            version = releases.version(package)
             raise CannotServe(f"the twin is not known to equal them under {package} {version}")
     for name, hook in zip(hooks._fields, hooks):
         if callable(hook) and hook not in twin.hooks[name]:

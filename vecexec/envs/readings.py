@@ -13,7 +13,10 @@ import numpy as np
 
 from vecexec._util import scaling
 from vecexec._util.trees import Array
+from vecexec.envs import contacts
 from vecexec.envs.physics import One, Physics
+
+STOCK_MODELS = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets")
 
 # A step computes these only if the model has a sensor that needs them. They are then of the start
 # of its last substep, in both twins.
@@ -24,9 +27,12 @@ _OURS = "vecexec_"
 _UNUSABLE = ("qfrc_inverse", "energy", "contact", "efc_", "island_")
 
 
-def load_model(xml: str | os.PathLike[str], fields: Sequence[str]) -> Any:
-    """With the sensors that `fields` need. They change no motion, and no index."""
-    stock = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets", xml)
+def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool = False) -> Any:
+    """With the sensors that `fields` need. They change no motion, and no index.
+
+    `quick` is for one of Gymnasium's models that no task changes.
+    """
+    stock = os.path.join(STOCK_MODELS, xml)
     path = os.path.expanduser(xml)
     if not os.path.isfile(path) and not os.path.isfile(stock):
         raise FileNotFoundError(f"xml must be an MJCF file or one of Gymnasium's, got {xml!r}.")
@@ -41,6 +47,8 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str]) -> Any:
             where = {"objtype": mujoco.mjtObj.mjOBJ_BODY, "objname": "world"}
             spec.add_sensor(name=f"{_OURS}{int(kind)}", type=kind, **where)
     model = spec.compile()
+    if quick:
+        model = contacts.compile_quickly(spec, model)
     if total_mass is not None:
         factor = total_mass / sum(model.body_mass.tolist())
         masses = {name: getattr(model, name) * factor for name in ("body_mass", "body_inertia")}

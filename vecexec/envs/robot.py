@@ -170,6 +170,14 @@ class Robot(Twin, EzPickle):
         self._single = One(self.model)
         self._simulations: Physics = self._single
 
+    def _model_for_batch(self) -> Any:
+        """A subclass may change the model or read its contacts, so this asks the class itself."""
+        if not vars(type(self)).get("_has_stock_physics"):
+            return self.model
+        model = load_model(self.xml, sorted(self._fields), quick=True)
+        model.opt.timestep = self.model.opt.timestep
+        return model
+
     def _check_is_single(self, what: str, instead: str) -> None:
         if not self._is_single:
             raise RuntimeError(
@@ -198,7 +206,7 @@ class Robot(Twin, EzPickle):
                     "as tasks scale from the values that it had then."
                 )
             self._simulations.scale(FIRST, [{}])
-            self._simulations = Many(self.model, size, threads, sorted(self._fields))
+            self._simulations = Many(self._model_for_batch(), size, threads, sorted(self._fields))
         # With a row for each env, as NumPy is slow to broadcast short ones.
         self._lows, self._highs = np.tile(self._low, (size, 1)), np.tile(self._high, (size, 1))
         self._task_views = {name: read_only(column[:]) for name, column in self._columns.items()}

@@ -66,6 +66,8 @@ class _Cheetah(_NormalStart):
 class HalfCheetahVel(_Cheetah):
     """Run at the task's `velocity`, drawn from [0, `max_velocity`]."""
 
+    _has_stock_physics = True
+
     def __init__(self, *, max_velocity: float = 3.0, **kwargs: Any) -> None:
         self.max_velocity = checks.number("max_velocity", max_velocity)
         super().__init__(**kwargs)
@@ -79,6 +81,8 @@ class HalfCheetahVel(_Cheetah):
 
 class HalfCheetahDir(_Cheetah):
     """Run in the task's `direction`, 1 or -1."""
+
+    _has_stock_physics = True
 
     def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
         return {"direction": float(rng.choice([-1, 1]))}
@@ -104,6 +108,8 @@ class _Ant(_NormalStart):
 
 class AntDir(_Ant):
     """Walk in the task's `direction`, an angle. With `contact_forces`, it observes those too."""
+
+    _has_stock_physics = True
 
     def __init__(self, *, contact_forces: bool = False, **kwargs: Any) -> None:
         self.contact_forces = contact_forces
@@ -133,6 +139,8 @@ class AntDir(_Ant):
 class AntFwdBack(AntDir):
     """The task's `direction` is 0 or π."""
 
+    _has_stock_physics = True
+
     def draw_task(self, rng: np.random.Generator) -> dict[str, float]:
         return {"direction": float(rng.choice([0, math.pi]))}
 
@@ -148,6 +156,8 @@ class AntFwdBack(AntDir):
 
 class AntGoal(_Ant):
     """Walk to the task's `goal`, drawn from the disc of radius 3."""
+
+    _has_stock_physics = True
 
     def draw_task(self, rng: np.random.Generator) -> dict[str, Array]:
         angle, radius = rng.uniform(0, 2 * math.pi), 3 * math.sqrt(rng.uniform())

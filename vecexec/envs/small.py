@@ -58,7 +58,7 @@ class Noise:
 class Small(Twin):
     """A definition keeps all that changes within an episode in the rows of `_states`."""
 
-    fewest_rows = 4
+    fewest_rows = 6
     _STATE_SIZE = 1
     _STATE_DTYPE: Any = np.int64
 

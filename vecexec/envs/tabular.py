@@ -19,6 +19,8 @@ class Bandit(Small):
     With `rewards="gaussian"`, a reward is its mean plus noise of deviation `std`, and not 0 or 1.
     """
 
+    fewest_rows = 10
+
     def __init__(
         self,
         arms: int = 5,

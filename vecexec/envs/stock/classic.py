@@ -34,7 +34,7 @@ class _Classic(StockTwin):
         "init_state": [states.set_classic],
         "get_state": [states.get_classic],
     }
-    fewest_rows = 4
+    fewest_rows = 3
     bounds: tuple[Any, Any]  # of the uniform distribution of a start
     draws: int  # numbers for one start. Any further entries of the state are 0.
     entries: int  # of the state
@@ -243,14 +243,15 @@ class MountainCar(_Classic):
 
 class MountainCarContinuous(_Classic):
     """The env's state is float64 after a reset and float32 after a step, and a value that it clips
-    becomes a Python float. So each value here has a mask of the rows in which it is a float32.
+    becomes a Python float. So each value here is rounded in the rows in which it is *narrow*: a
+    float32.
 
     A third entry of the state says whether the row has stepped.
     """
 
     attributes = ("power", "max_speed", "goal_position", "goal_velocity")
     bounds, draws, entries, env_entries = (-0.6, -0.4), 1, 3, 2
-    fewest_rows = 8
+    fewest_rows = 12
 
     def constants(self, env: Any) -> Sequence[Any]:
         _require(env, min_action=-1.0, max_action=1.0)
@@ -266,26 +267,26 @@ class MountainCarContinuous(_Classic):
         force = clipped(action, -1.0, 1.0)
         is_free = force == action
         is_narrow = is_free & power_is_python & (actions.dtype == np.float32)
-        slope = 0.0025 * np.cos(_rounded(3 * x, has_stepped))
-        push = _rounded(force * _rounded(power, is_narrow), is_narrow)
-        push = _rounded(push - _rounded(slope, is_narrow), is_narrow)
+        as_push = _rounding(is_narrow)
+        slope = 0.0025 * np.cos(_rounding(has_stepped)(3 * x))
+        push = as_push(as_push(force * as_push(power)) - as_push(slope))
 
         speed_is_narrow = has_stepped & (is_narrow | (~is_free & power_is_python))
-        speed = _rounded(speed + _rounded(push, speed_is_narrow), speed_is_narrow)
-        is_too_fast = abs(speed) > _rounded(fastest, speed_is_narrow)
-        speed = np.where(is_too_fast, np.copysign(fastest, speed), speed)
-        speed_is_narrow &= ~is_too_fast
+        as_speed, x_is_narrow = _rounding(speed_is_narrow), speed_is_narrow
+        as_x, speed = as_speed, as_speed(speed + as_speed(push))
+        if np.count_nonzero(too_fast := abs(speed) > as_speed(fastest)):
+            speed = np.where(too_fast, np.copysign(fastest, speed), speed)
+            x_is_narrow = speed_is_narrow | (has_stepped & too_fast)
+            as_x, as_speed = _rounding(x_is_narrow), _rounding(speed_is_narrow & ~too_fast)
 
-        x_is_narrow = speed_is_narrow | (has_stepped & is_too_fast)
-        x = _rounded(x + _rounded(speed, x_is_narrow), x_is_narrow)
-        its_wall = _rounded(wall, x_is_narrow)
-        is_beyond = x > _rounded(edge, x_is_narrow)
-        speed[(x <= its_wall) & (speed < 0)] = 0.0
-        x_is_narrow &= ~is_beyond & (x >= its_wall)
-        x = np.where(is_beyond, edge, np.where(x < its_wall, wall, x))
+        x = as_x(x + as_x(speed))
+        too_far, its_wall = x > as_x(edge), as_x(wall)
+        if np.count_nonzero(too_far | (x <= its_wall)):
+            speed[(x <= its_wall) & (speed < 0)] = 0.0
+            as_x = _rounding(x_is_narrow & ~too_far & (x >= its_wall))
+            x = np.where(too_far, edge, np.where(x < its_wall, wall, x))
 
-        arrived = x >= _rounded(goal, x_is_narrow)
-        arrived &= speed >= _rounded(goal_speed, speed_is_narrow)
+        arrived = (x >= as_x(goal)) & (speed >= as_speed(goal_speed))
         state[:2], state[2] = np.array([x, speed], np.float32), True
         return 100.0 * arrived - squared(action) * 0.1, arrived
 
@@ -300,9 +301,14 @@ class MountainCarContinuous(_Classic):
         env.state = env.state[:2].astype(np.float32 if env.state[2] else np.float64)
 
 
-def _rounded(values: Array, rows: Array) -> Array:
-    """To float32 in the rows of a mask. That gives what a sum or product in float32 would."""
-    return np.where(rows, values.astype(np.float32), values)
+def _rounding(rows: Array) -> Callable[[Array], Array]:
+    """To float32 in the rows of a mask. That gives what a sum or a product in float32 would."""
+    count = np.count_nonzero(rows)
+    if count == 0:
+        return lambda values: values
+    if count == len(rows):
+        return lambda values: values.astype(np.float32).astype(np.float64)
+    return lambda values: np.where(rows, values.astype(np.float32), values)
 
 
 class Acrobot(_Classic):
@@ -311,7 +317,6 @@ class Acrobot(_Classic):
         *("LINK_COM_POS_1", "LINK_COM_POS_2", "MAX_VEL_1", "MAX_VEL_2", "dt"),
     )
     bounds, draws, entries, start_dtype = (-0.1, 0.1), 4, 4, np.float32
-    fewest_rows = 5
 
     def constants(self, env: Any) -> Sequence[Any]:
         _require(env, book_or_nips="book", torque_noise_max=0, AVAIL_TORQUE=[-1, 0, 1])

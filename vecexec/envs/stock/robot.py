@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import types
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import mujoco
 import numpy as np
 
 from vecexec import states, tasks
@@ -14,9 +16,9 @@ from vecexec._engine.hooks import Hooks
 from vecexec._engine.stand_in import CannotServe
 from vecexec._util import libmujoco, trees
 from vecexec._util.trees import Array
-from vecexec.envs import physics
+from vecexec.envs import contacts, physics
 from vecexec.envs.family import about_row
-from vecexec.envs.readings import Reading
+from vecexec.envs.readings import STOCK_MODELS, Reading
 from vecexec.envs.stock.base import StockTwin, check_floats
 from vecexec.envs.twins import Results
 
@@ -52,8 +54,12 @@ class StockRobot(StockTwin):
         self.settings = types.SimpleNamespace(**named)
         self.dt = env.dt
         self.body = functools.cache(lambda name: env.model.body(name).id)
+        model = env.model
+        if hooks.set_task is None and os.path.dirname(env.fullpath) == STOCK_MODELS:
+            spec = mujoco.MjSpec.from_file(env.fullpath)
+            model = contacts.compile_quickly(spec, spec.compile())
         has_forces = "cfrc_ext" in self.fields
-        self._simulations = physics.Many(env.model, size, threads, self.fields, has_forces)
+        self._simulations = physics.Many(model, size, threads, self.fields, has_forces)
         self._readable = {*physics.STATE, "ctrl", *self.fields}
         self._whole = Reading(self._simulations, slice(None), self._readable)
         self._drawn_from: dict[int, Any] = {}  # each row's generator before its last start

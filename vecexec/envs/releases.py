@@ -1,0 +1,15 @@
+"""The releases of other packages under which our tests have shown the twins' bits to be right."""
+
+import sys
+
+ESTABLISHED = {"gymnasium": ("1.4",), "mujoco": ("3.17", "4.0", "4.1", "4.2")}
+
+
+def version(package: str) -> str:
+    """Of one that has been imported."""
+    return str(sys.modules[package].__version__)
+
+
+def is_established(package: str) -> bool:
+    major, minor, *_ = version(package).split(".")
+    return f"{major}.{minor}" in ESTABLISHED[package]
