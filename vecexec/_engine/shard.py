@@ -154,7 +154,7 @@ class Shard:
         resting = lost = _NOBODY
         if self._flags_set:
             if autoreset is NEXT_STEP:
-                resting = self._done_among(rows)
+                resting = self._done_among(rows).tolist()
             self._clear_flags(rows)
         if self._lost:
             lost = self._lost_among(rows, resting)
@@ -213,10 +213,10 @@ class Shard:
             self.envs.share[min(self.envs.new_spaces)],
         )
 
-    def _done_among(self, rows: Array | None) -> list[int]:
+    def _done_among(self, rows: Array | None) -> Array:
         """Those of `rows` whose flags say that their episode has ended."""
         done = self._results.done
-        found: list[int] = (done.nonzero()[0] if rows is None else rows[done[rows]]).tolist()
+        found: Array = done.nonzero()[0] if rows is None else rows[done[rows]]
         return found
 
     def _clear_flags(self, rows: Array | None) -> None:
@@ -253,7 +253,7 @@ class Shard:
             ended = sorted([*map(int, ended), *lost])
         return moving, infos, ended
 
-    def _truncate(self, rows: Array | None) -> list[int]:
+    def _truncate(self, rows: Array | None) -> Array:
         """Truncate those of `rows` that are at the limit. Return all of them that have ended."""
         results = self._results
         which = slice(None) if rows is None else rows
