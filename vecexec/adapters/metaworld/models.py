@@ -42,7 +42,10 @@ def undrawn(path: str) -> Any:
     needed = {"", *(geom.meshname for geom in spec.geoms)}
     for asset in [*spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in needed)]:
         spec.delete(asset) if hasattr(spec, "delete") else asset.delete()
-    return spec.compile()
+    model = spec.compile()
+    # Or each search for collisions clears 32 kB of flags that only a viewer reads.
+    model.vis.global_.bvactive = 0
+    return model
 
 
 @functools.cache
