@@ -16,6 +16,7 @@ from vecexec._engine.buffers import Results
 from vecexec._engine.envs import Envs, Rows, Seeds, note_if_different
 from vecexec._engine.hooks import TaskGuard
 from vecexec._engine.messages import Description, Edit, Frozen, thaw
+from vecexec._engine.phases import Phased, has_phases, run_phases
 from vecexec._engine.spaces import Spaces
 from vecexec._globals import registry
 from vecexec._random import seeding, wrapper
@@ -49,7 +50,10 @@ class SingleEnvs(Envs):
         # The hot loop of the library: names are local, and rare cases cost a branch.
         chosen = self._all if rows is None else rows.tolist()
         slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
-        each_action = actions[0] if self._simple_actions else self.actions.rows(actions)
+        each_action: Any = actions[0] if self._simple_actions else self.actions.rows(actions)
+        if self._phased:
+            each_action = list(each_action)  # so that `step` gets the same objects
+            run_phases(self._phased, chosen, each_action, self.blame)
         packer = self._dict_packer if raw_infos else self._step_packer
         rewards, pack = self._rewards, packer.pack
         heartbeat, ticks, watched = HEARTBEAT.cells, HEARTBEAT.ticks, self._in_worker
@@ -182,6 +186,7 @@ class SingleEnvs(Envs):
         self._simple_actions = actions.simple
         self._in_worker = in_worker()
         self._all = list(range(len(self.envs)))
+        self._phased: Phased = {}
         self._slots = [
             _Slot(row, self._adapt(row, env), flat_view(observations, results.observations, row))
             for row, env in enumerate(self.envs)
@@ -193,6 +198,7 @@ class SingleEnvs(Envs):
     def close(self) -> EnvError | None:
         for slot in getattr(self, "_slots", ()):
             slot.env = None  # a loop that a signal handler has interrupted must not go on
+            self._phased.pop(slot.row, None)
         return super().close()
 
     def edit(self, edits: Sequence[Edit]) -> list[int]:
@@ -311,6 +317,11 @@ class SingleEnvs(Envs):
 
     def _adapt(self, row: int, env: Any) -> Any:
         streams, steps, limit = self.streams[row], self.results.steps, self.factory.limit
+        # The hook `get_state` must see the env before any part of its step.
+        if has_phases(env, streams) and self._hooks.get_state is None:
+            self._phased[row] = env, streams
+        else:
+            self._phased.pop(row, None)
         # The row's streams are the same as this wrapper's, and are borrowed once for all rows.
         adapted = self._hooks.adapt(env.env if type(env) is wrapper.OwnGenerators else env)
         if streams.sources:
