@@ -75,6 +75,71 @@ def test_every_class_gives_the_stock_bits(name, steps):
         compare(ours, stock, hidden[1 + (version == "v1")], at_random(dtype), steps // 4)
 
 
+def compare_batch(envs, singles, policy, steps):
+    """`singles` have the tasks and edits of the executor `envs`. Return the last truncations."""
+    envs.reset()
+    for env in singles:
+        env.reset()
+    for _ in range(steps):
+        actions = np.array([policy(None) for _ in singles])
+        observations, rewards, terminated, truncated, infos = envs.step(actions)
+        for row, env in enumerate(singles):
+            *expected, info = env.step(actions[row])
+            assert observations[row].tobytes() == expected[0].tobytes()
+            assert [rewards[row], terminated[row], truncated[row]] == expected[1:]
+            assert {key: infos[key][row] for key in info} == info
+    return truncated.tolist()
+
+
+@pytest.fixture
+def batch(keep):
+    """An executor whose envs are of three classes, and an env for each that steps alone."""
+    tasks = [tasks_of(name)[0] for name in ("push-v3", "door-open-v3", "hammer-v3")]
+    envs = keep(vecexec.Executor(make, 3, autoreset_mode="Disabled"))
+    envs.set_tasks(tasks)
+    singles = [make(task.env_name) for task in tasks]
+    for env, task in zip(singles, tasks):
+        env.set_task(task)
+    return envs, singles
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_batch_runs_all_physics_first_and_gives_the_bits_of_single_envs(batch, dtype):
+    envs, singles = batch
+    for env in (envs.envs[0], singles[0]):
+        env.unwrapped.max_path_length = 5
+    for env in (envs.envs[1], singles[1]):
+        env.set_wrapper_attr("_max_episode_steps", 5)
+    first, last, lengths = envs.envs[0].unwrapped, envs.envs[2].unwrapped, []
+
+    def evaluate_state(*args, original=first.evaluate_state):
+        lengths.append(last.curr_path_length)
+        return original(*args)
+
+    first.evaluate_state = evaluate_state
+    assert compare_batch(envs, singles, at_random(dtype), 5) == [True, True, False]
+    assert lengths == [1, 2, 3, 4, 5]
+
+
+def test_a_step_that_a_user_has_replaced_gets_the_whole_step(batch):
+    envs, singles = batch
+    for first, second, third in (envs.envs, singles):
+        for layer in (first, second.unwrapped):
+            layer.step = lambda action, step=layer.step: step(-action)
+        third.env = gym.wrappers.TransformAction(third.env, np.negative, None)
+    compare_batch(envs, singles, at_random(), 3)
+
+
+def test_a_failed_step_names_its_env_and_leaves_nothing_behind(batch):
+    envs, singles = batch
+    envs.reset()
+    envs.envs[1].unwrapped.evaluate_state = None
+    with pytest.raises(vecexec.EnvError, match="nv 1 failed in step"):
+        envs.step(np.ones((3, 4)))
+    del envs.envs[1].unwrapped.evaluate_state
+    compare_batch(envs, singles, at_random(), 2)
+
+
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

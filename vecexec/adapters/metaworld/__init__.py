@@ -27,6 +27,11 @@ def _check_class(argument: str, name: Any) -> None:
         raise ValueError(f"{argument} must be in {list(ALL_V3_ENVIRONMENTS)}, got {name!r}.")
 
 
+def _has_step_of(env: Any, kind: Any) -> bool:
+    """False if a subclass or the instance has another `step`."""
+    return getattr(env.step, "__func__", None) is kind.step
+
+
 class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Stays in its place while the env under it changes its class."""
 
@@ -91,6 +96,16 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise RuntimeError(f"{self.env_name} is a new env. Call reset() before its first step.")
         result = self.env.step(action)
         return (np.concatenate([result[0], self._suffix]), *result[1:]) if self.one_hot else result
+
+    def vecexec_step_phases(self, action: Any) -> fast.Phases:
+        """For `_engine/phases.py`. Code that a user has put into the step must see all of it."""
+        limited: Any = self.env
+        is_untouched = (
+            _has_step_of(self, _Adapter)
+            and _has_step_of(limited, gymnasium.wrappers.TimeLimit)
+            and _has_step_of(limited.env, fast.Base)
+        )
+        return limited.env.step_phases(action) if is_untouched and self._is_reset else ()
 
     def __reduce__(self) -> Any:
         raise TypeError("a Meta-World env loses its physics in a pickle, so pass make itself")

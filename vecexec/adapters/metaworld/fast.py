@@ -1,7 +1,9 @@
 """Subclasses of Meta-World's 50 classes that give the same bits sooner.
 
 Each class keeps its own code for rewards and resets. That code runs with other globals, in which it
-finds the functions of `maths`. What all classes share is replaced by the methods of `_Base`.
+finds the functions of `maths`. What all classes share is replaced by the methods of `Base`.
+
+A step is written as four phases, so that the engine can run each for all envs before the next.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import functools
 import math
 import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import metaworld
@@ -21,17 +23,21 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.sawyer_xyz_env import SawyerXYZEnv
 from metaworld.utils import reward_utils
 
+from vecexec._util.libmujoco import unclocked
 from vecexec._util.trees import Array
 from vecexec.adapters.metaworld import maths, models
 
 _UPRIGHT = np.array([1.0, 0.0, 1.0, 0.0])  # the orientation that the hand is held in
 _GOALS = 50  # of each class in a benchmark
 
+Phases = Sequence[Callable[[Array], None]]
 
-class _Base(SawyerXYZEnv):  # type: ignore[misc]
+
+class Base(SawyerXYZEnv):  # type: ignore[misc]
     """Comes after a task's class in the order of bases, and before Meta-World's own."""
 
     _prev_obs: Array
+    _scored: Any = None  # an action, its reward and its info, until `step` hands them out
     _skips_settling = 0  # so many of the next times
 
     def __init__(self, **kwargs: Any) -> None:
@@ -95,33 +101,57 @@ class _Base(SawyerXYZEnv):  # type: ignore[misc]
             observation[36:] = self._get_pos_goal()
         return observation
 
-    def step(self, action: Any) -> Any:
-        """The stock step also moves the sites of goals, which `mj_forward` then moves back."""
-        is_usual = type(action) is np.ndarray and action.shape == (4,) and self._set_task_called
-        if (
-            not is_usual
-            or self._did_see_sim_exception
-            or self.curr_path_length >= self.max_path_length
-        ):
-            return super().step(action)
+    def step_phases(self, action: Any) -> Phases:
+        """The parts of a usual step. After a call of each, `step(action)` only hands out results.
+
+        Any other step is left to the stock code, which converts the action or raises.
+        """
+        is_usual = (
+            type(action) is np.ndarray
+            and action.shape == (4,)
+            and self._set_task_called
+            and not self._did_see_sim_exception
+            and self.curr_path_length < self.max_path_length
+        )
+        return (self._aim, self._simulate, self._observe, self._score) if is_usual else ()
+
+    def _aim(self, action: Array) -> None:
         position, orientation, controls = self._inputs
         position += action[:3].clip(-1.0, 1.0) * self.action_scale
         position.clip(self.mocap_low, self.mocap_high, out=position)
         orientation[:] = _UPRIGHT
         controls[0], controls[1] = action[3], -action[3]
-        mujoco.mj_step(self.model, self.data, self.frame_skip)
-        mujoco.mj_forward(self.model, self.data)
+
+    def _simulate(self, action: Array) -> None:
+        """The stock step also moves the sites of goals, which `mj_forward` then moves back."""
+        unclocked(mujoco.mj_step, self.model, self.data, self.frame_skip)
+        unclocked(mujoco.mj_forward, self.model, self.data)
         self.curr_path_length += 1
+
+    def _observe(self, action: Array) -> None:
         space = self.sawyer_observation_space
-        observation = self._last_stable_obs = self._get_obs().clip(space.low, space.high)
-        reward, info = self.evaluate_state(observation, action)
+        self._last_stable_obs = self._get_obs().clip(space.low, space.high)
+
+    def _score(self, action: Array) -> None:
+        reward, info = self.evaluate_state(self._last_stable_obs, action)
+        self._scored = action, reward, info
+
+    def step(self, action: Any) -> Any:
+        if self._scored is None or self._scored[0] is not action:
+            phases = self.step_phases(action)
+            if not phases:
+                return super().step(action)
+            for phase in phases:
+                phase(action)
+        (_, reward, info), self._scored = self._scored, None
         is_last = self.curr_path_length == self.max_path_length
-        return observation.copy(), reward, False, is_last, info
+        return self._last_stable_obs.copy(), reward, False, is_last, info
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         """The stock reset lays the scene out twice, and of the first time only the model stays."""
         if self._settler.model is not self.model or self._settler.data is not self.data:
             self._follow(self.model, self.data)
+        self._scored = None
         self._skips_settling = max(self._skips_settling, 1)
         return super().reset(seed=seed, options=options)
 
@@ -156,7 +186,7 @@ def _rebound(function: Any, replaced: Mapping[str, Any]) -> Any:
 @functools.cache
 def env_class(name: str) -> Any:
     stock = ALL_V3_ENVIRONMENTS[name]
-    fast = type(stock.__name__, (stock, _Base), {"__module__": __name__})
+    fast = type(stock.__name__, (stock, Base), {"__module__": __name__})
     replaced = {
         stock.__name__: fast,  # some call their static methods through it
         "np": _with(np, linalg=_with(np.linalg, norm=maths.norm), hstack=maths.hstack),
