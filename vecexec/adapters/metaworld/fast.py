@@ -22,15 +22,21 @@ import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 from metaworld.sawyer_xyz_env import SawyerXYZEnv
 from metaworld.utils import reward_utils
+from metaworld.utils.reward_utils import hamacher_product
 
 from vecexec._util.libmujoco import unclocked
 from vecexec._util.trees import Array
 from vecexec.adapters.metaworld import maths, models
 
 _UPRIGHT = np.array([1.0, 0.0, 1.0, 0.0])  # the orientation that the hand is held in
+_XZ = slice(0, 3, 2)
 _GOALS = 50  # of each class in a benchmark
 
 Phases = Sequence[Callable[[Array], None]]
+
+
+def _long_tail(distance: float, low: float, high: float, margin: float) -> Any:
+    return maths.tolerance(distance, (low, high), margin, "long_tail")
 
 
 class Base(SawyerXYZEnv):  # type: ignore[misc]
@@ -80,6 +86,40 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
                     forces[pad] += self.data.efc_force[contacts.efc_address[index]]
         left, right = forces.values()
         return left > 0 and right > 0
+
+    def _gripper_caging_reward(
+        self,
+        action: Array,
+        obj_pos: Array,
+        obj_radius: float,
+        pad_success_thresh: float,
+        object_reach_radius: float,
+        xz_thresh: float,
+        desired_gripper_effort: float = 1.0,
+        high_density: bool = False,
+        medium_density: bool = False,
+    ) -> Any:
+        """The stock operations on floats, where the stock method makes a dozen arrays of two."""
+        start, tcp = self.obj_init_pos, self.tcp_center
+        sides = []
+        for pad in ("leftpad", "rightpad"):
+            y = self.get_body_com(pad).item(1)
+            distance = abs(y - obj_pos.item(1))
+            margin = abs(abs(y - start.item(1)) - pad_success_thresh)
+            sides.append(_long_tail(distance, obj_radius, pad_success_thresh, margin))
+        distance = maths.norm(tcp[_XZ] - obj_pos[_XZ])
+        margin = maths.norm(start[_XZ] - self.init_tcp[_XZ]) - xz_thresh
+        caging_xz = _long_tail(distance, 0, xz_thresh, margin)
+        caging = hamacher_product(hamacher_product(*sides), caging_xz)
+        closed = min(max(0, action[-1]), desired_gripper_effort) / desired_gripper_effort
+        reward = hamacher_product(caging, closed if caging > 0.97 else 0.0)
+        if high_density:
+            return (reward + caging) / 2
+        if medium_density:
+            distance = maths.norm(obj_pos - tcp)
+            margin = abs(maths.norm(start - self.init_tcp) - object_reach_radius)
+            return (reward + _long_tail(distance, 0, object_reach_radius, margin)) / 2
+        return reward
 
     def _get_curr_obs_combined_no_goal(self) -> Array:
         positions, quaternions = self._get_pos_objects(), self._get_quat_objects()
@@ -194,8 +234,7 @@ def env_class(name: str) -> Any:
         "tolerance": maths.tolerance,
         "Rotation": maths.rotation(),
     }
-    shared = {"_gripper_caging_reward": vars(SawyerXYZEnv)["_gripper_caging_reward"]}
-    for key, member in (shared | vars(stock)).items():
+    for key, member in vars(stock).items():
         if isinstance(member, types.FunctionType | staticmethod) and not key.startswith("__"):
             setattr(fast, key, _rebound(member, replaced))
     return fast
