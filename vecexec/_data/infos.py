@@ -203,7 +203,7 @@ class InfoPacker:
         self.pack: Pack = copy_info
         self._schema: InfoSchema | None = None
         self._signatures: set[Any] = set()
-        self._mixed = 0  # the last batches that had both kinds
+        self._mixed = 0  # batches that had both kinds, since the last that was all packed
         self._pause = 0  # batches until it tries to pack again
 
     def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
@@ -211,10 +211,12 @@ class InfoPacker:
         if self._pause and len(packed) == len(rows):
             self._pause -= 1
             return Table.of_rows(list(packed.values()))
-        self._pause, mixed, self._mixed = 0, self._mixed, 0
+        self._pause = 0
         if self._schema is not None and len(packed) == len(rows):
             try:
-                return Records(self._schema, len(rows), b"".join(packed.values()))
+                records = Records(self._schema, len(rows), b"".join(packed.values()))
+                self._mixed = 0
+                return records
             except TypeError:  # some are dicts
                 pass
         others = {row: each for row, each in packed.items() if type(each) is dict}
@@ -229,7 +231,7 @@ class InfoPacker:
             pieces.append((list(regular), records))
         if others:
             pieces.append((list(others), Table.of_rows(list(others.values()))))
-        self._mixed = mixed + 1
+        self._mixed += 1
         if self._mixed >= _MOST_MIXED and len(rows) <= _FEW_ROWS:
             self.pack, self._pause = copy_info, _PAUSE
         return arrange(sorted(pieces, key=lambda piece: piece[0][0]), rows)

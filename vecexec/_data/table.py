@@ -6,6 +6,7 @@ does not depend on how rows were split over workers, nor on rows that were dropp
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ OBJECT, NODE = "object", "dict"
 # more than the data. Past the first few, a key's arrays share one column of objects of this shape.
 RAGGED = (-1,)
 _MAX_SHAPES = 4
+_FEW_ROWS = 64
 # A byte per row that says whether it has a value (absent past its end), and those values.
 Columns = dict[Key, tuple[bytearray, Any]]
 
@@ -55,10 +57,32 @@ def _kinds(values: list[Any]) -> list[tuple[str, tuple[int, ...]] | None]:
     return [_kind(values[0])] if alike else list(map(_kind, values))
 
 
+@functools.lru_cache(256)
+def _masks_of_types(types: tuple[type, ...]) -> list[tuple[str, bytes]]:
+    """Each dtype among these types of numbers, and where it stands. Nothing for any other type."""
+    dtypes = [SCALARS.get(each, "") for each in types]
+    distinct = dict.fromkeys(dtypes) if all(dtypes) else ()
+    return [(dtype, bytes(each == dtype for each in dtypes)) for dtype in distinct]
+
+
+def _gather_numbers(columns: Columns, path: Path, values: list[Any]) -> bool:
+    """For a few plain numbers, as envs of different classes report them, in half the time."""
+    masks = _masks_of_types(tuple(map(type, values)))
+    try:
+        arrays = [np.array([*compress(values, mask)], dtype) for dtype, mask in masks]
+    except OverflowError:
+        return False
+    for (dtype, mask), array in zip(masks, arrays):
+        columns[path, dtype, ()] = bytearray(mask), bytearray(array)
+    return bool(masks)
+
+
 def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> None:
     for name in dict.fromkeys(chain.from_iterable(rows)):
         path = (*prefix, name)
         values = [row.get(name, _ABSENT) for row in rows]
+        if len(rows) <= _FEW_ROWS and _gather_numbers(columns, path, values):
+            continue
         kinds = _kinds(values)
         if len(set(kinds)) > _MAX_SHAPES:
             kinds = [(OBJECT, RAGGED) if kind and kind[1] else kind for kind in kinds]

@@ -157,8 +157,8 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
 
     def _aim(self, action: Array) -> None:
         position, orientation, controls = self._inputs
-        position += action[:3].clip(-1.0, 1.0) * self.action_scale
-        position.clip(self.mocap_low, self.mocap_high, out=position)
+        position += np.minimum(np.maximum(action[:3], -1.0), 1.0) * self.action_scale
+        np.minimum(np.maximum(position, self.mocap_low), self.mocap_high, out=position)
         orientation[:] = _UPRIGHT
         controls[0], controls[1] = action[3], -action[3]
 
@@ -170,7 +170,7 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
 
     def _observe(self, action: Array) -> None:
         space = self.sawyer_observation_space
-        self._last_stable_obs = self._get_obs().clip(space.low, space.high)
+        self._last_stable_obs = np.minimum(np.maximum(self._get_obs(), space.low), space.high)
 
     def _score(self, action: Array) -> None:
         reward, info = self.evaluate_state(self._last_stable_obs, action)

@@ -42,8 +42,9 @@ def tolerance(
 
 
 def norm(x: Any, ord: Any = None, **others: Any) -> Any:
-    is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.strides == (8,)
+    is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.ndim == 1
     if is_vector and not others and ord in (None, 2):
+        x = x.ravel("K")  # as NumPy does, since BLAS sums in another order with gaps
         return np.float64(math.sqrt(x.dot(x)))
     return np.linalg.norm(x, ord, **others)
 

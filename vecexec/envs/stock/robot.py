@@ -44,6 +44,7 @@ class StockRobot(StockTwin):
         "get_state": [states.get_mujoco],
     }
     fields: ClassVar[Sequence[str]] = ()
+    rows_per_thread = 1  # the fewest for which it pays to wake one
     has_normal_speeds = False  # at a start, and not uniform ones
 
     def __init__(self, env: Any, size: int, threads: int, hooks: Hooks) -> None:
@@ -58,6 +59,7 @@ class StockRobot(StockTwin):
         if hooks.set_task is None and os.path.dirname(env.fullpath) == STOCK_MODELS:
             spec = mujoco.MjSpec.from_file(env.fullpath)
             model = contacts.compile_quickly(spec, spec.compile())
+        threads = max(1, min(threads, size // self.rows_per_thread))
         has_forces = "cfrc_ext" in self.fields
         self._simulations = physics.Many(model, size, threads, self.fields, has_forces)
         self._readable = {*physics.STATE, "ctrl", *self.fields}

@@ -54,6 +54,7 @@ class _Runner(StockRobot):
 
 
 class HalfCheetah(_Runner):
+    rows_per_thread = 2
     has_normal_speeds = True
 
     def position(self, sim: Any) -> Array:
@@ -123,6 +124,8 @@ class _OnPlane(_Runner):
 
 
 class Swimmer(_OnPlane):
+    rows_per_thread = 4
+
     def position(self, sim: Any) -> Array:
         xy: Array = sim.qpos[:, :2].copy()
         return xy
@@ -220,6 +223,8 @@ class HumanoidStandup(Humanoid):
 
 
 class InvertedPendulum(StockRobot):
+    rows_per_thread = 4
+
     def observe(self, sim: Any) -> Array:
         return np.concatenate([sim.qpos, sim.qvel], 1)
 
@@ -230,6 +235,7 @@ class InvertedPendulum(StockRobot):
 
 
 class InvertedDoublePendulum(StockRobot):
+    rows_per_thread = 4
     fields = ("site_xpos", "qfrc_constraint")
     has_normal_speeds = True
 
@@ -250,6 +256,7 @@ class InvertedDoublePendulum(StockRobot):
 
 
 class Reacher(StockRobot):
+    rows_per_thread = 4
     fields = ("xpos",)
 
     def draw_start(self, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -277,6 +284,7 @@ class Reacher(StockRobot):
 
 
 class Pusher(StockRobot):
+    rows_per_thread = 4
     fields = ("xpos",)
 
     def draw_start(self, rng: np.random.Generator) -> tuple[Array, Array]:
