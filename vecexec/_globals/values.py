@@ -39,6 +39,7 @@ _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__")
 _PLAIN_LIBRARIES = ("argparse", "gymnasium.spaces", "gymnasium.wrappers.utils", "vecexec")
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
 _FIXED = (enum.Enum, np.dtype, np.ufunc, range, slice, re.Pattern, pathlib.PurePath, logging.Logger)
+_FIELD = type(vars(collections.namedtuple("Example", "field"))["field"])
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _GROUPS: dict[type, list[str]] = {
@@ -108,7 +109,7 @@ def is_constant(value: Any) -> bool:
         is_view = isinstance(value.base, np.ndarray)
         is_frozen = not value.flags.writeable and (not is_view or is_constant(value.base))
         return is_frozen or pickling.place_in_file(value) is not None
-    if issubclass(kind, (*_CODE, *_FIXED)) or generators.is_generator(value):
+    if issubclass(kind, (*_CODE, *_FIXED, _FIELD)) or generators.is_generator(value):
         return True
     is_compiled_function = callable(value) and hasattr(kind, "__get__")
     return is_compiled_function or str(kind.__module__).startswith("jax")
