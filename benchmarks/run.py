@@ -16,6 +16,7 @@ import sampling
 import stepping
 import stock
 import suite
+import threads
 import training
 
 from vecexec.cli import timing
@@ -31,6 +32,7 @@ SECTIONS = {
         *(stepping.start_up, stepping.model),
         *(sampling.sampling, sampling.balance, sampling.overlap, sampling.memory, sampling.scaling),
         *(training.schedules, training.collector, training.atari, training.dataset),
+        *(threads.waiting, threads.threads),
         sampling.ray,
     )
 }

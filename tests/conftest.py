@@ -32,6 +32,12 @@ def pipes():
 
 
 @pytest.fixture(scope="session")
+def threads():
+    with vecexec.ThreadPool(3) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
 def cluster():
     """A Ray cluster on loopback, to which tests may add nodes."""
     ray = pytest.importorskip("ray")
@@ -53,13 +59,13 @@ def ray_pool(cluster):
 
 def back_end(request):
     name = request.param
-    return request.getfixturevalue(name) if name in ("pool", "pipes", "ray_pool") else name
+    return request.getfixturevalue(name) if name not in (0, 2, "auto") else name
 
 
 RAY = ["ray_pool"] if importlib.util.find_spec("ray") else []
 
 
-@pytest.fixture(params=[0, "auto", "pool", "pipes", *RAY])
+@pytest.fixture(params=[0, "auto", "pool", "pipes", "threads", *RAY])
 def workers(request):
     """Every back end. The tests that take this are the contract suite."""
     return back_end(request)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vecexec._sampling.random_policy import random_policy
     from vecexec._workers.process import ProcessPool
     from vecexec._workers.ray import RayPool
+    from vecexec._workers.threads import ThreadPool
     from vecexec.adapters.batched import BatchedEnvPool, BatchedGymnasium
     from vecexec.collector import Collector
     from vecexec.errors import (
@@ -74,6 +75,7 @@ __all__ = [
     "Rollout",
     "Sampler",
     "StateError",
+    "ThreadPool",
     "VecExecError",
     "WorkerDied",
     "WorkerTimeout",
@@ -108,6 +110,7 @@ _HOMES = {
     "_sampling.random_policy": "random_policy",
     "sampler": "Sampler",
     "_workers.process": "ProcessPool",
+    "_workers.threads": "ThreadPool",
     "_workers.ray": "RayPool",
     "ports.pyrado_evaluation": "eval_domain_params eval_domain_params_with_segmentwise_reset "
     "eval_nominal_domain eval_randomized_domain",

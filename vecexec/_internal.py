@@ -15,9 +15,8 @@ from vecexec._random import seeding
 from vecexec._random.sources import Seeded
 from vecexec._sampling.base_sampler import BaseSampler, port_runner
 from vecexec._sampling.context import Act, Context, Policy
-from vecexec._sampling.episodes import ENDLESS
 from vecexec._sampling.path_buffer import PathBuffer
-from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options, policies
+from vecexec._sampling.plan import ENDLESS, Chunk, Job, Plan, freeze_options, policies
 from vecexec._sampling.quota import Quota, run_jobs, sample_paths
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._sampling.tasks import Task, TaskTable

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vecexec._code.walk import Walk
-from vecexec._engine.settings import Schedule, Settings
+from vecexec._engine.settings import OnError, Schedule, Settings
 from vecexec._random import seeding
 from vecexec._sampling.base_sampler import BaseSampler
 from vecexec._sampling.context import MOST_SENT_TASKS, Policy
 from vecexec._sampling.loop import Pause
-from vecexec._sampling.plan import Plan, policies
+from vecexec._sampling.plan import Plan, policies, seed_span
 from vecexec._sampling.rollouts import TrialDraws, collect_steps, copy_state, make_rollout
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import PerEnv, TaskTable, checked_state
@@ -22,6 +22,7 @@ from vecexec._util import checks
 from vecexec._util.pickling import LazyPickle, public
 from vecexec._util.trees import Array
 from vecexec._workers.transport import Workers
+from vecexec.errors import EnvError
 from vecexec.protocols import GetState, TaskHook
 from vecexec.rollout import Rollout
 
@@ -60,6 +61,9 @@ class Collector(BaseSampler):
         trial_length: the episodes of a trial, across which the policy keeps its state.
         tasks: a sequence to draw each trial's task from, a function `tasks(rng)`, or a
             `vecexec.tasks.per_env`. It is drawn in the call that holds the trial's first step.
+        seed_per: with "trial", the episodes of a trial share the seed of their env.
+        on_error: with "skip", a trial in which the env raises ends as truncated at its last good
+            step, and is listed in `failures`.
         env, policy, max_path_length, workers, seed, set_task, timeout, restarts, start_timeout,
         close_timeout, policy_in, get_state, schedule, fixed_batch: as for `Sampler`.
     """
@@ -84,10 +88,13 @@ class Collector(BaseSampler):
         get_state: GetState | None = None,
         schedule: Schedule = "lockstep",
         fixed_batch: bool = False,
+        seed_per: Literal["episode", "trial"] = "episode",
+        on_error: OnError = "raise",
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
         self._trial_length = checks.integer("trial_length", trial_length)
+        self._seed_span = seed_span(seed_per, self._trial_length, ("episode", "trial"))
         settings = Settings.of(locals())
         self._table = None if tasks is None else TaskTable(tasks)
         self._weights: Any = None
@@ -108,6 +115,11 @@ class Collector(BaseSampler):
     def trial_length(self) -> int:
         """The episodes in a trial."""
         return self._trial_length
+
+    @property
+    def failures(self) -> list[EnvError]:
+        """With on_error="skip", the error of each trial that the last call has ended early."""
+        return list(self._runner.failures)
 
     @property
     def tasks(self) -> Any:
@@ -157,6 +169,7 @@ class Collector(BaseSampler):
         if self._memory.failed_steps:
             self._go_to(self._next_trials(), table=self._memory.table, loaded=self._memory.loaded)
         runner, memory = self._runner, self._memory
+        runner.failures = []
         size = steps * self.num_envs * (runner.spaces[0].row_size + runner.spaces[1].row_size + 20)
         checks.fits(f"{steps:,} steps of {self.num_envs:,} envs", size)
         table = self._current_table()
@@ -174,6 +187,7 @@ class Collector(BaseSampler):
         )
         buffer = collect_steps(runner, draws, steps, math.ceil(steps / runs), is_relisted)
         rollout = make_rollout(runner, buffer, memory.pauses, state, self.policy)
+        runner.report(sorted(buffer.failures, key=lambda each: (each.env_index, each.episode)))
         if table is None:
             return rollout, _Memory(pauses)
         edition = table.edition
@@ -191,7 +205,7 @@ class Collector(BaseSampler):
 
     def _plan(self, table: TaskTable | None, params: Any) -> Plan:
         listed: Sequence[Any] | None = [None] if table is None else table
-        if table is not None and self._runner.is_spread:
+        if table is not None and self._runner.is_spread and not self._runner.settings.shares_policy:
             is_wanted = len(table) <= MOST_SENT_TASKS and "tasks" in Walk(self.policy, params).words
             listed = list(table) if is_wanted else None
         return Plan(
@@ -200,6 +214,7 @@ class Collector(BaseSampler):
             num_tasks=1 if table is None else len(table),
             tasks=None if listed is None else LazyPickle(listed, "tasks"),
             trial_length=self._trial_length,
+            seed_span=self._seed_span,
             is_rollout=True,
         )
 

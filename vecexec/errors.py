@@ -87,16 +87,22 @@ class EnvError(_UserCodeError):
     episode: int | None = None
     seed: int | None = None
     doing: str = ""  # the env's method, for the sampler
+    advice: str = ""  # for the end of the message
 
     def __init__(self, message: str, env_index: int = 0) -> None:
         super().__init__(message)
         self.env_index = env_index
 
+    @property
+    def can_be_skipped(self) -> bool:
+        """Whether it is an exception from an env's `set_task`, `reset` or `step`."""
+        return bool(self.original_type) and self.doing in ("set_task", "reset", "step")
+
     def __str__(self) -> str:
         where = f"env {self.env_index}"
         if self.task is not None:
             where += f" (task {self.task}, episode {self.episode}, seed {self.seed})"
-        return f"{where} {super().__str__()}"
+        return f"{where} {super().__str__()}{self.advice}"
 
 
 class DrawnTask(EnvError, ValueError):

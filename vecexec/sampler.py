@@ -9,16 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from vecexec._data import task_maps
-from vecexec._engine.settings import Schedule, Settings
+from vecexec._engine.settings import OnError, Schedule, Settings
 from vecexec._sampling.base_sampler import BaseSampler, sampler_runner
 from vecexec._sampling.context import Policy
-from vecexec._sampling.plan import Plan, freeze_options, policies
+from vecexec._sampling.plan import Plan, freeze_options, policies, seed_span
 from vecexec._sampling.quota import Quota, sample_paths
 from vecexec._sampling.tasks import TaskTable
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 from vecexec._workers.transport import Workers
+from vecexec.errors import EnvError
 from vecexec.paths import Paths
 from vecexec.protocols import GetState, TaskHook
 
@@ -64,6 +65,8 @@ class Sampler(BaseSampler):
             and the envs in workers to gain anything.
         fixed_batch: every call of the policy in one process has the same number of rows, as
             `jax.jit` wants it. `ctx.active` marks the real ones.
+        on_error: with "skip", a trial in which the env raises is left out, and listed in
+            `failures`.
         env, workers, seed, set_task, timeout, restarts, start_timeout, close_timeout: as for
             `Executor`.
     """
@@ -86,10 +89,16 @@ class Sampler(BaseSampler):
         get_state: GetState | None = None,
         schedule: Schedule = "lockstep",
         fixed_batch: bool = False,
+        on_error: OnError = "raise",
     ) -> None:
         checks.function("policy", policy, "policy(obs, ctx)")
         self.policy = policy
         super().__init__(sampler_runner(env, Settings.of(locals()), num_envs))
+
+    @property
+    def failures(self) -> list[EnvError]:
+        """With on_error="skip", the error of each trial that the last call has left out."""
+        return list(self._runner.failures)
 
     def sample(
         self,
@@ -103,6 +112,7 @@ class Sampler(BaseSampler):
         params: Any = None,
         reset_options: Mapping[str, Any] | Callable[[int, int], Any] | None = None,
         seed: int | None = None,
+        seed_per: Literal["episode", "trial", "task"] = "episode",
         common_noise: bool = False,
         eval: bool = False,
         progress: bool = False,
@@ -118,6 +128,7 @@ class Sampler(BaseSampler):
             params: handed to the policy as `ctx.params`, as `eval` is as `ctx.eval`.
             reset_options: a dict, or `f(task index, episode index) -> dict`.
             seed: a fixed set of episodes. The call then neither reads nor advances `calls`.
+            seed_per: which episodes share the seed of their env. The policy's noise still differs.
             common_noise: every task gets the same seeds.
             progress: show a progress bar.
         """
@@ -136,6 +147,7 @@ class Sampler(BaseSampler):
             labels=labels,
             noise_ids=[0] * count if common_noise else None,
             trial_length=trial_length,
+            seed_span=seed_span(seed_per, trial_length, ("episode", "trial", "task")),
             eval=eval,
         )
         quota = Quota(episodes or trials or 1, min_steps or 0)

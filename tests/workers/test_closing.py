@@ -1,5 +1,6 @@
 """`close` loses nothing, leaves nothing, and makes a call that it cuts short raise."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -182,3 +183,43 @@ def test_a_closed_object_holds_no_descriptor_or_memory(name, pool):
         tracemalloc.stop()
     spaces_only = 3 * 13e6 if name in ("step", "recv") else 3 * 3e6
     assert descriptors() <= before and held < spaces_only
+
+
+class Game:
+    """It cannot close before its first reset, and with `jams` not at all."""
+
+    def __init__(self, jams=False):
+        self.jams = jams
+
+    def reset(self, seed=None):
+        self.moves = None if self.jams else []
+        return "start", {}
+
+    def step(self, action):
+        return "end", 1 / action, True, False, {}
+
+    def close(self):
+        self.moves.clear()
+
+
+def test_an_env_that_was_never_reset_does_not_fail_a_good_run(workers, caplog):
+    with vecexec.Sampler(
+        Game, lambda obs, ctx: [1] * len(obs), max_path_length=2, num_envs=6, workers=workers
+    ) as sampler:
+        sampler.sample(2)
+    assert not caplog.records
+
+
+def test_an_error_in_close_does_not_hide_the_one_that_ended_the_run():
+    def sample(action):
+        jamming = functools.partial(Game, jams=True)
+        sampler = vecexec.Sampler(jamming, lambda obs, ctx: [action], max_path_length=2, num_envs=1)
+        try:
+            sampler.sample(1)
+        finally:
+            sampler.close()
+
+    with pytest.raises(vecexec.EnvError, match="failed in step"):
+        sample(0)
+    with pytest.raises(vecexec.EnvError, match="failed in close"):
+        sample(1)

@@ -16,7 +16,7 @@ from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
 from vecexec._random import seeding
 from vecexec._util import checks, pickling
-from vecexec._util.closing import Closeable
+from vecexec._util.closing import Closeable, raise_failure
 from vecexec._util.trees import Array
 from vecexec.errors import NotReady, StateError
 
@@ -103,8 +103,7 @@ class BaseExecutor(Closeable):
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
-        if failure := self._engine.close():
-            raise failure
+        raise_failure(self._engine.close())
 
     def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
         """Give `tasks[k]` to the `k`-th block of `width` envs."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +14,9 @@ from vecexec._engine.hooks import Hooks
 from vecexec._random.sources import diverge, sources_of
 from vecexec._random.streams import Source, Streams, process_wide
 from vecexec._util import generators, gym_compat
+
+# Finding out what a first env draws means watching the process's generators, with no other build.
+_finding_out = threading.RLock()
 
 
 class Built(NamedTuple):
@@ -36,10 +41,14 @@ class Builder:
         if isinstance(maker, Cloner) and maker.has_generators:
             self._of_factory |= Source.NUMPY
         self._of_envs: dict[tuple[type, ...], Source] = {}  # by the classes of an env's layers
+        self._is_known = False  # whether a first env has shown what its constructor draws
 
     def build(self, make: Callable[[], Any], key: int) -> Built:
         """Call `make`, with streams that follow from `key`."""
-        built = self._build(make, key) if self._of_envs else self._build_first(make, key)
+        with contextlib.nullcontext() if self._is_known else _finding_out:
+            built = None if self._is_known else self._build_first(make, key)
+            self._is_known = True
+        built = built or self._build(make, key)
         built.streams.use(self.study(built.env))
         return built
 

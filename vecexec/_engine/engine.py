@@ -165,8 +165,8 @@ class Engine(Shards):
     def _finish_reset(self, pending: PendingReset) -> Infos | None:
         """Wait for the shards, store their observations and spaces, and return their infos."""
         pieces, answers = [], self.supervisor.gather(pending.calls)
-        for part, (infos, carried, spaces) in zip(pending.parts, answers):
-            self._note_spaces(part.handle, spaces)
+        for part, (infos, carried, report) in zip(pending.parts, answers):
+            self._note(part.handle, report)
             part.results.accept(part.own_rows, carried)
             if infos is not None:
                 pieces.append((part.rows, infos))

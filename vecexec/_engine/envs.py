@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import logging
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -53,6 +55,7 @@ def agree(descriptions: Sequence[Description], alike: bool) -> Description:
         warnings=list(notes),
         spaces_from=spaces_from,
         constructors_draw=any(each.constructors_draw for each in descriptions),
+        sources=functools.reduce(operator.or_, (each.sources for each in descriptions)),
         draws=frozenset().union(*(each.draws for each in descriptions)),
     )
 
@@ -92,6 +95,8 @@ class Envs(abc.ABC):
         self.first_seeds: dict[int, int | None] = dict.fromkeys(range(len(share)))
         # What tasks have made of rows' spaces, until the shard has reported it.
         self.new_spaces: dict[int, Spaces] = {}
+        # With on_error="skip", the rows whose call has failed, until the shard has reported them.
+        self.failures: dict[int, EnvError] = {}
         self.constructors_draw = False
         self.draws: set[int | None] = set()  # for the `Description`
 
@@ -142,15 +147,13 @@ class Envs(abc.ABC):
         """Add `make()` to the envs. What it draws follows from `key` and the env's index."""
         index = self.share[row]
         with self.calling(row, "its factory"):
-            maker = self.factory.maker(index)  # which a worker has yet to unpickle
-            if row == 0 or maker is not self.builder.maker:
-                self.builder: Builder = Builder(maker, self.factory.hooks())
+            self.builder: Builder = self.factory.builder(index)  # a worker unpickles it here
             env, streams, draws = self.builder.build(make, seeding.child(key, index))
         self.envs.append(env)
         self.streams.append(streams)
         self.add_sources(row, streams.sources)
         self.constructors_draw |= draws is not None
-        self.draws.add(None if isinstance(maker, Cloner) else draws)
+        self.draws.add(None if isinstance(self.builder.maker, Cloner) else draws)
 
     def add_sources(self, row: int, sources: Source) -> None:
         """Give an env streams for these too."""
@@ -169,13 +172,20 @@ class Envs(abc.ABC):
         return results
 
     def close(self) -> EnvError | None:
-        """Return the first failure. However often it is interrupted, it closes each env once."""
+        """Return the first failure. However often it is interrupted, it closes each env once.
+
+        Many an env cannot close before its first reset. That is no fault of a run which had no
+        need of it.
+        """
         failures = []
         for row, env in self._unclosed:
             try:
                 with HEARTBEAT.marked(CLOSING, self.share[row] + 1), self.calling(row, "close"):
                     getattr(env, "close", lambda: None)()
             except EnvError as error:
+                if row in self.first_seeds:
+                    logging.getLogger("vecexec").info("Never reset, %s", error)
+                    continue
                 logging.getLogger("vecexec").warning("%s", error)
                 failures.append(error)
             except _os.Overdue:
@@ -207,8 +217,14 @@ class Envs(abc.ABC):
             blamed = EnvError(f"returned something unusable from {doing}: {error}.", index)
         else:
             blamed = EnvError(f"failed in {doing}{hint}", index).caused_by(error)
-        blamed.doing = doing
+        blamed.doing, blamed.__cause__ = doing, error
         return blamed
+
+    def fail(self, row: int, error: EnvError) -> None:
+        """Raise the `error`, unless it is an env's own exception and we are to skip those."""
+        if not self.factory.skips or not error.can_be_skipped:
+            raise error
+        self.failures[row] = error
 
     def limit_warnings(self, own: int | None) -> list[str]:
         limit = self.factory.limit

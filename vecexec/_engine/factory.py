@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from vecexec._data.flat_space import FlatSpace
+from vecexec._engine.builder import Builder
 from vecexec._engine.cloning import Cloner
 from vecexec._engine.hooks import Hooks
 from vecexec._engine.messages import Description
@@ -20,6 +22,8 @@ from vecexec._globals.watch import Watch
 from vecexec._util import checks, gym_compat
 from vecexec._util.pickling import LazyPickle, public
 from vecexec.protocols import BatchedEnv
+
+_making_builders = threading.RLock()
 
 
 class Capabilities(NamedTuple):
@@ -119,6 +123,17 @@ class EnvFactory:
         name = "env and each hook" if any(hooks) else "env"
         self._parts = LazyPickle([hooks, *makers], name)
         self.watch_number = -1
+        self.skips = settings.on_error == "skip"
+        self.offers_skipping = settings.on_error == "raise" and not self.batched
+        if self.skips and self.batched:
+            raise ValueError(
+                'on_error must be "raise" for a batched env, got "skip": its rows fail together. '
+                "Pass an id or a factory."
+            )
+        self._builders: dict[int, Builder] = {}  # by the id of their maker
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_builders": {}}
 
     def flat_spaces(self, description: Description) -> tuple[FlatSpace, FlatSpace]:
         """Of the observations and the actions."""
@@ -142,6 +157,14 @@ class EnvFactory:
         """If all envs are of one id, and a twin could give their observations in their form."""
         _, maker, *others = self._open()
         return maker if isinstance(maker, Twinned) and not others and not self.native else None
+
+    def builder(self, index: int) -> Builder:
+        """For env `index`. All shards in one process share it, and what it finds out."""
+        maker = self.maker(index)
+        with _making_builders:
+            if id(maker) not in self._builders:
+                self._builders[id(maker)] = Builder(maker, self.hooks())
+        return self._builders[id(maker)]
 
     def maker(self, index: int) -> Any:
         """The factory of env `index`, or the `Batched`."""

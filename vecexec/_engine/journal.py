@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from vecexec._engine.messages import Edit, Frozen
 
@@ -16,13 +16,18 @@ class Journal:
         self._entries: dict[int, dict[str | None, Entry]] = {}  # the task is under None
         self.doubtful: set[int] = set()
 
-    def record(self, rows: list[int], name: str | None, entries: Iterable[Entry]) -> None:
+    def record(
+        self, rows: list[int], name: str | None, entries: Iterable[Entry], failed: Collection[int]
+    ) -> None:
+        """The rows that have `failed` keep their last entry, and stay doubtful."""
         for row, entry in zip(rows, entries):
-            of_row = self._entries.setdefault(row, {})
-            of_row.pop(name, None)  # they are set again in the order in which they were set
-            of_row[name] = entry
+            if row not in failed:
+                of_row = self._entries.setdefault(row, {})
+                of_row.pop(name, None)  # they are set again in the order in which they were set
+                of_row[name] = entry
         if name is None:
             self.doubtful.difference_update(rows)
+            self.doubtful.update(failed)
 
     def recorded_task(self, row: int) -> Entry | None:
         return self._entries.get(row, {}).get(None)

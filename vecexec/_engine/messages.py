@@ -11,9 +11,11 @@ import numpy as np
 from vecexec._data.infos import Infos
 from vecexec._engine.spaces import Spaces
 from vecexec._globals import mirror
+from vecexec._random.streams import Source
 from vecexec._util import trees
 from vecexec._util.trees import Array
 from vecexec._workers.server import RAW
+from vecexec.errors import EnvError
 
 
 class Autoreset(enum.IntEnum):
@@ -43,6 +45,7 @@ class Description(NamedTuple):
     constructors_draw: bool = False  # from `np.random`, `random` or torch
     # One checksum of what each constructor has drawn, unless its env is a clone.
     draws: frozenset[int | None] = frozenset()
+    sources: Source = Source.NOTHING  # for which some env has streams
     back_end: str = ""  # what steps the envs and why, in words
 
     @property
@@ -85,6 +88,14 @@ def thaw_each(values: Sequence[Frozen]) -> list[Any]:
 # `set_task` draws, or None if it must not. There can be thousands in a message, and a plain tuple
 # pickles four times quicker than a named one.
 Edit = tuple[int, str | None, Frozen, int | None]
+
+
+class Report(NamedTuple):
+    """What has happened to a shard's rows in a reset or an edit."""
+
+    swapped: list[int]  # they have another env now
+    spaces: dict[int, Spaces]  # that have changed
+    failures: dict[int, EnvError]  # with on_error="skip"
 
 
 class LastSeen(NamedTuple):
@@ -139,6 +150,7 @@ class StepReply(NamedTuple):
     reset_infos: Infos | None
     lost: Sequence[int]  # rows whose episode was lost with a worker
     carried: Sequence[Any]  # results that are not in shared memory
+    failures: dict[int, EnvError]  # by row, with on_error="skip"
 
 
 Answer = bytes | StepReply

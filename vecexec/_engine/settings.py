@@ -8,11 +8,12 @@ from typing import Any, Literal, get_args
 
 from vecexec._random import seeding
 from vecexec._util import checks
-from vecexec._workers.transport import Workers, count_processes
+from vecexec._workers.transport import Workers, are_threads, count_processes
 from vecexec._workers.worker import Limits
 from vecexec.protocols import GetState, InitState, TaskHook
 
 PolicyIn = Literal["caller", "workers"]
+OnError = Literal["raise", "skip"]
 Schedule = Literal["lockstep", "alternate", "first_ready"]
 
 
@@ -22,6 +23,8 @@ class Settings:
 
     Attributes:
         limits: the three timeouts and `restarts`.
+        on_error: None for the classes that do not offer it, which raise.
+        shares_policy: a policy in workers is the user's own object, as those are threads.
     """
 
     max_path_length: int | None = None
@@ -37,6 +40,8 @@ class Settings:
     policy_in: PolicyIn = "caller"
     schedule: Schedule = "lockstep"
     fixed_batch: bool = False
+    on_error: OnError | None = None
+    shares_policy: bool = False
 
     def __post_init__(self) -> None:
         self.max_path_length = checks.optional_integer("max_path_length", self.max_path_length)
@@ -49,6 +54,13 @@ class Settings:
         if self.schedule not in get_args(Schedule):
             raise ValueError(
                 f"schedule must be one of {list(get_args(Schedule))}, got {self.schedule!r}."
+            )
+        self.shares_policy |= are_threads(self.workers)
+        if are_threads(self.workers) and self.limits.need_subprocesses:
+            raise ValueError(
+                "timeout, start_timeout and restarts need subprocesses, got a ThreadPool: a thread "
+                "can be neither interrupted nor replaced. Give the calls that may hang a time "
+                'limit of their own, and pass on_error="skip" to go on after one.'
             )
         if count_processes(self.workers) == 0 and self.limits.need_subprocesses:
             raise ValueError(
@@ -70,5 +82,7 @@ class Settings:
     @staticmethod
     def of(arguments: Mapping[str, Any]) -> Settings:
         """From those of a constructor's `locals()` that are settings."""
+        if "on_error" in arguments:
+            checks.choice("on_error", arguments["on_error"], get_args(OnError))
         names = arguments.keys() & {field.name for field in dataclasses.fields(Settings)}
         return Settings(**{name: arguments[name] for name in names})

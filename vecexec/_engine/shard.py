@@ -30,10 +30,10 @@ from vecexec._engine.messages import (
     Description,
     Edit,
     LastSeen,
+    Report,
     StepCommand,
     StepReply,
 )
-from vecexec._engine.spaces import Spaces
 from vecexec._engine.stand_in import envs_for
 from vecexec._globals import mirror, set_up
 from vecexec._random import seeding
@@ -99,6 +99,7 @@ class Shard:
         self._description = description._replace(
             back_end=self.envs.back_end,
             classes=classes,
+            sources=self.envs.borrower.sources,
             constructors_draw=self.envs.constructors_draw,
             draws=frozenset(self.envs.draws),
         )
@@ -165,6 +166,9 @@ class Shard:
         else:
             moved = rows
             infos, ended = self.envs.step(rows, actions, order.raw_infos)
+        failures = self.envs.failures
+        if failures:
+            ended = self._end_failed(ended)
 
         if rows is None:
             results.steps += self._ones
@@ -201,10 +205,21 @@ class Shard:
             else:
                 self._buffers.infos.write(moved + self._share.start, infos)
             bits, infos = bits | INFOS, None
-        if infos is None and reset_infos is None and not lost and not self._carries:
+        if infos is None and reset_infos is None and not (lost or failures or self._carries):
             return ANSWERS[bits]
         carried = results.export(rows, len(ended) > 0) if self._carries else ()
-        return StepReply(bits, infos, reset_infos, lost, carried)
+        return StepReply(bits, infos, reset_infos, lost, carried, self._take_failures())
+
+    def _end_failed(self, ended: Rows) -> list[int]:
+        """Rows whose step has failed keep their last observation, and end. Return all that have."""
+        failed = list(self.envs.failures)
+        self._results.rewards[failed] = 0.0
+        self._results.truncated[failed] = self._results.done[failed] = True
+        return sorted({*map(int, ended), *failed})
+
+    def _take_failures(self) -> dict[int, EnvError]:
+        found, self.envs.failures = self.envs.failures, {}
+        return found
 
     def _refuse_new_spaces(self) -> None:
         raise EnvError(
@@ -282,21 +297,24 @@ class Shard:
         plans = next_episodes
         if len(over) < len(plans):
             plans = plans.take(over if rows is None else rows.searchsorted(over), 0)
-        goes_on = self._results.steps[over] < plans[:, BOUND]
+        goes_on = self._results.steps.take(over) < plans[:, BOUND]
+        if 0 not in goes_on.tobytes():
+            return over, plans[:, SEED].copy()
         return over[goes_on], plans[:, SEED][goes_on]
 
     # Resetting
 
     def reset(
         self, rows: list[int], seeds: list[int | None], options: list[bytes | None]
-    ) -> tuple[Infos | None, list[Any], dict[int, Spaces]]:
-        """Return the infos, what must be carried of the results, and spaces that have changed."""
+    ) -> tuple[Infos | None, list[Any], Report]:
+        """Return the infos, what must be carried of the results, and what else has happened."""
+        self.envs.failures = {}  # a call that was cut short may have left some
         given = [data and mirror.load(data) for data in options]
         infos = self.envs.borrower.call(self._reset, rows, seeds, given)
         index = np.array(rows)
         self._clear_flags(index)
         carried = self._results.export(index, False) if self._carries else []
-        return infos, carried, self._new_spaces()
+        return infos, carried, self._report([])
 
     def _reset(self, rows: Rows, seeds: Seeds | None, options: Sequence[Any] = ()) -> Infos | None:
         seeds = [None] * len(rows) if seeds is None else seeds
@@ -309,11 +327,12 @@ class Shard:
             for row in rows:
                 self._steps[row] = 0
         else:
-            self._results.steps.put(rows, 0)
+            self._results.steps[trees.index_of(rows)] = 0
         if first_seeds or self._lost:
             self._lost.difference_update(rows)
             for row in rows:
-                first_seeds.pop(row, None)
+                if row not in self.envs.failures:
+                    first_seeds.pop(row, None)
         return infos
 
     def _first_seed(self, row: int) -> int | None:
@@ -387,13 +406,13 @@ class Shard:
         self._flags_set = True
         self._lost = set(range(self._size))
 
-    def edit(self, edits: Sequence[Edit]) -> tuple[list[int], dict[int, Spaces]]:
-        """Return the rows that have another env now, and spaces that have changed."""
-        return self.envs.edit(edits), self._new_spaces()
+    def edit(self, edits: Sequence[Edit]) -> Report:
+        self.envs.failures = {}
+        return self._report(self.envs.edit(edits))
 
-    def _new_spaces(self) -> dict[int, Spaces]:
-        found, self.envs.new_spaces = self.envs.new_spaces, {}
-        return found
+    def _report(self, swapped: list[int]) -> Report:
+        spaces, self.envs.new_spaces = self.envs.new_spaces, {}
+        return Report(swapped, spaces, self._take_failures())
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         return self.envs.apply(rows, doing, request)

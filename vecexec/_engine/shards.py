@@ -12,7 +12,7 @@ from vecexec._engine import hooks
 from vecexec._engine.envs import agree
 from vecexec._engine.factory import EnvFactory
 from vecexec._engine.journal import Journal
-from vecexec._engine.messages import Description, Frozen
+from vecexec._engine.messages import Description, Frozen, Report
 from vecexec._engine.settings import Settings
 from vecexec._engine.shard import Shard
 from vecexec._engine.spaces import Spaces
@@ -23,7 +23,7 @@ from vecexec._random import seeding
 from vecexec._util import gym_compat, pickling, trees
 from vecexec._util.trees import Array
 from vecexec._workers.handles import Handle
-from vecexec.errors import VecExecError
+from vecexec.errors import EnvError, VecExecError
 
 
 class Shards:
@@ -55,6 +55,7 @@ class Shards:
         self.status = Status(self.size)
         self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
         self.journal = Journal()
+        self.failures: dict[int, EnvError] = {}  # skipped ones, by row, until the loop takes them
         # Without a seed, `np.random` must move only if the envs need a number, and then alike on
         # every layout. So what only workers need follows from the system's entropy.
         self._has_first_seeds = settings.seed is not None
@@ -118,11 +119,9 @@ class Shards:
                 names = itertools.repeat(name)
                 edits = zip(part.own_list(), names, values[part.span], seeds[part.span])
                 calls.append(part.handle.call("edit", (list(edits),), plain=True))
-            for part, (swapped, spaces) in zip(parts, self.supervisor.gather(calls)):
-                self._note_spaces(part.handle, spaces)
-                if swapped:
-                    self.status.mark([part.handle.share[row] for row in swapped], needs_reset=True)
-            self.journal.record(rows, name, zip(values, seeds))
+            for part, report in zip(parts, self.supervisor.gather(calls)):
+                self._note(part.handle, report)
+            self.journal.record(rows, name, zip(values, seeds), failed=self.failures)
 
     def _undo_failed_tasks(self, rows: Array) -> None:
         if not self.journal.doubtful:
@@ -165,9 +164,13 @@ class Shards:
         shard: Shard = self.supervisor.local.target
         return shard.env_objects()
 
-    def _note_spaces(self, handle: Handle, spaces: dict[int, Spaces]) -> None:
-        if spaces:
-            self.spaces = self.spaces | {handle.share[row]: each for row, each in spaces.items()}
+    def _note(self, handle: Handle, report: Report) -> None:
+        share = handle.share
+        if report.spaces:
+            self.spaces = self.spaces | {share[row]: each for row, each in report.spaces.items()}
+        if report.swapped:
+            self.status.mark([share[row] for row in report.swapped], needs_reset=True)
+        self.failures.update((share[row], error) for row, error in report.failures.items())
 
     # Seeds
 
@@ -238,5 +241,7 @@ class Shards:
     def _edit_as_before(self, handle: Handle) -> None:
         self.spaces = {row: each for row, each in self.spaces.items() if row not in handle.share}
         if edits := self.journal.edits(handle.share):
-            [(_, spaces)] = self._call_each("edit", {handle: (edits,)})
-            self._note_spaces(handle, spaces)
+            (report,) = self._call_each("edit", {handle: (edits,)})
+            for error in report.failures.values():  # of a task that the lost env has taken
+                raise error
+            self._note(handle, report._replace(swapped=[]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, DrawnTask, EnvError
 
 _ALL = slice(None)
+_METHODS = ("reset", "step", "set_task", "reset_task", "close")
 
 
 class _Slot:
@@ -57,9 +59,9 @@ class SingleEnvs(Envs):
         packer = self._dict_packer if raw_infos else self._step_packer
         rewards, pack = self._rewards, packer.pack
         heartbeat, ticks, watched = HEARTBEAT.cells, HEARTBEAT.ticks, self._in_worker
-        ended, infos, row = [], {}, 0
-        try:
-            for slot, action in zip(slots, each_action):
+        ended, infos = [], {}
+        for slot, action in zip(slots, each_action):
+            try:
                 if watched:
                     heartbeat[BEATS] = next(ticks)
                 row = slot.row
@@ -80,8 +82,8 @@ class SingleEnvs(Envs):
                     ended.append(row)
                 if info:
                     infos[row] = pack(info)
-        except USER_ERRORS as error:
-            raise self.blame(row, "step", error, self._hint(actions, error)) from error
+            except USER_ERRORS as error:
+                self.fail(slot.row, self.blame(slot.row, "step", error, self._hint(actions, error)))
         return packer.finish(infos, chosen) if infos else None, ended
 
     def _hint(self, actions: list[Array], error: BaseException) -> str:
@@ -92,11 +94,11 @@ class SingleEnvs(Envs):
         return ""
 
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
-        infos, row = {}, 0
+        infos = {}
         rows = rows if isinstance(rows, list) else rows.tolist()
         seeds = seeds.tolist() if isinstance(seeds, np.ndarray) else seeds
-        try:
-            for row, seed, given in zip(rows, seeds, options):
+        for row, seed, given in zip(rows, seeds, options):
+            try:
                 if self._in_worker:
                     HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
                 slot = self._slots[row]
@@ -115,10 +117,10 @@ class SingleEnvs(Envs):
                     infos[row] = self._reset_packer.pack(info)
                 if slot.guard is not None:
                     slot.guard.check()
-        except USER_ERRORS as error:
-            raise self.blame(row, "reset", error) from error
+            except USER_ERRORS as error:
+                self.fail(row, self.blame(row, "reset", error))
         if self._new_tasks:  # some envs take a task on only in their next reset
-            for row in sorted(self._new_tasks.intersection(rows)):
+            for row in sorted(self._new_tasks.intersection(rows) - self.failures.keys()):
                 self._note_spaces(row)
                 self._new_tasks.remove(row)
         return self._reset_packer.finish(infos, rows) if infos else None
@@ -167,6 +169,8 @@ class SingleEnvs(Envs):
             raise Unusable(
                 f"expected one agent and one reward, got PettingZoo's {checks.shown(env)}"
             )
+        for layer, name in itertools.product(gym_compat.layers(env), _METHODS):
+            checks.synchronous(f"The env's {name}", getattr(type(layer), name, None))
         *_, inner = gym_compat.layers(env)
         other = self._owners.get(id(inner), row)
         if other != row and any(inner is layer for layer in gym_compat.layers(self.envs[other])):
@@ -206,8 +210,12 @@ class SingleEnvs(Envs):
         for row, name, data, seed in edits:
             if name is not None:
                 self._set_attribute(row, name, data)
-            elif self._set_task(row, data, seed):
-                swapped.append(row)
+                continue
+            try:
+                if self._set_task(row, data, seed):
+                    swapped.append(row)
+            except EnvError as error:
+                self.fail(row, error)
         return swapped
 
     def offer_seed(self, row: int, seed: int) -> bool:
@@ -318,7 +326,7 @@ class SingleEnvs(Envs):
     def _adapt(self, row: int, env: Any) -> Any:
         streams, steps, limit = self.streams[row], self.results.steps, self.factory.limit
         # The hook `get_state` must see the env before any part of its step.
-        if has_phases(env, streams) and self._hooks.get_state is None:
+        if has_phases(env, streams) and self._hooks.get_state is None and not self.factory.skips:
             self._phased[row] = env, streams
         else:
             self._phased.pop(row, None)

@@ -70,6 +70,8 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
             raise CannotServe(
                 "only an id can have a twin, and not a factory, a list or an instance"
             )
+        if factory.skips:
+            raise CannotServe('on_error is "skip", and the rows of a twin fail together')
         find = pkgutil.resolve_name("vecexec.envs.offers:find")
         return StandIn(factory, share, find(twinned, factory.hooks(), len(share)))
     except CannotServe as reason:

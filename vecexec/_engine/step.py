@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from vecexec._util import trees
 from vecexec._util.trees import Array
 from vecexec._workers.handles import Handle, LocalHandle, RemoteCall
 from vecexec._workers.supervisor import Supervisor
+from vecexec.errors import EnvError
 
 _NOWHERE = np.empty(0, np.intp)
 _NOWHERE.flags.writeable = False
@@ -51,7 +52,8 @@ class Step:
         finals: (len(ended), ...) for each leaf: the last observations of those episodes.
         reset: where the shard has reset the env.
         reset_infos: of those resets, or None.
-        lost: where the episode was lost with a worker. It counts as truncated.
+        lost: where the episode was lost with a worker, or has failed. It counts as truncated.
+        failures: by row, why those have failed that were not lost with a worker.
         trial_infos: (n,) arrays that an executor with trials adds to the infos.
     """
 
@@ -67,6 +69,7 @@ class Step:
     reset: Array = _NOWHERE
     reset_infos: Infos | None = None
     lost: Array = _NOWHERE
+    failures: Mapping[int, EnvError] = {}
     trial_infos: dict[str, Array] | None = None
 
 
@@ -275,12 +278,24 @@ class PendingStep:
             step.reset_infos = self._buffers.reset_infos.read(reset)
         elif reported or some_bits & RESET_INFOS:
             step.reset_infos = self._reset_infos(step, answers)
+        if reported:
+            self._note_failures(step, answers)
         return step
 
     def _accept(self, answers: Sequence[Any]) -> None:
         for part, answer in zip(self.parts, answers):
             if type(answer) is StepReply and answer.carried:
                 part.results.accept(part.own_rows, answer.carried)
+
+    def _note_failures(self, step: Step, answers: Sequence[Any]) -> None:
+        step.failures = {
+            part.handle.share[row]: error
+            for part, answer in zip(self.parts, answers)
+            if type(answer) is StepReply
+            for row, error in answer.failures.items()
+        }
+        if step.failures:
+            step.lost = np.union1d(step.lost, step.rows.searchsorted(list(step.failures)))
 
     def _step_infos(self, step: Step, answers: Sequence[Any]) -> Infos | None:
         """This also finds the lost episodes."""

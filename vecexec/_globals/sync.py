@@ -18,7 +18,7 @@ from vecexec._util.digest import Scan
 from vecexec._workers.handles import Handle, RemoteHandle
 from vecexec._workers.interpreter import InterpreterState
 from vecexec._workers.supervisor import Supervisor, caller_takes_part
-from vecexec._workers.transport import Workers, count_processes
+from vecexec._workers.transport import Workers, are_threads, count_processes
 from vecexec._workers.worker import Limits, Worker
 
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -41,7 +41,7 @@ class State(NamedTuple):
 
 
 class Sync:
-    """For one supervisor's workers. Without any, there is no `watch`, and this does nothing."""
+    """For one supervisor's workers. Without other processes it has no `watch`, and does nothing."""
 
     def __init__(self, supervisor: Supervisor, watch: Watch | None) -> None:
         self._supervisor = supervisor
@@ -104,11 +104,11 @@ class Sync:
 
         Return what it does: a description of each one's envs. They then have the latest state.
         """
-        if (watch := self._watch) is None:
-            return create()
         remote = [handle for handle in handles if isinstance(handle, RemoteHandle)]
         for handle in remote:
             handle.connect()
+        if (watch := self._watch) is None:
+            return create()
         state = self._first or self._state(watch, None)
         self._deliver(state, remote)
         try:
@@ -203,7 +203,8 @@ def supervise(
     each step, so envs in the caller would see an edit of them before the others do.
     """
     processes = min(count_processes(workers), size)
-    watch = watched() if processes > caller_takes_part(workers, limits) else None
+    has_others = processes > caller_takes_part(workers, limits) and not are_threads(workers)
+    watch = watched() if has_others else None
     if workers == "auto" and watch is not None and watch.has_large:
         workers = processes
     supervisor = Supervisor(size, workers, limits, set_up, around_local=run_envs)

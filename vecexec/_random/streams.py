@@ -178,6 +178,11 @@ _KINDS: dict[Source, Any] = {
 _turn = threading.RLock()  # threads take turns, as the process has each generator only once
 
 
+def turn() -> threading.RLock:
+    """Whoever holds it finds the user's own generators in place."""
+    return _turn
+
+
 def _forget_turn() -> None:
     global _turn
     _turn = threading.RLock()

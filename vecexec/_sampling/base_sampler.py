@@ -8,7 +8,7 @@ from typing import Any
 from vecexec._engine.settings import Settings
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._util import checks
-from vecexec._util.closing import Closeable
+from vecexec._util.closing import Closeable, raise_failure
 
 STATE_FORMAT = "vecexec.sampler"
 STATE_VERSION = 1
@@ -21,6 +21,8 @@ def sampler_runner(env: Any, settings: Settings, num_envs: int | None) -> Runner
 
 def port_runner(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Runner:
     """From a `Sampler`'s keyword arguments."""
+    for name in keywords.keys() & {"on_error", "shares_policy"}:
+        raise TypeError(f"This class takes no {name}. Use vecexec.Sampler or vecexec.Collector.")
     return sampler_runner(env, Settings(**keywords), num_envs)
 
 
@@ -93,5 +95,4 @@ class BaseSampler(Closeable):
 
     def close(self) -> None:
         """Close the envs, and the workers unless they belong to a pool that was passed in."""
-        if failure := self._runner.supervisor.close():
-            raise failure
+        raise_failure(self._runner.supervisor.close())

@@ -14,12 +14,11 @@ from vecexec._data.table import Table
 from vecexec._engine.messages import BOUND, SEED
 from vecexec._engine.step import Step
 from vecexec._random import seeding
-from vecexec._sampling.plan import Job
+from vecexec._sampling.plan import ENDLESS, Job
 from vecexec._sampling.tasks import EDITED, NO_TASK, UNLISTED, Task
 from vecexec._util import trees
 from vecexec._util.trees import Array
 
-ENDLESS = 1 << 62  # more episodes or steps than any job will have
 RETURN, TRIAL_RETURN, SUCCESS = range(3)  # the columns of `totals`
 
 _MAX_PIECES = 32
@@ -35,7 +34,7 @@ class Episodes:
         beginnings: it grows whenever some env gets another episode.
         tasks, task, task_id: each env's `Task`, its index in the list, and its id.
         rank: orders the jobs by task and first trial, whichever envs they are in.
-        episode, key, t: the episode's number, the key of its seed and noise, and its steps so far.
+        episode, key, t: the episode's number, the key of its noise, and its steps so far.
         earlier_steps: those of the trial's earlier episodes.
         following: the engine's input "next episodes": the seed of the job's next episode, and the
             length below which this one must stay for the job to go on.
@@ -49,6 +48,7 @@ class Episodes:
         self, size: int, trial_length: int, observations: FlatSpace, actions: FlatSpace
     ) -> None:
         self.trial_length = trial_length
+        self.seed_span = 1  # the plan's
         self.beginnings = 0
         self.has_job = np.zeros(size, bool)
         self.running = np.zeros(size, bool)
@@ -99,6 +99,15 @@ class Episodes:
         is_unstarted = self.has_job & (self.trial_steps() == 0)
         trials: Array = self.episode // self.trial_length + ~is_unstarted
         return trials
+
+    def seeds(self, envs: Any) -> Array:
+        """The env seeds of these envs' episodes."""
+        return self._seeds_of(self.key[envs], self.episode[envs], envs)
+
+    def _seeds_of(self, keys: Array, episodes: Array, envs: Any) -> Array:
+        if self.seed_span > 1:  # they share that of the first
+            keys = seeding.children(self._job_key[envs], episodes - episodes % self.seed_span)
+        return seeding.env_seeds(keys)
 
     def options(self, envs: Array) -> list[bytes | None]:
         """The pickled reset options of these envs' episodes."""
@@ -178,12 +187,13 @@ class Episodes:
         self._start_trials(envs, self.episode[envs] // self.trial_length)
 
     def skip_trials(self, envs: Array, replace: bool) -> None:
-        """For jobs of consecutive trials: go on to the next, if there is one.
+        """Go on to the next trial of each of these envs' jobs, if there is one.
 
         With `replace`, each of these jobs gets one more trial.
         """
         self._stop[envs] += replace
-        following = self.episode[envs] // self.trial_length + 1
+        strides = (self._jump[envs] - 1) // self.trial_length + 1
+        following = self.episode[envs] // self.trial_length + strides
         goes_on = following < self._stop[envs]
         self.has_job[envs], self.running[envs] = goes_on, False
         self._start_trials(envs[goes_on], following[goes_on])
@@ -238,4 +248,4 @@ class Episodes:
                 is_certain = following // length < self._stop[last]
                 self.following[last, BOUND] = np.where(is_certain, ENDLESS, missing)
         self._next_key = seeding.children(self._job_key, self._next_episode)
-        self.following[:, SEED] = seeding.env_seeds(self._next_key)
+        self.following[:, SEED] = self._seeds_of(self._next_key, self._next_episode, ...)

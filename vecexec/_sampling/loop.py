@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from vecexec._engine.step import Step
 from vecexec._random import seeding
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.path_buffer import PathBuffer
-from vecexec._sampling.plan import Chunk, Plan
+from vecexec._sampling.plan import MOST_FAILURES, Chunk, Plan
 from vecexec._sampling.policy import CopysGenerators, PolicyCaller
 from vecexec._sampling.policy_state import State
 from vecexec._sampling.rollout_buffer import RolloutBuffer
@@ -44,7 +44,7 @@ class Pause(NamedTuple):
 
 
 class Result(NamedTuple):
-    buffer: Any
+    buffer: Any  # None if the run is suspended, as it lacks jobs
     pause: Pause | None  # after a chunk with `steps`
 
 
@@ -60,12 +60,13 @@ class Loop:
         self._status = engine.status
         self._scheduler = Scheduler(engine)
         in_workers = settings.policy_in == "workers"
-        self._generators = CopysGenerators() if in_workers else None
+        self._generators = CopysGenerators() if in_workers and not settings.shares_policy else None
+        self._has_threads = settings.shares_policy
         self._schedule = "lockstep" if in_workers else settings.schedule  # there, nobody waits
         largest = math.ceil(engine.size / 2) if self._schedule == "alternate" else engine.size
         self._fixed_size = largest if settings.fixed_batch else None
         self._memory = Recycler()
-        self._buffer: Any = None  # during a run
+        self._buffer: Any = None  # during a run, and while that is suspended
         self._observed: tuple[Array, list[Array]] = _NOBODY, []  # the last step's envs, and theirs
         engine.supervisor.on_close(self._release)
 
@@ -90,7 +91,8 @@ class Loop:
             flat_spaces = engine.observations, engine.actions
             self._take(Episodes(engine.size, plan.trial_length, *flat_spaces), [])
         self._plan, self._ends_episodes = plan, plan.ends_episodes
-        self._policy.take(plan)
+        self._episodes.seed_span = plan.seed_span
+        self._policy.take(plan, self._has_threads)
         self._scheduler.begin_call()
         if self._generators is not None:
             self._generators.follow(plan, engine.description.spaces.action)
@@ -102,26 +104,24 @@ class Loop:
     def _take(self, episodes: Episodes, observations: list[Array]) -> None:
         self._status.expire()
         self._engine.begin()
-        self._episodes, self._at_pause = episodes, observations
+        self._episodes, self._at_pause, self._buffer = episodes, observations, None
+        self._engine.failures.clear()
         self._policy = PolicyCaller(self._engine, episodes, self._fixed_size)
 
     # One chunk
 
     def run(self, chunk: Chunk, watcher: Watcher | None = None) -> Result:
-        """Run until no env has both an episode and steps left."""
-        engine, plan = self._engine, self._plan
-        if plan.is_rollout and chunk.steps:
-            self._buffer = RolloutBuffer(
-                chunk.steps, engine.size, engine.observations, self._memory
-            )
-        else:
-            self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
-        self._chunk, self._watcher = chunk, watcher
+        """Run until no env has both an episode and steps left, or go on with a suspended run."""
+        self._chunk, self._watcher, self._lacks_jobs = chunk, watcher, False
         try:
+            if self._buffer is None:
+                self._begin_run()
             if self._generators is None:
                 self._run()
             else:
-                self._generators.run(plan, chunk.stream, self._run)
+                self._generators.run(self._plan, chunk.stream, self._run)
+            if self._lacks_jobs:
+                return Result(None, Pause(self._episodes.copy(), [], []))
             return Result(self._buffer, self._pause() if chunk.steps else None)
         except BaseException as error:
             self._status.expire()
@@ -129,15 +129,17 @@ class Loop:
                 self._locate(error)
             raise
         finally:
-            self._buffer = self._watcher = None
-            self._observed, self._chunk = (_NOBODY, []), Chunk((), ())
+            self._buffer = self._buffer if self._lacks_jobs else None
+            self._observed, self._chunk, self._watcher = (_NOBODY, []), Chunk((), ()), None
 
     def _run(self) -> None:
-        self._begin_run()
         engine, schedule, turn = self._engine, self._schedule, 0
         while not HEARTBEAT.cancelled():
-            if self._has_idle_envs and not self._start_episodes():
-                return
+            if self._has_idle_envs:
+                self._start_episodes()
+                if self._lacks_jobs:
+                    return
+                continue
             envs = self._ready
             if not len(envs) and not self._stepping:
                 return
@@ -153,7 +155,12 @@ class Loop:
         raise StateError("The call was cancelled, as its sampler was closed.")
 
     def _begin_run(self) -> None:
-        episodes, chunk, size = self._episodes, self._chunk, self._engine.size
+        engine, episodes, chunk, size = self._engine, self._episodes, self._chunk, self._engine.size
+        if self._plan.is_rollout and chunk.steps:
+            self._buffer = RolloutBuffer(chunk.steps, size, engine.observations, self._memory)
+        else:
+            self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
+        self._streaks: dict[int, tuple[int, int]] = {}  # by env: its steps left, and failures there
         self._scheduler.begin_run(chunk.jobs)
         self._left = np.full(size, chunk.steps) if chunk.steps else None  # each env's steps
         self._rounds = self._stepping = 0  # steps received, and envs whose step is under way
@@ -163,6 +170,7 @@ class Loop:
             self._abandon(lost, trees.take(self._at_pause, lost))
             episodes.skip_trials(lost, replace=not self._plan.is_rollout)
             self._scheduler.set_tasks(episodes, lost[episodes.has_job[lost]].tolist())
+            self._skip_failures()
         if chunk.task_indices is not None:
             episodes.task = chunk.task_indices.copy()
             episodes.stop_after_trials()
@@ -189,7 +197,9 @@ class Loop:
                 episodes.advance(np.array([env]), keeps_totals=False)
             error.task = int(episodes.task_id[env] if self._plan.is_rollout else episodes.task[env])
             error.episode = int(episodes.episode[env])
-            error.seed = seeding.env_seed(int(episodes.key[env]))
+            error.seed = episodes.seeds([env]).item()
+        if error.can_be_skipped and self._engine.factory.offers_skipping:
+            error.advice = '\nTo go on without the trials that fail, pass on_error="skip".'
 
     # One step
 
@@ -224,9 +234,8 @@ class Loop:
         self._stepping -= len(envs)
         self._rounds += 1
         self._buffer.stepped(step)
-        if len(step.lost) and left is not None:
-            self._abandon(envs[step.lost], self._engine.observe(envs[step.lost]))
-            left[envs[step.lost]] += 1
+        if len(step.lost):
+            self._note_losses(step)
         where = trees.index_of(envs)
         episodes.stepped(where, step)
         self._observed = envs, step.observations
@@ -241,6 +250,16 @@ class Loop:
             self._buffer.check_memory(episodes, self._engine.factory.size / self._engine.size)
         if self._watcher is not None:
             self._watcher(episodes, self._buffer)
+
+    def _note_losses(self, step: Step) -> None:
+        """Before the step counts. These envs have not taken it."""
+        envs = step.rows[step.lost]
+        if step.failures:
+            self._record(step.failures)
+        if self._left is not None:
+            if len(lost := np.setdiff1d(envs, list(step.failures)).astype(np.intp)):
+                self._abandon(lost, self._engine.observe(lost))
+            self._left[envs] += 1
 
     def _make_ready(self, envs: Array) -> None:
         if self._left is not None and self._rounds >= (self._chunk.steps or 0):
@@ -273,10 +292,12 @@ class Loop:
         """Return the envs of the step that are still running, in their old episodes or new."""
         episodes, ended, finals = self._episodes, step.ended, step.finals
         if len(step.lost):
+            lost = step.rows[step.lost]
             if self._left is None:  # none of the trial's steps has been handed out
-                episodes.repeat_trials(step.rows[step.lost])
-            else:
-                episodes.skip_trials(step.rows[step.lost], replace=not self._plan.is_rollout)
+                has_failed = np.isin(lost, list(step.failures))
+                episodes.repeat_trials(lost[~has_failed])
+                lost = lost[has_failed]
+            episodes.skip_trials(lost, replace=self._left is not None and not self._plan.is_rollout)
             kept = ~np.isin(ended, step.lost)
             ended, finals = ended[kept], [array[kept] for array in finals]
         envs = step.rows if len(ended) == len(step.rows) else step.rows[ended]
@@ -302,27 +323,77 @@ class Loop:
         )
         self._buffer.abandon(self._episodes, envs, last_observations)
 
-    def _start_episodes(self) -> bool:
-        """Give free envs jobs, and reset those that are due. Return False to end the run."""
-        episodes, scheduler, left = self._episodes, self._scheduler, self._left
+    def _record(self, failures: Mapping[int, EnvError]) -> None:
+        """These envs' trials have failed. A collector must get steps from every env in the end."""
+        for error in failures.values():
+            self._locate(error)
+        self._buffer.failures += failures.values()
+        if self._left is None:
+            return
+        envs = np.array(sorted(failures), np.intp)
+        self._buffer.abandon(self._episodes, envs, self._engine.observe(envs))
+        for env, error in failures.items():
+            left, count = self._streaks.get(env, (-1, 0))
+            count = 1 + count * (left == self._left[env])
+            self._streaks[env] = self._left[env], count
+            if count == MOST_FAILURES:
+                error.advice = f"\nThis env has failed {count} times in a row, without a good step."
+                raise error
+
+    def _skip_failures(self) -> Array:
+        """After tasks have been set or envs reset. Return the envs in which that has failed."""
+        if not self._engine.failures:
+            return _NOBODY
+        failures, self._engine.failures = self._engine.failures, {}
+        self._record(failures)
+        envs = np.array(sorted(failures), np.intp)
+        self._episodes.skip_trials(envs, replace=False)
+        self._has_idle_envs = True
+        return envs
+
+    def _start_episodes(self) -> None:
+        """Give free envs jobs, and reset those that are due. After a failure, some stay idle."""
+        episodes, scheduler = self._episodes, self._scheduler
         self._has_idle_envs = False
         if self._engine.factory.capabilities.resets_rows or not episodes.running.any():
-            free = _NOBODY if left is None else (~episodes.has_job & (left > 0)).nonzero()[0]
-            if self._chunk.next_jobs is not None and len(free):
-                jobs = self._chunk.next_jobs(free, episodes.next_trials()[free])
-                if jobs is None:
-                    return False
-                scheduler.queue.extend(jobs)
-            if scheduler.queue:
-                scheduler.admit(episodes, self._plan)
-            is_due = episodes.has_job & ~episodes.running
-            if len(due := (is_due if left is None else is_due & (left > 0)).nonzero()[0]):
-                self._observed = _NOBODY, []
-                self._policy.outdate()
-                self._begun(due, scheduler.reset(episodes, due))
-                self._make_ready(due)
+            self._give_jobs()
+            if not self._has_idle_envs:
+                self._reset_due()
         self._resets_in_step = scheduler.can_reset_in_step(episodes, self._plan)
-        return True
+
+    def _give_jobs(self) -> None:
+        episodes, scheduler, left = self._episodes, self._scheduler, self._left
+        if self._engine.factory.skips:
+            scheduler.set_failed_tasks(episodes)
+            self._skip_failures()
+        free = _NOBODY if left is None else (~episodes.has_job & (left > 0)).nonzero()[0]
+        if self._chunk.next_jobs is not None and len(free):
+            jobs = self._chunk.next_jobs(free, episodes.next_trials()[free])
+            if jobs is None:
+                self._lacks_jobs = self._has_idle_envs = True
+                return
+            scheduler.queue.extend(jobs)
+        if scheduler.queue:
+            scheduler.admit(episodes, self._plan)
+            self._skip_failures()
+
+    def _reset_due(self) -> None:
+        """A rollout's env is also reset after its last step, for `last_observations`."""
+        episodes, left = self._episodes, self._left
+        is_due = episodes.has_job & ~episodes.running
+        if left is not None:
+            is_due &= (left > 0) | (self._plan.is_rollout & (episodes.trial_steps() > 0))
+        if not len(due := is_due.nonzero()[0]):
+            return
+        self._observed = _NOBODY, []
+        self._policy.outdate()
+        infos = self._scheduler.reset(episodes, due)
+        if len(failed := self._skip_failures()):
+            kept = (~np.isin(due, failed)).nonzero()[0]
+            due, infos = due[kept], infos and infos.table().take(kept)
+        if len(due):
+            self._begun(due, infos)
+            self._make_ready(due)
 
     def _begun(self, envs: Array, infos: Infos | None) -> None:
         """These envs have been reset."""

@@ -13,10 +13,10 @@ from vecexec._data.infos import Infos
 from vecexec._data.logs import ArrayLog, InfoLog
 from vecexec._engine.hooks import STATE
 from vecexec._engine.step import Step
-from vecexec._random import seeding
 from vecexec._sampling.episodes import RETURN, SUCCESS, Episodes
 from vecexec._util import trees
 from vecexec._util.trees import Array
+from vecexec.errors import EnvError
 from vecexec.paths import Paths
 
 
@@ -47,6 +47,7 @@ class PathBuffer:
         self._open = np.empty(0, np.int32)  # the id of each env's path
         self._latest: tuple[Array | None, bytes] = None, b""  # some envs, and those ids of theirs
         self._paths = 0
+        self.failures: list[EnvError] = []  # one for each trial that was skipped
         # Bytes of int32: the id of the path of each row.
         self._ids = {name: bytearray() for name in ("actions", "steps", "endings")}
         seen = len(observations.leaves)
@@ -78,7 +79,7 @@ class PathBuffer:
         facts = [
             episodes.task[where].astype(np.int32),
             episodes.episode[where].astype(np.int64 if self._is_slice else np.int32),
-            seeding.env_seeds(episodes.key[where]).astype(np.uint32),
+            episodes.seeds(where).astype(np.uint32),
         ]
         if self._is_slice:
             totals = episodes.totals[envs]
@@ -153,12 +154,29 @@ class PathBuffer:
         for log, more in zip(self._logs(), other._logs()):
             log.extend(more)
         self._paths += other._paths
+        self.failures += other.failures
 
-    def index(self) -> Index:
-        """Of an episode that ran twice, because a later one of its trial was lost, the last."""
+    def index(self, trial_length: int = 1) -> Index:
+        """The paths of the trials that have not failed."""
+        if not self.failures:
+            return self._index(None)
+        if not self.episodes:
+            return Index(*np.empty((5, 0), np.int64))
+        tasks, episodes = np.array([(each.task, each.episode) for each in self.failures]).T
+        index = self._index(tasks.repeat(trial_length))
+        failed = (tasks << 32) + episodes // trial_length
+        return index.where(~np.isin((index.tasks << 32) + index.episodes // trial_length, failed))
+
+    def _index(self, gaps: Array | None) -> Index:
+        """Of an episode that ran twice, because a later one of its trial was lost, the last.
+
+        `gaps` has a task for each episode that may be missing.
+        """
         ended = np.frombuffer(self._ids["endings"], np.int32)
         tasks, episodes = self._begun.column(0), self._begun.column(1)
-        counts = np.bincount(tasks)  # a task's episodes have no gap, so each has its place
+        # Each of a task's episodes has its place.
+        counts = np.bincount(tasks if gaps is None else np.concatenate([tasks, gaps]))
+        size = int(counts.sum())
         starts = counts.cumsum() - counts
         if self._is_slice:
             firsts = np.zeros(len(counts), np.int64)
@@ -166,7 +184,7 @@ class PathBuffer:
             starts -= firsts
         places = starts.take(tasks)
         places += episodes
-        ids = endings = np.full(self._paths, -1)
+        ids = endings = np.full(size, -1)
         in_order = np.arange(len(ended), dtype=np.int32)
         if np.array_equal(ended, in_order):  # then `ids` and `endings` stay the same array
             ids[places[: len(ended)]] = in_order
@@ -175,7 +193,7 @@ class PathBuffer:
             ids = ended.take(endings).astype(np.intp)
         del places, in_order
         lengths = np.bincount(np.frombuffer(self._ids["steps"], np.int32), minlength=self._paths)
-        numbers = np.arange(self._paths, dtype=np.int64)
+        numbers = np.arange(size, dtype=np.int64)
         numbers -= starts.repeat(counts)
         tasks = np.arange(len(counts), dtype=np.int64).repeat(counts)
         index = Index(ids, endings, tasks, numbers, lengths.take(ids).astype(np.int64, copy=False))

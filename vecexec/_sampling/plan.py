@@ -10,6 +10,10 @@ from vecexec._util import checks, pickling
 from vecexec._util.pickling import LazyPickle
 from vecexec._util.trees import Array
 
+ENDLESS = 1 << 62  # more episodes or steps than any job will have
+# With on_error="skip", so many failures in a row show that an env or a task will never work.
+MOST_FAILURES = 32
+
 Policies = LazyPickle[list[tuple[Any, Any]]]  # each with its params
 
 
@@ -25,6 +29,7 @@ class Plan(NamedTuple):
     noise_ids: Sequence[int] | None = None  # tasks with the same id get the same seeds
     lengths: Array | None = None  # truncate there
     trial_length: int = 1
+    seed_span: int = 1  # so many episodes of a job in a row share their env seed
     end_probability: float = 0.0  # of truncation after each step
     success_ends_from: int | None = None  # the position in a trial from which a success terminates
     ignore_done: bool = False  # only `lengths` ends an episode
@@ -57,7 +62,7 @@ class Chunk(NamedTuple):
         stream: with the plan's key, it seeds the streams of a copy of the policy.
         steps: how many each env takes, after which its episode is paused. None: all of the jobs'.
         next_jobs: gives a job for each of some free envs and the numbers of their next trials.
-            It gives None to end the run there.
+            It gives None to suspend the run there, until a chunk comes that has more.
         task_indices: of the paused episodes, if the list of tasks has changed.
     """
 
@@ -72,6 +77,12 @@ def policies(*pairs: tuple[Any, Any]) -> Policies:
     for policy, _ in pairs:
         checks.function("policy", policy, "policy(obs, ctx)")
     return LazyPickle(list(pairs), "With the policy in workers, policy and params")
+
+
+def seed_span(seed_per: str, trial_length: int, units: Sequence[str]) -> int:
+    """For the argument `seed_per`, which may be one of `units`."""
+    checks.choice("seed_per", seed_per, units)
+    return {"episode": 1, "trial": trial_length, "task": ENDLESS}[seed_per]
 
 
 def freeze_options(options: Any, name: str) -> bytes | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from vecexec._engine.engine import Engine
 from vecexec._engine.spaces import outline
 from vecexec._random import seeding
 from vecexec._random.sources import distinct, sources_of, space_generators
-from vecexec._random.streams import Source, Streams
+from vecexec._random.streams import Source, Streams, turn
 from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
@@ -46,6 +47,23 @@ def initial_state(policy: Any, rows: int) -> Any:
     return state
 
 
+class _InTurn:
+    """A policy that runs only while no env has the process's generators."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+        if getattr(policy, "initial_state", None):
+            self.initial_state = functools.partial(self._call, policy.initial_state)
+
+    def __call__(self, obs: Any, ctx: Context) -> Any:
+        return self._call(self._policy, obs, ctx)
+
+    @staticmethod
+    def _call(function: Any, *args: Any) -> Any:
+        with turn():
+            return function(*args)
+
+
 class PolicyCaller:
     """Splits the acting envs into the `Batch`es of the policies' calls, and keeps their states.
 
@@ -63,13 +81,24 @@ class PolicyCaller:
         self._to_env_order: Array | None = None  # of the batches' rows, unless they are in it
         self._last: State | None = None  # that of the last call
 
-    def take(self, plan: Plan) -> None:
-        """Call the policies of this plan from now on."""
+    def take(self, plan: Plan, has_threads: bool) -> None:
+        """Call the policies of this plan from now on.
+
+        With `has_threads`, envs may have put their streams in the place of the user's generators
+        just when a policy draws. One that uses the same libraries must wait for its turn.
+        """
         try:
             self._policies = plan.policies.open()
         except USER_ERRORS as error:
             raise blame("being unpickled", error) from error
         self._plan = plan
+        of_envs = self._engine.description.sources & ~Source.SPACES
+        if (
+            has_threads
+            and of_envs
+            and of_envs & sources_of(Walk(*itertools.chain(*self._policies)))
+        ):
+            self._policies = [(_InTurn(policy), params) for policy, params in self._policies]
         for batch in self._batches:
             batch.follow(plan)
 
@@ -125,6 +154,9 @@ class PolicyCaller:
                 if result.extras is not None:
                     extras = _tabulate(self._packer, result.extras, size)
                 result = result.actions
+            if type(result) is not np.ndarray and inspect.iscoroutine(result):
+                result.close()
+                raise Unusable(f"expected actions, got a coroutine. {checks.FROM_A_THREAD}")
             actions = engine.actions.split_actions(result, size)
             if size > count:
                 actions = [array[:count] for array in actions]

@@ -17,13 +17,13 @@ from vecexec._random.sources import Seeded
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.loop import Result, Watcher
 from vecexec._sampling.path_buffer import Index, PathBuffer
-from vecexec._sampling.plan import Chunk, Job, Plan, freeze_options
+from vecexec._sampling.plan import MOST_FAILURES, Chunk, Job, Plan, freeze_options
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import Task, TaskTable
 from vecexec._util import checks, pickling
 from vecexec._util.pickling import LazyPickle
 from vecexec._util.trees import Array
-from vecexec.errors import StateError
+from vecexec.errors import EnvError, StateError
 from vecexec.paths import Paths
 
 # A round runs at most this many times the episodes seen so far, which bounds a wrong estimate.
@@ -55,14 +55,22 @@ class Quota:
         episodes = units * self._episodes_per_unit(plan)
         return episodes, max(episodes, self.min_steps * groups)
 
-    def _unit_steps(self, plan: Plan, index: Index) -> list[tuple[Any, Array, Array]]:
-        """For each task, or for the pool: its paths, their units, and the steps in each unit."""
+    def _unit_steps(
+        self, plan: Plan, index: Index, failures: list[EnvError]
+    ) -> list[tuple[Any, Array, Array]]:
+        """For each task, or for the pool: its paths, their units, and the steps in each unit.
+
+        A unit that has failed has no steps.
+        """
         cuts = [0, len(index.tasks)]
         if not self.pooled:
             cuts = np.searchsorted(index.tasks, np.arange(plan.num_tasks + 1)).tolist()
         units = index.episodes // (self.pooled or plan.trial_length)
-        spans = map(slice, cuts, cuts[1:])
-        return [(s, units[s], np.bincount(units[s], index.lengths[s])) for s in spans]
+        tried = [0] * (len(cuts) - 1)
+        for task, unit in (_place(each, plan) for each in failures):
+            tried[task] = max(tried[task], unit + 1)
+        spans = zip(map(slice, cuts, cuts[1:]), tried)
+        return [(s, units[s], np.bincount(units[s], index.lengths[s], n)) for s, n in spans]
 
     def rounds(
         self, plan: Plan, tasks: list[Task], buffer: PathBuffer, envs: int, limit: int | None
@@ -78,10 +86,15 @@ class Quota:
         while needs:
             yield self._jobs(plan, tasks, needs, envs, options)
             needs = {}
-            found = self._unit_steps(plan, buffer.index()) if self.min_steps else []
+            if not self.min_steps:
+                return
+            found = self._unit_steps(plan, buffer.index(plan.trial_length), buffer.failures)
             for group, (_, _, steps) in enumerate(found):
-                if (missing := self.min_steps - int(steps.sum())) > 0:
-                    estimate = min(math.ceil(missing / steps.mean()), _GROWTH * len(steps))
+                missing = self.min_steps - int(steps.sum())
+                if missing > 0 and _given_up_after(steps) > len(steps):
+                    estimate = _GROWTH * len(steps)
+                    if steps.any():
+                        estimate = min(math.ceil(missing / steps.mean()), estimate)
                     needs[group] = range(len(steps), len(steps) + estimate), missing
 
     def _jobs(
@@ -107,28 +120,48 @@ class Quota:
                 its_own: Any = options
                 if callable(options):
                     key = seeding.child(plan.key, streams[k])
-                    its_own = _frozen_options(options, key, k, some, plan.trial_length)
+                    its_own = _frozen_options(options, key, k, some, plan)
                 jobs.append(Job(tasks[k], some, streams[k], missing * is_open, its_own))
         return jobs
 
-    def select(self, plan: Plan, index: Index) -> Index:
-        """Drop what ran beyond the need, so that short episodes are never favoured."""
+    def select(self, plan: Plan, buffer: PathBuffer) -> tuple[Index, list[EnvError]]:
+        """The paths and the failures, without what ran beyond the need.
+
+        So short episodes are never favoured.
+        """
+        index = buffer.index(plan.trial_length)
+        failures = sorted(buffer.failures, key=lambda each: _place(each, plan))
         if not self.min_steps:
-            return index
-        keep = np.zeros(len(index.ids), bool)
-        for group, (span, units, steps) in enumerate(self._unit_steps(plan, index)):
+            return index, failures
+        keep, counts = np.zeros(len(index.ids), bool), []
+        for group, (span, units, steps) in enumerate(self._unit_steps(plan, index, failures)):
             enough = int(np.searchsorted(steps.cumsum(), self.min_steps)) + 1
-            keep[span] = units < max(enough, self._units(group))
-        return index.where(keep)
+            counts.append(max(min(enough, _given_up_after(steps)), self._units(group)))
+            keep[span] = units < counts[-1]
+        places = (_place(each, plan) for each in failures)
+        needed = [each for each, (task, unit) in zip(failures, places) if unit < counts[task]]
+        return index.where(keep), needed
+
+
+def _place(failure: EnvError, plan: Plan) -> tuple[int, int]:
+    """Its task and its trial."""
+    return failure.task or 0, (failure.episode or 0) // plan.trial_length
+
+
+def _given_up_after(steps: Array) -> int:
+    """The units up to the end of the first long run of failures. More than all if there is none."""
+    start = (steps == 0).tobytes().find(b"\1" * MOST_FAILURES)
+    return len(steps) + 1 if start < 0 else start + MOST_FAILURES
 
 
 def _frozen_options(
-    options: Seeded, job_key: int, task: int, trials: range, length: int
+    options: Seeded, job_key: int, task: int, trials: range, plan: Plan
 ) -> dict[int, bytes | None]:
-    """What the function draws follows from the key of each episode."""
-    frozen = {}
+    """What the function draws follows from the key of each episode's seed."""
+    frozen, length = {}, plan.trial_length
     for episode in (trial * length + position for trial in trials for position in range(length)):
-        key = seeding.child(seeding.child(job_key, episode), seeding.OPTIONS)
+        first = episode - episode % plan.seed_span
+        key = seeding.child(seeding.child(job_key, first), seeding.OPTIONS)
         frozen[episode] = freeze_options(options(key, task, episode), "reset_options(...)")
     return frozen
 
@@ -143,6 +176,7 @@ def sample_paths(
 ) -> Paths:
     """Inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
     with runner.serving():
+        runner.failures = []
         num_tasks = plan.num_tasks if table is None else len(table)
         plan = plan._replace(key=runner.seeds.key(seed), num_tasks=num_tasks)
         _check(runner, plan, quota, table)
@@ -163,7 +197,13 @@ def sample_paths(
         with _progress_bar(progress, plan, quota, buffer, factory.limit) as watch:
             for jobs in quota.rounds(plan, tasks, buffer, factory.size, factory.limit):
                 run_jobs(runner, jobs, buffer, watch)
-        paths = buffer.paths(quota.select(plan, buffer.index()), plan.trial_length)
+        index, failures = quota.select(plan, buffer)
+        if not len(index.ids):
+            runner.failures = failures
+            failures[0].advice = f"\nAll {len(failures):,} trials have failed. See .failures."
+            raise failures[0]
+        runner.report(failures)
+        paths = buffer.paths(index, plan.trial_length)
         paths.tasks = None if table is None else task_maps.numbered(table.listed)
         if not factory.capabilities.seeds_rows:
             paths.seeds.fill(-1)
@@ -182,6 +222,8 @@ def _check(runner: Runner, plan: Plan, quota: Quota, table: TaskTable | None) ->
     seeds_rows, resets_rows = runner.factory.capabilities
     if plan.noise_ids is not None and not seeds_rows:
         raise ValueError("Common noise needs a seed per episode, which this batched env lacks.")
+    if plan.seed_span > 1 and not seeds_rows:
+        raise ValueError("seed_per needs a seed per episode, which this batched env lacks.")
     if not resets_rows and (plan.trial_length > 1 or plan.ignore_done):
         raise ValueError(
             "This batched env resets its rows by itself, so it can neither run trials nor "

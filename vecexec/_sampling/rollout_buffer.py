@@ -18,6 +18,7 @@ from vecexec._sampling.tasks import Task
 from vecexec._util import trees
 from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
+from vecexec.errors import EnvError
 
 
 class Endings(NamedTuple):
@@ -87,6 +88,7 @@ class RolloutBuffer:
         self.task_ids = np.empty(shape, np.int64)
         self.last: list[Array] = []
         self.tasks: dict[int, Task] = {}
+        self.failures: list[EnvError] = []  # one for each trial that was skipped
         self._together = 0  # the steps that all envs have taken, while there is no `_taken`
         self._taken: Array | None = None
         self._infos, self._extras = _Infos(), _Infos()
@@ -167,13 +169,7 @@ class RolloutBuffer:
         self._endings[-1].ends_trial.fill(True)
 
     def pause(self, episodes: Episodes, observations: list[Array]) -> None:
-        """If the run has ended early, all envs have taken equally many steps."""
         self.last = observations
-        if self._taken is None and self._together < self.shape[0]:
-            self.shape = steps, _ = self._together, self.shape[1]
-            self.observations, self.actions, self.rewards, self.task_ids = trees.take(
-                (self.observations, self.actions, self.rewards, self.task_ids), slice(steps)
-            )
 
     # Afterwards
 
@@ -201,6 +197,7 @@ class RolloutBuffer:
         for array, values in zip(self.last, piece.last):
             array[span] = values
         self.tasks |= piece.tasks
+        self.failures += piece.failures
         for ours, theirs in ((self._infos, piece._infos), (self._extras, piece._extras)):
             steps, columns = np.divmod(theirs.cells(), len(envs))
             ours.log.extend(theirs.log)

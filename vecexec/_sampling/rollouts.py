@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._sampling.episodes import ENDLESS
 from vecexec._sampling.loop import Pause, Result
-from vecexec._sampling.plan import Chunk, Job
+from vecexec._sampling.plan import ENDLESS, Chunk, Job
 from vecexec._sampling.policy import initial_state
 from vecexec._sampling.policy_state import State, gather
 from vecexec._sampling.rollout_buffer import RolloutBuffer
@@ -64,8 +63,8 @@ def _draw_ahead(
     """`count` trials for each env, or as many as can begin in so many `steps`."""
     episodes = pause.episodes
     most = -((episodes.has_job - steps) // episodes.trial_length)  # rounded up
-    least = int(count > 2)  # once a run has come back for more
-    counts = np.maximum(np.minimum(most, count), least)
+    is_short = count > 2  # a run has come back for more, perhaps as trials have failed
+    counts = np.maximum(np.minimum(most, count), 2 * is_short)
     envs = np.repeat(np.arange(len(counts)), counts)
     trials = episodes.next_trials()[envs] + np.arange(len(envs)) - (counts.cumsum() - counts)[envs]
     return _DrawnAhead(
@@ -81,6 +80,7 @@ def collect_steps(
     shape = steps, runner.factory.size
     taken, runs = [0] * len(shares), [0] * len(shares)
     ahead = [2] * len(shares)  # trials to draw for each env. It doubles when they were too few.
+    suspended: dict[int, Pause] = {}  # where the loops stand that have come back for more
     whole: list[RolloutBuffer] = []
 
     def next_chunk(number: int) -> Chunk | None:
@@ -89,9 +89,10 @@ def collect_steps(
             return None
         next_jobs: Any = functools.partial(draws.jobs, first_env)
         if not runner.is_local(number):
-            next_jobs = _draw_ahead(draws, first_env, pauses[number], count, ahead[number])
+            pause = suspended.pop(number, pauses[number])
+            next_jobs = _draw_ahead(draws, first_env, pause, count, ahead[number])
         indices = None
-        if is_relisted and table is not None and not runs[number]:
+        if is_relisted and table is not None and not taken[number]:
             episodes = pauses[number].episodes
             indices = table.indices(episodes.task, episodes.task_id)
         return Chunk((), (runner.seeds.calls, first_env, runs[number]), count, next_jobs, indices)
@@ -99,16 +100,18 @@ def collect_steps(
     def take(number: int, result: Result) -> None:
         buffer, pause = result
         assert pause is not None
+        runs[number] += 1
+        if buffer is None:
+            suspended[number] = pause
+            ahead[number] *= 2
+            return
         pauses[number] = pause
         if buffer.shape == shape and not whole:
             whole.append(buffer)
         else:
             whole[:] = whole or [RolloutBuffer(*shape, runner.spaces[0], runner.memory)]
             whole[0].put(buffer, taken[number], shares[number])
-        if buffer.shape[0] < min(longest_run, steps - taken[number]):
-            ahead[number] *= 2
         taken[number] += buffer.shape[0]
-        runs[number] += 1
 
     runner.run(next_chunk, take)
     return whole[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,8 @@ from vecexec._util import checks, gym_compat
 from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
 from vecexec._workers.handles import Call, Handle, LocalHandle
-from vecexec._workers.transport import count_processes
+from vecexec._workers.transport import are_threads, count_processes
+from vecexec.errors import EnvError
 
 # By the start of an id's entry point: a function of its spec and the settings. It gives an `env`
 # that has the same episodes and is faster, or None.
@@ -55,6 +57,8 @@ def default_num_envs(env: Any, settings: Settings) -> int:
     Where envs are cheap to build, a usual meta-batch runs in one wave. A fixed batch would be
     padded to that size, so it gets more than a few envs only if the user has chosen `Batched`.
     """
+    if are_threads(settings.workers):  # so that each episode goes at its own pace
+        return count_listed(env) or count_processes(settings.workers)
     few, fastest = max(32, 4 * count_processes(settings.workers)), fastest_form(env, settings)
     if settings.fixed_batch:
         return count_listed(env) or few * (16 if isinstance(env, Batched) else 1)
@@ -116,6 +120,7 @@ class Runner:
             goes on from there with new trials. Whoever runs such trials keeps it up to date.
         memory: for the large arrays of results.
         has_tasks: some env may have been given one.
+        failures: those that the last call has skipped.
     """
 
     description: Description
@@ -125,6 +130,7 @@ class Runner:
         self.pauses: list[Pause] | None = None
         self.memory = Recycler()
         self.has_tasks = False
+        self.failures: list[EnvError] = []
         self.is_spread = settings.policy_in == "workers" and count_processes(settings.workers) > 0
         self._plan: Plan | None = None  # once every loop has it
         self._calls: list[Call] = []  # submitted, and not yet waited for
@@ -192,7 +198,7 @@ class Runner:
 
     def prepare(self, plan: Plan) -> Plan:
         """Copy a policy for workers, and note what it uses."""
-        if self.settings.policy_in == "caller":
+        if self.settings.policy_in == "caller" or self.settings.shares_policy:
             return plan
         self.sync.follow_policy(plan.policies.open())
         return plan._replace(policies=plan.policies.sealed())
@@ -275,6 +281,18 @@ class Runner:
         calls, self._calls = self._calls, []
         return self.supervisor.gather(calls)[1::2]
 
+    def report(self, failures: list[EnvError]) -> None:
+        """Those that this call has skipped, in an order that is the same on every layout."""
+        self.failures = failures
+        if failures:
+            first = failures[0]
+            logging.getLogger("vecexec").warning(
+                "Skipped %d trial(s) that failed. They are listed in .failures. The first was task "
+                "%s, episode %s, in %s: %s: %s",
+                *(len(failures), first.task, first.episode, first.doing),
+                *(first.original_type, first.original_message),
+            )
+
     def reseed(self, root: int) -> None:
         """Take a checkpoint's root. What the envs' constructors have drawn must follow from it."""
         is_new = root != self.settings.root()
@@ -325,6 +343,7 @@ class Runner:
 
     def _create(self, loops: list[Handle]) -> list[Description]:
         ours = self.settings
-        settings = Settings(seed=ours.root(), policy_in="workers", fixed_batch=ours.fixed_batch)
+        same: Any = {"fixed_batch": ours.fixed_batch, "shares_policy": ours.shares_policy}
+        settings = Settings(seed=ours.root(), policy_in="workers", **same)
         args = {loop: (self.factory, settings, loop.share, self._generation) for loop in loops}
         return self.supervisor.create_each(_make_loop, args)

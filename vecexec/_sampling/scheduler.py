@@ -60,6 +60,11 @@ class Scheduler:
             tasks = [episodes.tasks[env] for env in envs]
             self._engine.edit(envs, None, [t.for_env for t in tasks], [t.seed for t in tasks])
 
+    def set_failed_tasks(self, episodes: Episodes) -> None:
+        """Each trial of a job tries to set its task, until one succeeds."""
+        doubtful = sorted(self._engine.journal.doubtful)
+        self.set_tasks(episodes, [env for env in doubtful if episodes.has_job[env]])
+
     def _choose_envs(self, jobs: list[Job], free: list[int]) -> list[int]:
         """Where possible, single envs that hold the jobs' tasks already."""
         envs = [job.env for job in jobs]
@@ -78,7 +83,7 @@ class Scheduler:
         engine, options = self._engine, episodes.options(envs)
         seeds_rows, resets_rows = engine.factory.capabilities
         if seeds_rows:
-            return engine.reset(envs, seeding.env_seeds(episodes.key[envs]).tolist(), options)
+            return engine.reset(envs, episodes.seeds(envs).tolist(), options)
         if episodes.running.any() or (self._is_seeded and resets_rows):
             return engine.reset(envs, [None] * len(envs), options)
         self._is_seeded = True
@@ -91,11 +96,12 @@ class Scheduler:
     def can_reset_in_step(self, episodes: Episodes, plan: Plan) -> bool:
         """Whether a job's next reset can be done in the step that ends its episode.
 
-        That needs the shard to know of the end, and the reset to take nothing but a seed. A batched
-        env must also get the resets of a step in one call, as what it draws from `np.random`
-        depends on that. So its resets wait while they may coincide with those of new jobs.
+        That needs the shard to know of the end, and the reset to take nothing but a seed. Its
+        failure cannot be skipped there. A batched env must also get the resets of a step in one
+        call, as what it draws from `np.random` depends on that. So its resets wait while they may
+        coincide with those of new jobs.
         """
         factory = self._engine.factory
-        if plan.ends_episodes or episodes.have_options:
+        if plan.ends_episodes or episodes.have_options or factory.skips:
             return False
         return factory.capabilities.seeds_rows and not (factory.batched and self.queue)

@@ -10,7 +10,7 @@ import os
 import reprlib
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -28,6 +28,13 @@ def warn(text: str) -> None:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     ours = itertools.takewhile(lambda file: file.startswith(_PACKAGE), files)
     warnings.warn(text, stacklevel=len(list(ours)) + 1)
+
+
+FROM_A_THREAD = (
+    "Run an event loop in a thread of yours, and wait for the result in a plain def: return "
+    "asyncio.run_coroutine_threadsafe(coroutine, loop).result(). Then pass "
+    'workers=vecexec.ThreadPool(n) and policy_in="workers", so that n episodes wait at once'
+)
 
 
 def shown(value: object) -> str:
@@ -54,9 +61,22 @@ def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -
     return float(value)
 
 
+def choice(name: str, value: object, allowed: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {list(allowed)}, got {shown(value)}.")
+
+
 def function(name: str, value: object, form: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable as {form}, got {shown(value)}.")
+    synchronous(name, value)
+
+
+def synchronous(name: str, value: object) -> None:
+    """Refuse a function, or an object that is called, if it is defined with `async def`."""
+    call = type(value).__call__
+    if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(call):
+        raise TypeError(f"{name} must be an ordinary function, got an async one. {FROM_A_THREAD}.")
 
 
 def sequence(name: str, value: Any, length: int | None = None, per: str = "env") -> list[Any]:

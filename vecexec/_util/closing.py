@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import abc
+import sys
 from typing import TypeVar
 
 _C = TypeVar("_C", bound="Closeable")
+
+
+def raise_failure(failure: Exception | None) -> None:
+    """Of closing. It has been logged, and must not hide an error that is ending the run."""
+    if failure is not None and sys.exc_info()[1] is None:
+        raise failure
 
 
 class Closeable(abc.ABC):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterator
 
 BEATS, CANCELLED, STARTING, CLOSING = range(4)
@@ -16,9 +17,10 @@ def private_cells() -> memoryview:
     return memoryview(bytearray(SIZE)).cast("q")
 
 
-class Heartbeat:
+class Heartbeat(threading.local):
     """Cells that the caller can reach while this process is busy.
 
+    All threads share the cells of the class, but for those of a thread pool, which have their own.
     None of them guards data, so they need no memory ordering.
 
     - `BEATS` changes with each env or policy call.
@@ -27,10 +29,11 @@ class Heartbeat:
     - `CLOSING` is 1 more than the index of the env that is closing.
     """
 
-    def __init__(self) -> None:
-        self.cells = private_cells()
-        self.ticks = itertools.count(1)
-        self.request = -1  # the number of the one that is being served
+    cells = private_cells()
+    ticks = itertools.count(1)
+    request = -1  # the number of the one that this thread is serving
+    is_of_process = False  # this is a worker process
+    is_of_thread = False  # this thread is a worker
 
     def beat(self) -> None:
         self.cells[BEATS] = next(self.ticks)
@@ -55,4 +58,5 @@ HEARTBEAT = Heartbeat()
 
 
 def in_worker() -> bool:
-    return HEARTBEAT.request >= 0
+    """Whether this whole process is a worker."""
+    return Heartbeat.is_of_process

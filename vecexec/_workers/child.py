@@ -25,7 +25,7 @@ def cells_at(place: int, heartbeats: _os.Region) -> memoryview:
 
 def main(inherited: list[int], note: str) -> None:
     place, heartbeats = pickle.loads(bytes.fromhex(note))
-    cells = HEARTBEAT.cells = cells_at(place, heartbeats)
+    cells = heartbeat.Heartbeat.cells = cells_at(place, heartbeats)
     channel = _os.Channel(*_os.start_as_worker(inherited, place))
     sending = threading.RLock()  # an env's threads may log
     poller = _os.Poller()

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable
 from typing import Any
 
-from vecexec._util import pickling
 from vecexec._workers import server
 from vecexec._workers.transport import Transport
 from vecexec._workers.worker import Limits, Request, Worker
@@ -46,10 +44,9 @@ class RemoteCall(Request):
 
     def result(self) -> Any:
         reply = self.reply
-        assert reply is not None
-        if reply.startswith(server.RAW):
+        if type(reply) is not tuple and reply.startswith(server.RAW):
             return reply
-        error, result = pickling.loads(reply)
+        error, result = server.outcome_of(reply)
         if error is not None:
             raise error
         return result
@@ -129,7 +126,7 @@ class RemoteHandle:
             plain: the arguments are built-in types and arrays, for which pickle is quicker.
             start_up: `start_timeout` applies in place of `timeout`.
         """
-        return self.send(self._pickle(method, args, plain), start_up)
+        return self.send(self._message(method, args, plain), start_up)
 
     def send(self, message: Any, start_up: bool = False) -> RemoteCall:
         call = RemoteCall(self, message, start_up)
@@ -137,13 +134,12 @@ class RemoteHandle:
         self._transport.send((call,))
         return call
 
-    def _pickle(self, method: str, args: tuple[Any, ...], plain: bool) -> Any:
-        request = self._key, method, args
-        return pickle.dumps(request, 5) if plain else self._transport.publish(request)
+    def _message(self, method: str, args: tuple[Any, ...], plain: bool) -> Any:
+        return self._transport.publish((self._key, method, args), plain)
 
     def request(self, method: str, args: tuple[Any, ...], plain: bool) -> RemoteCall:
         """A call as `call` makes it, but left for `Supervisor.send`."""
-        return RemoteCall(self, self._pickle(method, args, plain))
+        return RemoteCall(self, self._message(method, args, plain))
 
     def command(self, command: bytes) -> RemoteCall:
         """A command for the hosted object, for `Supervisor.send`. Nothing is pickled."""

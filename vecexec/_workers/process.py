@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 import weakref
 from collections.abc import Mapping
@@ -89,10 +88,6 @@ class ProcessWorker(Worker):
             self.channel.parse(self.deliver)
             self.flush()
 
-    def cancel(self, number: int) -> None:
-        if self.fault is None and self.cells[heartbeat.CANCELLED] != heartbeat.EVERYTHING:
-            self.cells[heartbeat.CANCELLED] = number
-
     def interrupt(self) -> None:
         self.process.interrupt()
 
@@ -157,7 +152,6 @@ class ProcessTransport(Transport):
         self._heartbeats = self._arena.allocate(n * heartbeat.SIZE)
         self._board = _Switchboard(self.backlog)
         self._finalizer = weakref.finalize(self, _end, self.workers, self._arena)
-        _TRANSPORTS.add(self)
 
     def worker(self, place: int) -> Worker:
         """Whenever Ctrl-C strikes, a process that was started is among `workers`."""
@@ -224,10 +218,10 @@ class ProcessTransport(Transport):
                 vars(self).pop("_heartbeats", None)
             self._finalizer.detach()
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
+        """A fork that kept the lifelines would keep the workers alive after the caller's death."""
+        super().disown()
         self._finalizer.detach()
-        self.closed = "belongs to the process that this one was forked from"
-        self.lock = threading.RLock()
         for worker in self.workers.values():
             if isinstance(worker, ProcessWorker):
                 worker.process.disown()
@@ -245,15 +239,3 @@ class ProcessPool(Pool):
         except BaseException:
             self.close()
             raise
-
-
-_TRANSPORTS: weakref.WeakSet[ProcessTransport] = weakref.WeakSet()
-
-
-def _disown_all() -> None:
-    """A fork that kept the lifelines would keep the workers alive after the caller's death."""
-    for transport in _TRANSPORTS:
-        transport._disown()
-
-
-_os.after_fork(_disown_all)

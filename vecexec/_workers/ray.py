@@ -159,7 +159,9 @@ class RayTransport(Transport):
     def launch(self, place: int) -> Worker:
         return RayWorker(self._ray, self._options, self._cores, self._start_timeout)
 
-    def publish(self, request: tuple[Any, ...]) -> Any:
+    def publish(self, request: tuple[Any, ...], is_plain: bool = False) -> Any:
+        if is_plain:
+            return super().publish(request, is_plain)
         self.check_open()
         return self._ray.put(pickling.dumps(request))
 

@@ -73,7 +73,7 @@ class Actor:
         if HEARTBEAT.cells[CANCELLED] == EVERYTHING:
             return b""
         self._is_busy = True
-        reply = self._server.serve(number, message)
+        reply: bytes = self._server.serve(number, message)
         self._is_busy = False
         return [*self._logged(), reply] if self._records else reply
 

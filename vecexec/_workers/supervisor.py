@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import logging
 import os
-import pickle
 import threading
 import time
 import weakref
@@ -14,12 +13,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from vecexec import _os
-from vecexec._util.heartbeat import CLOSING
+from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._workers import logs
 from vecexec._workers.handles import Call, Handle, LocalCall, LocalHandle, RemoteCall, RemoteHandle
 from vecexec._workers.interpreter import InterpreterState
 from vecexec._workers.process import ProcessTransport
-from vecexec._workers.server import SERVER
+from vecexec._workers.server import SERVER, outcome_of
 from vecexec._workers.transport import (
     TICK,
     Pool,
@@ -68,6 +67,7 @@ class Supervisor:
         self._resources = resources = Resources(limits)
         self._open_calls = resources.open_calls
         self._finalizer = weakref.finalize(self, resources.release)
+        self._finalizer.atexit = not HEARTBEAT.is_of_thread  # which closes its own, if it can
 
         parts = max(processes, 1)
         cuts = [size * i // parts for i in range(parts + 1)]
@@ -315,7 +315,7 @@ class Supervisor:
             limits = limits._replace(timeout=patience, start_timeout=patience)
         for call in self._open_calls:
             call.limits = limits
-        ping = pickle.dumps((SERVER, "ping", ()))
+        ping = self._transport.publish((SERVER, "ping", ()), is_plain=True)
         busy = {call.handle for call in self._open_calls if call.reply is None}
         pings = {handle: Request(handle.worker, ping, limits) for handle in busy}
         self._transport.send(list(pings.values()))
@@ -461,7 +461,7 @@ class Resources:
         """
         if self._drops is None:
             self.cancel(Interest.CLOSURE)
-            message = pickle.dumps((SERVER, "drop", (self.key,)))
+            message = transport.publish((SERVER, "drop", (self.key,)), is_plain=True)
             drops = [Request(worker, message, self._limits) for worker in self.workers()]
             for drop in drops:
                 drop.interest = Interest.CLOSURE
@@ -485,7 +485,7 @@ class Resources:
 
 def _failure_of(drop: Request, share: range) -> VecExecError | None:
     if drop.reply is not None:
-        _, failure = pickle.loads(drop.reply)
+        _, failure = outcome_of(drop.reply)
         return failure if isinstance(failure, VecExecError) else None
     is_lost_in_close = drop.worker.fault is not None and drop.worker.cells[CLOSING] > 0
     return drop.worker.fault_for(share) if is_lost_in_close else None

@@ -8,8 +8,10 @@ from __future__ import annotations
 import abc
 import collections
 import itertools
+import pickle
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -35,6 +37,8 @@ class Transport(abc.ABC):
     through a message. It can then `close` the whole transport, or `post` requests for later.
     """
 
+    is_in_caller = False  # its workers are threads, which share the caller's objects
+
     def __init__(self, name: str, size: int) -> None:
         self.size = checks.integer("the number of workers", size)
         self.workers: dict[int, Worker] = {}  # by their places
@@ -46,6 +50,7 @@ class Transport(abc.ABC):
         self._next_watch = 0.0
         self._posted: collections.deque[Request] = collections.deque()
         self._clients: dict[int, dict[int, Client]] = collections.defaultdict(dict)  # by place
+        _TRANSPORTS.add(self)
 
     @abc.abstractmethod
     def launch(self, place: int) -> Worker:
@@ -66,9 +71,12 @@ class Transport(abc.ABC):
         """Memory that all workers can map, if there is such a thing."""
         return None
 
-    def publish(self, request: tuple[Any, ...]) -> Any:
-        """The message for a request that may be large, and may go to every worker."""
-        return pickling.pieces(request)
+    def publish(self, request: tuple[Any, ...], is_plain: bool = False) -> Any:
+        """The message for a request that may be large, and may go to every worker.
+
+        One that `is_plain` has only built-in types and arrays, for which pickle is quicker.
+        """
+        return pickle.dumps(request, 5) if is_plain else pickling.pieces(request)
 
     def environment(self) -> dict[str, str] | None:
         """The variables that workers should have now, if they are on this machine."""
@@ -157,6 +165,22 @@ class Transport(abc.ABC):
             self.shut_down()
         logs.hand_on()
 
+    def disown(self) -> None:
+        """In a forked child, which must leave its parent's workers alone."""
+        self.closed = "belongs to the process that this one was forked from"
+        self.lock = threading.RLock()
+
+
+_TRANSPORTS: weakref.WeakSet[Transport] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for transport in _TRANSPORTS:
+        transport.disown()
+
+
+_os.after_fork(_disown_all)
+
 
 class Pool(Closeable):
     """Workers that several executors and samplers may share. Whoever made it closes it."""
@@ -182,8 +206,13 @@ def transport_of(pool: Pool) -> Transport:
     return pool._transport
 
 
+def are_threads(workers: object) -> bool:
+    """Whether a `workers` argument is a pool of threads."""
+    return isinstance(workers, Pool) and transport_of(workers).is_in_caller
+
+
 def count_processes(workers: object) -> int:
-    """The number of processes that a `workers` argument asks for."""
+    """The number of processes or threads that a `workers` argument asks for."""
     if isinstance(workers, Pool):
         return transport_of(workers).size
     if isinstance(workers, str):

@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 
 from vecexec import _os
 from vecexec._util import checks
-from vecexec._util.heartbeat import BEATS, CLOSING, EVERYTHING, EXITING, STARTING, private_cells
+from vecexec._util.heartbeat import (
+    BEATS,
+    CANCELLED,
+    CLOSING,
+    EVERYTHING,
+    EXITING,
+    STARTING,
+    private_cells,
+)
 from vecexec._workers import logs
 from vecexec.errors import WorkerDied, WorkerLost, WorkerTimeout
 
@@ -87,7 +95,7 @@ class Request:
         self.start_up = start_up
         self.interest = Interest.RESULT
         self.number = 0  # given when it is sent
-        self.reply: bytes | bytearray | None = None
+        self.reply: Any = None
 
     @property
     def over(self) -> bool:
@@ -102,7 +110,7 @@ class Client(NamedTuple):
 
 
 class Worker(abc.ABC):
-    """One process, which answers numbered requests in order. Once lost, it stays lost.
+    """One process or thread, which answers numbered requests in order. Once lost, it stays lost.
 
     Attributes:
         transmit: starts a request on its way, given its number and message. It does not block.
@@ -112,6 +120,9 @@ class Worker(abc.ABC):
 
     transmit: Callable[[int, Any], None]
     lag = 0.0  # seconds by which `cells` may be behind
+    grace = GRACE  # for a call that is still under way when its user closes
+    can_be_interrupted = True
+    giving_up = "killed"  # what `kill` does to it, for messages
 
     def __init__(self) -> None:
         self.pid: int | None = None
@@ -131,9 +142,10 @@ class Worker(abc.ABC):
     def listen(self) -> None:  # noqa: B027
         """Bring `cells` up to date, unless they are in shared memory."""
 
-    @abc.abstractmethod
     def cancel(self, number: int) -> None:
         """Ask that a request end early."""
+        if self.fault is None and self.cells[CANCELLED] != EVERYTHING:
+            self.cells[CANCELLED] = number
 
     @abc.abstractmethod
     def interrupt(self) -> None:
@@ -163,7 +175,7 @@ class Worker(abc.ABC):
         """The request that it is at."""
         return next(iter(self.pending.values()), None)
 
-    def deliver(self, number: int, reply: bytes | bytearray) -> None:
+    def deliver(self, number: int, reply: Any) -> None:
         """Safe to repeat. Also forgets earlier requests, which Ctrl-C kept from being sent."""
         pending = self.pending
         if number in pending:
@@ -188,8 +200,9 @@ class Worker(abc.ABC):
     def cut_short(self) -> None:
         """The user will not wait for it to close."""
         if self.fault is None and self.clients:
-            log.warning("close() was cut short. The worker with %s is killed.", self.envs())
-            self.lose(WorkerDied("was killed, as close() was cut short."))
+            message = "close() was cut short. The worker with %s is %s."
+            log.warning(message, self.envs(), self.giving_up)
+            self.lose(WorkerDied(f"was {self.giving_up}, as close() was cut short."))
 
     # Silence
 
@@ -224,7 +237,7 @@ class Worker(abc.ABC):
         """While it closes envs: interrupt a call that takes too long, and kill it if that fails."""
         quiet = self._silence()
         closing = self.cells[CLOSING]
-        limit = limits.to_close if closing else limits.to_stop
+        limit = limits.to_close if closing else limits.close_timeout or self.grace
         if not self._is_overdue(quiet > (last_chance if self._interrupted else limit)):
             return
         if closing == EXITING:
@@ -234,9 +247,9 @@ class Worker(abc.ABC):
         else:
             what = f"A call in the worker with {self.envs()} did not end"
         what += f" within {limit:g} s"
-        if self._interrupted or closing == EXITING:
-            log.warning("%s. The worker with %s is killed.", what, self.envs())
-            self.lose(WorkerDied("was killed, as one of its envs kept it from closing."))
+        if self._interrupted or closing == EXITING or not self.can_be_interrupted:
+            log.warning("%s. The worker with %s is %s.", what, self.envs(), self.giving_up)
+            self.lose(WorkerDied(f"was {self.giving_up}, as one of its envs kept it from closing."))
         else:
             log.warning("%s, and is interrupted. Pass close_timeout= to wait longer.", what)
             self._interrupted = True

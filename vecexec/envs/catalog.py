@@ -139,7 +139,7 @@ def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
     hooks = [hook for hook in (settings.get_state, settings.init_state) if callable(hook)]
     if settings.set_task is not None or not all(getattr(h, "fits_twins", 0) for h in hooks):
         return None
-    if spec.entry_point in STOCK:
+    if spec.entry_point in STOCK or settings.on_error == "skip":
         return None
     if class_of(spec) is PointNavigation:
         make: Any = functools.partial(BatchedPointNavigation, **spec.kwargs)

@@ -1,0 +1,148 @@
+"""Workers that are threads of the caller. Requests and replies pass without pickles."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import queue
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from vecexec._util import checks
+from vecexec._util.heartbeat import CANCELLED, EVERYTHING, HEARTBEAT
+from vecexec._util.pickling import public
+from vecexec._workers.server import Server
+from vecexec._workers.transport import Pool, Transport
+from vecexec._workers.worker import Worker, shut_down_all
+from vecexec.errors import WorkerDied
+
+_MOST_THREADS = 4096
+
+
+class _Mail:
+    """The replies of all threads of a pool, and a bell that rings for each."""
+
+    def __init__(self) -> None:
+        self.replies: collections.deque[tuple[Worker, int, Any]] = collections.deque()
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+
+class ThreadWorker(Worker):
+    """It is a daemon, so that one which is stuck does not keep the script from ending."""
+
+    grace = 1.0
+    can_be_interrupted = False
+    giving_up = "left behind"
+
+    def __init__(self, place: int, mail: _Mail) -> None:
+        super().__init__()
+        self._requests: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
+        self.transmit = lambda number, message: self._requests.put((number, message))
+        self._thread = threading.Thread(None, self._serve, f"vecexec-{place}", (mail,), daemon=True)
+        self._thread.start()
+
+    def _serve(self, mail: _Mail) -> None:
+        """If it was left behind, it still closes its envs once their call has ended."""
+        HEARTBEAT.cells, HEARTBEAT.is_of_thread = self.cells, True
+        with contextlib.closing(Server()) as server:
+            for number, message in iter(self._requests.get, None):
+                if self.cells[CANCELLED] != EVERYTHING:
+                    mail.replies.append((self, number, server.serve(number, message)))
+                    mail.bell.put(None)
+                del message  # which may hold the user's params
+
+    def check(self) -> None:
+        """A thread cannot die alone."""
+
+    def interrupt(self) -> None:
+        raise NotImplementedError("Nobody can interrupt a thread.")
+
+    def stack(self) -> str:
+        raise NotImplementedError("Only a timeout asks, and threads have none.")
+
+    def dismiss(self) -> None:
+        self._requests.put(None)
+
+    def has_left(self) -> bool:
+        return not self._thread.is_alive() or self._thread is threading.current_thread()
+
+    def kill(self) -> None:
+        self.cells[CANCELLED] = EVERYTHING
+        self.dismiss()
+
+
+class _Memory:
+    """In place of a region of shared memory."""
+
+    def __init__(self, size: int) -> None:
+        self.buffer = np.zeros(size, np.uint8).data
+
+    def release(self) -> None:
+        pass
+
+
+def _end(workers: dict[int, Worker]) -> None:
+    everyone = list(workers.values())
+    try:
+        shut_down_all(everyone)
+    finally:
+        for worker in everyone:
+            worker.lose(WorkerDied("was closed with its pool."))
+        workers.clear()
+
+
+class ThreadTransport(Transport):
+    is_in_caller = True
+
+    def __init__(self, n: int) -> None:
+        super().__init__("ThreadPool", n)
+        if n > _MOST_THREADS:
+            raise ValueError(f"n must be at most {_MOST_THREADS:,} threads, got {checks.shown(n)}.")
+        self._mail = _Mail()
+        self._finalizer = weakref.finalize(self, _end, self.workers)
+
+    def launch(self, place: int) -> Worker:
+        return ThreadWorker(place, self._mail)
+
+    def publish(self, request: tuple[Any, ...], is_plain: bool = False) -> Any:
+        return request
+
+    def share(self, size: int) -> Any:
+        return _Memory(size)
+
+    def pump(self, seconds: float) -> bool:
+        """A reply stays in the mail until it has been delivered, so Ctrl-C loses none."""
+        replies, bell = self._mail.replies, self._mail.bell
+        while not bell.empty():
+            bell.get()
+        if not replies:
+            with contextlib.suppress(queue.Empty):
+                bell.get(timeout=seconds)
+        news = bool(replies)
+        while replies:
+            worker, number, reply = replies[0]
+            worker.deliver(number, reply)
+            replies.popleft()
+        return news
+
+    def shut_down(self) -> None:
+        _end(self.workers)
+        self._finalizer.detach()
+
+    def disown(self) -> None:
+        super().disown()
+        self._finalizer.detach()
+
+
+@public
+class ThreadPool(Pool):
+    """`n` threads of your own process, for envs and policies that mostly wait.
+
+    They share your globals, the policy and `params`, so nothing of those must be picklable.
+    """
+
+    def __init__(self, n: int) -> None:
+        super().__init__(ThreadTransport(n))
