@@ -1,15 +1,20 @@
 """The twins of Gymnasium's own envs give the bits of the single envs, and nobody can tell."""
 
 import copy
+import dataclasses
+import functools
 import importlib.util
 import logging
+import pathlib
 
 import gymnasium as gym
 import mujoco
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, acrobot
+from gymnasium.envs.mujoco import MujocoEnv, half_cheetah_v5, hopper_v5
 from helpers import assert_same, posix_only, run
+from zoo import kill
 
 import vecexec
 from vecexec import Executor, states, tasks
@@ -123,10 +128,7 @@ def with_singles(keep, env_id, size, **settings):
 
 
 def test_all_sixteen_ids_are_tested():
-    entry_points = {
-        gym.spec(env_id).entry_point for env_id in [*KEYWORDS, "vecexec/RandomPendulum-v0"]
-    }
-    assert entry_points == catalog.STOCK.keys()
+    assert KEYWORDS.keys() == {*catalog.CLASSIC, *catalog.ROBOTS} and len(KEYWORDS) == 16
 
 
 @every_id
@@ -220,7 +222,7 @@ def tasks_for(env_id, hook, rng):
         weight = {"_forward_reward_weight": -1} if hasattr(env, "_forward_reward_weight") else {}
         masses = env.model.body_mass * rng.uniform(0.5, 2)
         return [{"model.body_mass": masses}, weight, {"model.opt.gravity": [0.5, 0, -5]}]
-    twin = getattr(classic, catalog.STOCK[env.spec.entry_point].partition(":")[2])
+    twin = getattr(classic, catalog.stock_twin(env.spec).partition(":")[2])
     every = {name: getattr(env, name) * rng.uniform(0.5, 2) for name in twin.attributes}
     first = twin.attributes[0]
     return [every, {}, {first: np.float64(every[first])}, {"m": np.float64(1.1)}][
@@ -405,24 +407,85 @@ def test_a_diverging_robot_goes_on_as_a_single_env_does(keep, caplog):
     assert_twin_ran(ours, caplog)
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_a_patched_class_is_obeyed(when, keep, monkeypatch):
-    def patch():
-        original = CartPoleEnv.step
-        monkeypatch.setattr(CartPoleEnv, "step", lambda env, action: original(env, 1 - action))
+def halved(env, action, original=hopper_v5.HopperEnv.step):
+    return original(env, action / 2)
 
+
+PATCHES = [
+    ("CartPole-v1", CartPoleEnv, "step", lambda env, a, step=CartPoleEnv.step: step(env, 1 - a)),
+    ("Acrobot-v1", AcrobotEnv, "AVAIL_TORQUE", np.array([-2.0, 0, 2])),
+    ("Acrobot-v1", acrobot, "wrap", lambda x, low, high: 0.0),
+    ("Acrobot-v1", gym.wrappers.TimeLimit, "step", lambda env, action: env.env.step(action)),
+    ("Hopper-v5", hopper_v5.HopperEnv, "is_healthy", False),
+    ("Hopper-v5", hopper_v5.HopperEnv, "step", functools.partialmethod(halved)),
+    ("Hopper-v5", hopper_v5.HopperEnv, "reset_model", half_cheetah_v5.HalfCheetahEnv.reset_model),
+    ("Hopper-v5", hopper_v5.HopperEnv, "do_simulation", lambda env, action, steps: None),
+    ("Hopper-v5", MujocoEnv, "do_simulation", lambda env, action, steps: None),
+]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("env_id", "owner", "name", "value"), PATCHES)
+def test_a_patched_class_is_obeyed(env_id, owner, name, value, when, keep, monkeypatch):
     if when == "before":
-        patch()
-    ours, theirs = pair(keep, "CartPole-v1")
-    if when == "after":
-        patch()
+        monkeypatch.setattr(owner, name, value, raising=False)
+    ours, theirs = pair(keep, env_id, max_episode_steps=4)
     assert_run_alike(ours, theirs, 5)
+    monkeypatch.setattr(owner, name, value, raising=False)
+    assert_run_alike(ours, theirs, 9)
+
+
+@needs_batch
+def test_a_users_model_keeps_its_contacts_and_may_be_deleted(tmp_path, keep, caplog):
+    stock = pathlib.Path(gym.make("Hopper-v5").unwrapped.fullpath).read_text()
+    file = tmp_path / "slippery.xml"
+    file.write_text(stock.replace('name="floor"', 'name="floor" priority="1" friction="0.1"'))
+    ours, theirs = pair(keep, "Hopper-v5", xml_file=str(file))
+    file.unlink()
+    assert_run_alike(ours, theirs, 20)
+    assert_twin_ran(ours, caplog)
+    assert ours.get_attr("dt") == theirs.get_attr("dt")
+    assert_run_alike(ours, theirs, 5)
+
+
+def test_a_range_may_be_open_at_one_end(keep):
+    assert_run_alike(*pair(keep, "Ant-v5", contact_force_range=(None, 1.0)), 3)
+
+
+def test_a_new_worker_tells_attributes_from_tasks(keep):
+    envs = keep(Executor("vecexec/PointNavigation-v0", 4, workers=1, restarts=1, seed=0))
+    envs.set_tasks([np.array([0.3, 0.4])] * 4)
+    envs.set_attr("wind", np.array([9.0, 9.0]))
+    envs.reset()
+    kill(envs.worker_pids[0])
+    rewards = [envs.step(np.zeros((4, 2)))[1] for _ in range(2)]
+    assert rewards[1].tolist() == [-0.5] * 4
+
+
+@pytest.mark.parametrize("task", [[], "", None])
+def test_a_task_that_is_no_dict_is_refused_at_once(task, keep):
+    envs = keep(Executor("Hopper-v5", 2, set_task=tasks.scale_mujoco))
+    with pytest.raises(vecexec.EnvError, match="must be a dict"):
+        envs.set_tasks([task] * 2)
+
+
+def test_any_entry_point_may_be_registered(keep, monkeypatch):
+    @dataclasses.dataclass
+    class Unhashable:
+        def __call__(self):
+            return CartPoleEnv()
+
+    for entry_point, expected in (Unhashable(), "has no twin"), (CartPoleEnv, "the batched twin"):
+        monkeypatch.setitem(
+            gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", entry_point)
+        )
+        assert expected in back_end(keep(Executor("Mine-v0", 8)))
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "value", "expected"),
     [
-        (acrobot, "wrap", lambda x, low, high: 0.0, "AcrobotEnv has been patched"),
+        (acrobot, "wrap", lambda x, low, high: 0.0, "acrobot has been patched"),
         (gym.wrappers.TimeLimit, "step", lambda env, a: env.env.step(a), "TimeLimit has been"),
         (AcrobotEnv, "book_or_nips", "nips", "book_or_nips is not 'book'"),
         (AcrobotEnv, "LINK_MASS_1", 2.0, "the batched twin"),

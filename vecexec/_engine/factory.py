@@ -154,9 +154,9 @@ class EnvFactory:
         return hooks
 
     def twinned(self) -> Twinned | None:
-        """If all envs are of one id, and a twin could give their observations in their form."""
+        """If all envs are of one id."""
         _, maker, *others = self._open()
-        return maker if isinstance(maker, Twinned) and not others and not self.native else None
+        return maker if isinstance(maker, Twinned) and not others else None
 
     def builder(self, index: int) -> Builder:
         """For env `index`. All shards in one process share it, and what it finds out."""

@@ -58,6 +58,7 @@ class Offer(NamedTuple):
     check: Callable[[], None]  # raises `CannotServe` if the user has changed the envs' code
     as_before: Callable[[], AbstractContextManager[None]]  # to build envs as if nothing had changed
     time_limit: int | None
+    reads_file: bool  # of the user's, which may change or go, so the single envs are built at once
 
 
 def envs_for(factory: EnvFactory, share: range) -> Envs:
@@ -67,9 +68,9 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
     try:
         twinned = factory.twinned()
         if twinned is None:
-            raise CannotServe(
-                "only an id can have a twin, and not a factory, a list or an instance"
-            )
+            raise CannotServe("only an id can have a twin, and not a factory or an instance")
+        if factory.native:
+            raise CannotServe("their observations are to keep the envs' own form")
         if factory.skips:
             raise CannotServe('on_error is "skip", and the rows of a twin fail together')
         find = pkgutil.resolve_name("vecexec.envs.offers:find")
@@ -81,7 +82,7 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
 
 
 class StandIn(SingleEnvs):
-    """While there is a `_twin`, the single envs have not been built, but for one `_example`."""
+    """While there is a `_twin`, no single env runs, and one `_example` speaks for them."""
 
     back_end = "the batched twin"
 
@@ -106,6 +107,8 @@ class StandIn(SingleEnvs):
         except USER_ERRORS as error:
             self.back_end = f"single envs, as {error.__cause__}"
             return super().build(key)
+        if self._offer.reads_file:
+            super().build(key)
         self.limit = min(self.limit, self._offer.time_limit or self.limit)
         return description
 
@@ -169,8 +172,8 @@ class StandIn(SingleEnvs):
         if self._twin is not None:
             rows, names, values, _ = zip(*edits)
             try:
-                if names[0] is not None:
-                    raise CannotServe(f"{names[0]} was set")
+                for name in filter(None, names):
+                    raise CannotServe(f"{name} was set")
                 self._twin.set_tasks(np.array(rows), thaw_each(values))
             except Exception as reason:
                 self._hand_over(reason)
@@ -203,10 +206,11 @@ class StandIn(SingleEnvs):
         twin = self._twin
         if twin is None:
             return
-        self.envs.clear()
-        self.streams.clear()
         with HEARTBEAT.marked(STARTING), self._offer.as_before():
-            super().build(self._key)
+            if not self._offer.reads_file:
+                self.envs.clear()
+                self.streams.clear()
+                super().build(self._key)
             super().attach(self.results, self.observations, self.actions)
             super().edit(list(self._tasks.values()))
             for row, seed in self._seeds.items():

@@ -42,30 +42,37 @@ BENCHMARK = {
     "vecexec/Bandit-v0": Entry("tabular:Bandit", 1, 100, 30),
 }
 
-_CLASSIC, _MUJOCO = "gymnasium.envs.classic_control.", "gymnasium.envs.mujoco."
-
-# The twins in the package `stock`, by the entry point of the env that each equals.
-STOCK = {
-    _CLASSIC + "acrobot:AcrobotEnv": "classic:Acrobot",
-    _CLASSIC + "cartpole:CartPoleEnv": "classic:CartPole",
-    _CLASSIC + "continuous_mountain_car:Continuous_MountainCarEnv": "classic:MountainCarContinuous",
-    _CLASSIC + "mountain_car:MountainCarEnv": "classic:MountainCar",
-    _CLASSIC + "pendulum:PendulumEnv": "classic:Pendulum",
-    "vecexec.envs.pendulum:RandomPendulum": "classic:Pendulum",
-    _MUJOCO + "ant_v5:AntEnv": "robots:Ant",
-    _MUJOCO + "half_cheetah_v5:HalfCheetahEnv": "robots:HalfCheetah",
-    _MUJOCO + "hopper_v5:HopperEnv": "robots:Hopper",
-    _MUJOCO + "humanoid_v5:HumanoidEnv": "robots:Humanoid",
-    _MUJOCO + "humanoidstandup_v5:HumanoidStandupEnv": "robots:HumanoidStandup",
-    _MUJOCO
-    + "inverted_double_pendulum_v5:InvertedDoublePendulumEnv": "robots:InvertedDoublePendulum",
-    _MUJOCO + "inverted_pendulum_v5:InvertedPendulumEnv": "robots:InvertedPendulum",
-    _MUJOCO + "pusher_v5:PusherEnv": "robots:Pusher",
-    _MUJOCO + "reacher_v5:ReacherEnv": "robots:Reacher",
-    _MUJOCO + "swimmer_v5:SwimmerEnv": "robots:Swimmer",
-    _MUJOCO + "walker2d_v5:Walker2dEnv": "robots:Walker2d",
+# Gymnasium's ids that have a twin in the package `stock`, under the name of the id.
+CLASSIC = {
+    "Acrobot-v1": "acrobot:AcrobotEnv",
+    "CartPole-v1": "cartpole:CartPoleEnv",
+    "MountainCar-v0": "mountain_car:MountainCarEnv",
+    "MountainCarContinuous-v0": "continuous_mountain_car:Continuous_MountainCarEnv",
+    "Pendulum-v1": "pendulum:PendulumEnv",
 }
-_STOCK_IDS = [spec.id for spec in gymnasium.registry.values() if spec.entry_point in STOCK]
+ROBOTS = {
+    "Ant-v5": "ant_v5:AntEnv",
+    "HalfCheetah-v5": "half_cheetah_v5:HalfCheetahEnv",
+    "Hopper-v5": "hopper_v5:HopperEnv",
+    "Humanoid-v5": "humanoid_v5:HumanoidEnv",
+    "HumanoidStandup-v5": "humanoidstandup_v5:HumanoidStandupEnv",
+    "InvertedDoublePendulum-v5": "inverted_double_pendulum_v5:InvertedDoublePendulumEnv",
+    "InvertedPendulum-v5": "inverted_pendulum_v5:InvertedPendulumEnv",
+    "Pusher-v5": "pusher_v5:PusherEnv",
+    "Reacher-v5": "reacher_v5:ReacherEnv",
+    "Swimmer-v5": "swimmer_v5:SwimmerEnv",
+    "Walker2d-v5": "walker2d_v5:Walker2dEnv",
+}
+_STOCK_IDS = [*CLASSIC, *ROBOTS]
+_STOCK_TWINS = {  # by entry point
+    f"gymnasium.envs.{package}.{place}": f"{module}:{env_id.partition('-')[0]}"
+    for package, module, ids in [
+        ("classic_control", "classic", CLASSIC),
+        ("mujoco", "robots", ROBOTS),
+    ]
+    for env_id, place in ids.items()
+}
+_STOCK_TWINS["vecexec.envs.pendulum:RandomPendulum"] = "classic:Pendulum"
 
 _SPLIT_SEED = 1337  # PEARL's
 
@@ -83,6 +90,14 @@ def register(env_id: str, entry_point: Any, steps: int | None, kwargs: dict[str,
 def class_of(spec: registration.EnvSpec) -> Any:
     creator = spec.entry_point
     return registration.load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def stock_twin(spec: registration.EnvSpec) -> str | None:
+    """The "module:class" in the package `stock` that equals the envs of this spec, if any does."""
+    creator = spec.entry_point
+    if isinstance(creator, type):
+        creator = f"{creator.__module__}:{creator.__qualname__}"
+    return _STOCK_TWINS.get(str(creator))
 
 
 def _spec(env_id: str) -> registration.EnvSpec:
@@ -111,7 +126,7 @@ def batched(env_id: str, **kwargs: Any) -> Batched | Twinned:
     steps = spec.max_episode_steps if steps is None else steps
     limit = None if steps == -1 else checks.optional_integer("max_episode_steps", steps)
     threads = checks.optional_integer("threads", settings.pop("threads", None))
-    if spec.entry_point in STOCK or spec.id in _STOCK_IDS:
+    if stock_twin(spec) or spec.id in _STOCK_IDS:
         skips_checker = settings.pop("disable_env_checker", None) or spec.disable_env_checker
         spec = dataclasses.replace(
             spec, kwargs=settings, max_episode_steps=limit, disable_env_checker=skips_checker
@@ -139,7 +154,7 @@ def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
     hooks = [hook for hook in (settings.get_state, settings.init_state) if callable(hook)]
     if settings.set_task is not None or not all(getattr(h, "fits_twins", 0) for h in hooks):
         return None
-    if spec.entry_point in STOCK or settings.on_error == "skip":
+    if stock_twin(spec) or settings.on_error == "skip":
         return None
     if class_of(spec) is PointNavigation:
         make: Any = functools.partial(BatchedPointNavigation, **spec.kwargs)

@@ -9,7 +9,9 @@ ignore an edit of its geoms'. So this is only for models that no task changes.
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -17,18 +19,28 @@ import numpy as np
 
 from vecexec.envs import releases
 
-_MOST_PAIRS = 20  # the humanoid has 126, and gains nothing
+# The checksums of the files that our tests cover. `_may_touch` and the mixing of two geoms' values
+# are right for these, and not for every model. The humanoid has too many pairs to gain anything.
+_TESTED = {
+    0x3F5D5A17,  # ant.xml
+    0x337F5869,  # half_cheetah.xml
+    0x6334D473,  # hopper.xml
+    0xF045E645,  # pusher_v5.xml
+    0xB1E3AE28,  # walker2d.xml
+    0xC88EC99F,  # walker2d_v5.xml
+}
+
+
+def can_be_listed(file: str) -> bool:
+    return releases.is_established("mujoco") and zlib.crc32(Path(file).read_bytes()) in _TESTED
 
 
 def compile_quickly(spec: Any, model: Any) -> Any:
     """A quicker equal of `model`, which has been compiled from `spec`. That is used up."""
-    pairs = list(_may_touch(model))
-    if not 0 < len(pairs) <= _MOST_PAIRS or not releases.is_established("mujoco"):
-        return model
     geoms = {geom.id: geom for geom in spec.geoms}
     for index, geom in geoms.items():
         geom.name = geom.name or f"vecexec_{index}"
-    for pair in pairs:
+    for pair in _may_touch(model):
         slide, spin, roll = model.geom_friction[pair].max(0)
         spec.add_pair(
             geomname1=geoms[pair[0]].name,

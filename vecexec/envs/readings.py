@@ -16,8 +16,6 @@ from vecexec._util.trees import Array
 from vecexec.envs import contacts
 from vecexec.envs.physics import One, Physics
 
-STOCK_MODELS = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets")
-
 # A step computes these only if the model has a sensor that needs them. They are then of the start
 # of its last substep, in both twins.
 _FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
@@ -32,7 +30,7 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool =
 
     `quick` is for one of Gymnasium's models that no task changes.
     """
-    stock = os.path.join(STOCK_MODELS, xml)
+    stock = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets", xml)
     path = os.path.expanduser(xml)
     if not os.path.isfile(path) and not os.path.isfile(stock):
         raise FileNotFoundError(f"xml must be an MJCF file or one of Gymnasium's, got {xml!r}.")
@@ -47,7 +45,7 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool =
             where = {"objtype": mujoco.mjtObj.mjOBJ_BODY, "objname": "world"}
             spec.add_sensor(name=f"{_OURS}{int(kind)}", type=kind, **where)
     model = spec.compile()
-    if quick:
+    if quick and is_name and contacts.can_be_listed(stock):
         model = contacts.compile_quickly(spec, model)
     if total_mass is not None:
         factor = total_mass / sum(model.body_mass.tolist())

@@ -139,11 +139,10 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     def _start_from(self, rows: Array, states: Sequence[Any]) -> Any:
         """Check users' states, set them, and return the observations."""
         shape = self._get_states(rows[:1]).shape[1:]
-        for state in states:
+        for row, state in zip(rows, states):
             if np.shape(state) != shape or not np.isfinite(state).all():
-                raise ValueError(
-                    f"the state must be finite numbers of shape {shape}, got {checks.shown(state)}."
-                )
+                expected = f"the state must be finite numbers of shape {shape}"
+                raise about_row(row, ValueError(f"{expected}, got {checks.shown(state)}."))
         return self._set_states(rows, np.array(states, np.float64))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -71,6 +71,7 @@ class StockTwin:
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
         """Each task goes to the one env, from which the row then takes its constants."""
+        check_dicts(tasks)
         give, previous, constants = self._hooks.set_task, object(), []
         for task in tasks:
             if task is not previous:
@@ -94,17 +95,29 @@ class StockTwin:
         if not callable(self._hooks.init_state) or not any(options):
             return self._start(rows, seeds, options)
         given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
-        states = [np.array(options[i].pop(INIT_STATE), np.float64) for i in given]
+        states = [options[i].pop(INIT_STATE) for i in given]
         observations, infos = self._start(rows, seeds, options)
         shape = self.get_states(rows[:1]).shape[1:]
-        for row, state in zip(rows[given], states):
-            if state.shape != shape:
-                error = ValueError(f"the state must have shape {shape}, got {state.shape}.")
-                raise about_row(row, error)
+        states = [_checked_state(row, state, shape) for row, state in zip(rows[given], states)]
         if given:
             infos = {name: values.copy() for name, values in infos.items()}
             observations[given] = self._set_states(rows[given], np.array(states))
         return observations, infos
+
+
+def _checked_state(row: int, state: Any, shape: tuple[int, ...]) -> Array:
+    try:
+        array = np.array(state, np.float64)
+        if array.shape != shape:
+            raise ValueError(f"the state must have shape {shape}, got {array.shape}.")
+    except (TypeError, ValueError) as error:
+        raise about_row(row, error) from None
+    return array
+
+
+def check_dicts(tasks: Sequence[Any]) -> None:
+    if not all(isinstance(task, Mapping) for task in tasks):
+        raise CannotServe("a task is no dict")
 
 
 def check_floats(actions: Array) -> None:

@@ -130,7 +130,7 @@ class _Classic(StockTwin):
 
 def _require(env: Any, **values: Any) -> None:
     for name, value in values.items():
-        if getattr(env, name) != value:
+        if not np.array_equal(getattr(env, name), value):
             raise CannotServe(f"{name} is not {value!r}")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import types
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -18,8 +17,8 @@ from vecexec._util import libmujoco, trees
 from vecexec._util.trees import Array
 from vecexec.envs import contacts, physics
 from vecexec.envs.family import about_row
-from vecexec.envs.readings import STOCK_MODELS, Reading
-from vecexec.envs.stock.base import StockTwin, check_floats
+from vecexec.envs.readings import Reading
+from vecexec.envs.stock.base import StockTwin, check_dicts, check_floats
 from vecexec.envs.twins import Results
 
 Infos = dict[str, Array]
@@ -56,7 +55,7 @@ class StockRobot(StockTwin):
         self.dt = env.dt
         self.body = functools.cache(lambda name: env.model.body(name).id)
         model = env.model
-        if hooks.set_task is None and os.path.dirname(env.fullpath) == STOCK_MODELS:
+        if hooks.set_task is None and contacts.can_be_listed(env.fullpath):
             spec = mujoco.MjSpec.from_file(env.fullpath)
             model = contacts.compile_quickly(spec, spec.compile())
         threads = max(1, min(threads, size // self.rows_per_thread))
@@ -129,6 +128,7 @@ class StockRobot(StockTwin):
         return self.observe(sim), self.whereabouts(sim)
 
     def set_tasks(self, rows: Array, given: Sequence[Any]) -> None:
+        check_dicts(given)
         if self._hooks.set_task is tasks.scale_mujoco:
             self._simulations.scale(rows, given)
         else:
@@ -149,6 +149,7 @@ class StockRobot(StockTwin):
         """The env draws the episode's start again, as some keep it in attributes."""
         env.np_random.bit_generator.state = self._drawn_from[row]
         env.reset()
+        env.np_random.bit_generator.state = self._rngs[row].bit_generator.state
         self._simulations.copy_to(row, env.model, env.data, env.frame_skip, with_forces=True)
 
 
