@@ -181,9 +181,13 @@ def all_true(size: int) -> Array:
 
 
 class BatchPacker:
-    """Takes the infos of a batched env, which mostly have the form of its last ones."""
+    """Takes the infos of a batched env, which mostly have the form of its last ones.
 
-    def __init__(self) -> None:
+    It takes a policy's extras too, with `by_row` as for `Table.of_batch`.
+    """
+
+    def __init__(self, by_row: bool = False) -> None:
+        self._by_row = by_row
         self._names: list[Any] = []
         self._schema = schema_of(())
         self._columns: list[tuple[str, Any, tuple[int, ...]]] = []  # field, dtype, shape of a row
@@ -202,7 +206,9 @@ class BatchPacker:
                 rows[field] = array
             else:
                 return Records(schema, size, data)
-        return self.pack(batch, size) if self._learn(batch, size) else Table.of_batch(batch, size)
+        if self._learn(batch, size):
+            return self.pack(batch, size)
+        return Table.of_batch(batch, size, self._by_row)
 
     def _learn(self, batch: Mapping[Any, Any], size: int) -> bool:
         """Return whether it is a flat dict of numeric arrays, as records need."""

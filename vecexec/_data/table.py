@@ -21,6 +21,7 @@ from vecexec._util.trees import SCALARS, Array
 
 Path = tuple[Any, ...]
 Key = tuple[Path, str, tuple[int, ...]]  # where, dtype or one of the next two, shape of a row
+Kind = tuple[str, tuple[int, ...]] | None  # the last two of a key, or None for no value
 OBJECT, NODE = "object", "dict"
 # A column's mask takes a byte per row, so a column for each of thousands of shapes would take far
 # more than the data. Past the first few, a key's arrays share one column of objects of this shape.
@@ -34,7 +35,7 @@ _ABSENT: Any = type("Absent", (), {})()
 _PERMUTE_IN_PLACE = 1 << 24  # bytes
 
 
-def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
+def _kind(value: Any) -> Kind:
     if value is _ABSENT:
         return None
     if isinstance(value, dict):
@@ -46,7 +47,7 @@ def _kind(value: Any) -> tuple[str, tuple[int, ...]] | None:
     return SCALARS.get(type(value), OBJECT), ()
 
 
-def _kinds(values: list[Any]) -> list[tuple[str, tuple[int, ...]] | None]:
+def _kinds(values: list[Any]) -> list[Kind]:
     """The kind of each value, or only one if that is quickly seen to hold for all."""
     kind = type(values[0])
     alike = countOf(map(type, values), kind) == len(values)
@@ -83,19 +84,60 @@ def _gather(columns: Columns, prefix: Path, rows: Sequence[dict[Any, Any]]) -> N
         values = [row.get(name, _ABSENT) for row in rows]
         if len(rows) <= _FEW_ROWS and _gather_numbers(columns, path, values):
             continue
-        kinds = _kinds(values)
-        if len(set(kinds)) > _MAX_SHAPES:
-            kinds = [(OBJECT, RAGGED) if kind and kind[1] else kind for kind in kinds]
-        for kind in filter(None, dict.fromkeys(kinds)):
-            mask = bytearray([other == kind for other in kinds]) * (len(rows) // len(kinds))
-            chosen = list(compress(values, mask))
-            if kind[0] == NODE:
-                columns[path, NODE, ()] = mask, bytearray()
-                _gather(columns, path, [v if m else {} for v, m in zip(values, mask)])
-            elif kind[0] == OBJECT:
-                columns[path, OBJECT, kind[1]] = mask, chosen
-            else:
-                columns[path, kind[0], kind[1]] = mask, bytearray(np.array(chosen, kind[0]))
+        _gather_by_kind(columns, path, values, _kinds(values))
+
+
+def _gather_by_kind(columns: Columns, path: Path, values: list[Any], kinds: list[Kind]) -> None:
+    if len(set(kinds)) > _MAX_SHAPES:
+        kinds = [(OBJECT, RAGGED) if kind and kind[1] else kind for kind in kinds]
+    for kind in filter(None, dict.fromkeys(kinds)):
+        mask = bytearray([other == kind for other in kinds]) * (len(values) // len(kinds))
+        chosen = list(compress(values, mask))
+        if kind[0] == NODE:
+            columns[path, NODE, ()] = mask, bytearray()
+            _gather(columns, path, [v if m else {} for v, m in zip(values, mask)])
+        elif kind[0] == OBJECT:
+            columns[path, OBJECT, kind[1]] = mask, chosen
+        else:
+            columns[path, kind[0], kind[1]] = mask, bytearray(np.array(chosen, kind[0]))
+
+
+def _is_listed(value: Any) -> bool:
+    """Whether it holds its rows one by one, so that they may differ in shape and dtype."""
+    if type(value) is np.ndarray:
+        return value.dtype.hasobject and value.ndim > 0
+    return isinstance(value, list | tuple)
+
+
+def _copy_of_row(value: Any) -> Any:
+    """Numbers become an array. An empty list stays one, as it does not tell what it would hold."""
+    if type(value) in trees.IMMUTABLE:
+        return value
+    value = value.tolist() if type(value) is np.ndarray and value.dtype.hasobject else value
+    if type(value) in (list, tuple) and not value:
+        return type(value)()
+    try:
+        array = trees.to_numpy(value)
+    except ValueError:  # its own parts differ in length
+        return trees.snapshot(value)
+    return array.copy() if array.dtype.kind in "biufc" else trees.snapshot(value)
+
+
+def _gather_listed(columns: Columns, path: Path, rows: Any, present: bytearray) -> None:
+    """No row's form depends on the others in its batch. A dict stays one object."""
+    values = [_copy_of_row(row) if has else _ABSENT for row, has in zip(rows, present)]
+    kinds = [(OBJECT, ()) if kind == (NODE, ()) else kind for kind in _kinds(values)]
+    _gather_by_kind(columns, path, values, kinds)
+
+
+def _match_empty_rows(rows: Array) -> None:
+    """In place: beside arrays, an empty row becomes one of those. NumPy would make it of floats."""
+    model = next((row for row in rows if type(row) is np.ndarray and row.ndim and row.size), None)
+    if model is None:
+        return
+    for i, row in enumerate(rows):
+        if (type(row) in (list, tuple) and not row) or getattr(row, "shape", None) == (0,):
+            rows[i] = model[:0].copy()
 
 
 def _values(key: Key, count: int, data: Any) -> Array:
@@ -150,13 +192,18 @@ class Table:
         return cls(len(rows), {((), OBJECT, ()): (bytearray(b"\1" * len(rows)), rows)})
 
     @classmethod
-    def of_batch(cls, batch: Mapping[Any, Any], size: int) -> Table:
-        """From a dict of arrays with `size` rows, with or without `_key` masks."""
+    def of_batch(cls, batch: Mapping[Any, Any], size: int, by_row: bool = False) -> Table:
+        """From a dict of arrays with `size` rows, with or without `_key` masks.
+
+        With `by_row`, each row of a list or of an array of objects is converted on its own.
+        """
         table = cls(size)
-        table._add_batch((), batch, None)
+        table._add_batch((), batch, None, by_row)
         return table
 
-    def _add_batch(self, prefix: Path, batch: Mapping[Any, Any], outer: Array | None) -> None:
+    def _add_batch(
+        self, prefix: Path, batch: Mapping[Any, Any], outer: Array | None, by_row: bool
+    ) -> None:
         masks = {
             name: mask
             for name in batch
@@ -171,7 +218,12 @@ class Table:
             value = value._asdict() if hasattr(value, "_fields") else value
             if isinstance(value, Mapping):
                 self.columns[path, NODE, ()] = present, bytearray()
-                self._add_batch(path, value, mask)
+                self._add_batch(path, value, mask, by_row)
+                continue
+            if by_row and _is_listed(value):
+                if len(value) != self.size or len(present) != self.size:
+                    raise ValueError(f"{name!r} must have {self.size} rows, got {len(value)}")
+                _gather_listed(self.columns, path, value, present)
                 continue
             array = trees.to_numpy(value)
             if array.shape[:1] != (self.size,) or len(present) != self.size:
@@ -333,6 +385,8 @@ class Table:
                 result[mask] = trees.objects(values)
             else:
                 result[mask] = list(values) if key[2] == RAGGED else values
+        if not typed and any(shapes):
+            _match_empty_rows(result)
         return result, anywhere
 
     def _column(self, key: Key, mask: Array) -> Array:

@@ -74,7 +74,7 @@ class PolicyCaller:
         self._engine = engine
         self._episodes = episodes
         self._fixed_size = fixed_size
-        self._packer = BatchPacker()  # for extras
+        self._packer = BatchPacker(by_row=True)  # for extras
         self._acting: Array | None = None  # the envs for which `_batches` hold
         self._batches: list[Batch] = []
         self._waiting: list[State] = []  # those of the other envs
