@@ -36,7 +36,7 @@ class Rollout:
             `env`, `task_id`, `position`, `return`, `length`, and `success` if the env reports it.
         env_infos, agent_infos: dicts of (steps, envs, ...), with masks as in `Paths`.
         states: (steps, envs, ...) before each step, with `get_state`.
-        initial_state: (envs, ...), the policy's recurrent state before the first step.
+        initial_state: (envs, ...), a copy of the policy's state before the first step.
         last_observations: (envs, ...), what the policy will see next. Where a trial has ended at
             the last step, its final observation.
     """

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import tracemalloc
 import weakref
 
@@ -222,3 +223,120 @@ def test_to_torch_makes_next_observations_when_they_are_read():
             for read in (dict, lambda b: {**b}, lambda b: dict(b.items()), lambda b: b.copy()):
                 assert torch.is_tensor(read(data.to_torch())["next_observations"])
             assert batch.get("next_observations") is batch.pop("next_observations")
+
+
+class Chat:
+    """Appends a message at each step, in place. `wrap` and `find` say where the chats stand."""
+
+    def __init__(self, wrap=list, find=lambda state: state, start=lambda n: [[] for _ in range(n)]):
+        self.wrap, self.find, self.start = wrap, find, start
+
+    def initial_state(self, n):
+        return self.wrap(self.start(n))
+
+    def __call__(self, obs, ctx):
+        chats = self.find(ctx.state)
+        for chat, env, seen in zip(chats, ctx.env, obs, strict=True):
+            chat.append({"role": "user", "env": int(env), "seen": seen})
+        extras = {
+            "count": [len(chat) for chat in chats],
+            "envs": [len({message["env"] for message in chat}) for chat in chats],
+        }
+        return Act(ctx.normal(2), extras, ctx.state)
+
+
+NO_MESSAGES = []
+CHATS = {
+    "list": Chat(),
+    "objects": Chat(lambda chats: np.fromiter(chats, object)),
+    "nested": Chat(
+        lambda chats: {"h": np.zeros(len(chats)), "in": (chats,)}, lambda state: state["in"][0]
+    ),
+    "one list for all": Chat(start=lambda n: [NO_MESSAGES] * n),
+}
+
+
+def assert_chats_are_each_trials_own(policy, **settings):
+    with Sampler(Walk, policy, max_path_length=5, seed=0, **settings) as sampler:
+        paths = sampler.sample(trials=3, trial_length=2, tasks=[0.1, 0.2, 0.3]).join_trials()
+    assert len(set(paths.lengths)) > 1 and (paths.agent_infos["envs"] == 1).all()
+    assert paths.agent_infos["count"].tolist() == [t + 1 for n in paths.lengths for t in range(n)]
+    with collector(policy, **settings) as it:
+        rollouts = [it.collect(steps) for steps in (1, 6, 2, 9)]
+    counts = np.concatenate([rollout.agent_infos["count"] for rollout in rollouts])
+    assert (counts == steps_in_trial(rollouts)).all()
+    for rollout in rollouts:
+        chats = policy.find(rollout.initial_state)
+        assert type(chats) is type(policy.find(policy.initial_state(1)))
+        assert [len(chat) + 1 for chat in chats] == rollout.agent_infos["count"][0].tolist()
+
+
+@pytest.mark.parametrize("form", CHATS)
+def test_a_chat_as_state_stays_each_trials_own(form):
+    for settings in (
+        {"num_envs": 1},
+        {"num_envs": 2},  # as many as an observation has numbers
+        {"num_envs": 4, "fixed_batch": True},
+        {"num_envs": 5, "fixed_batch": True, "schedule": "alternate"},
+    ):
+        assert_chats_are_each_trials_own(CHATS[form], **settings)
+
+
+def test_a_chat_as_state_stays_each_trials_own_in_workers(pool):
+    settings = {"num_envs": 5, "workers": pool, "policy_in": "workers", "fixed_batch": True}
+    assert_chats_are_each_trials_own(CHATS["nested"], **settings)
+
+
+def test_a_list_as_state_needs_no_initial_state():
+    def policy(obs, ctx):
+        texts = [text + "a" for text in ctx.state or [""] * len(obs)]
+        return Act(ctx.normal(2), {"count": list(map(len, texts))}, texts)
+
+    with collector(policy) as it:
+        rollouts = [it.collect(steps) for steps in (3, 12)]
+    counts = np.concatenate([rollout.agent_infos["count"] for rollout in rollouts])
+    assert (counts == steps_in_trial(rollouts)).all()
+    assert rollouts[0].initial_state == [None] * 6
+
+
+def test_to_torch_leaves_the_text_of_a_state_alone():
+    torch = pytest.importorskip("torch")
+    with collector(CHATS["nested"]) as it:
+        it.collect(1)
+        state = it.collect(1).to_torch()["initial_state"]
+    assert torch.is_tensor(state["h"]) and state["in"][0][0][0]["role"] == "user"
+
+
+@pytest.mark.parametrize("num_envs", [1, 2, 3])
+@pytest.mark.parametrize("axis", [0, 1], ids=["an array per row", "h and c"])
+def test_a_list_of_arrays_is_of_the_kind_that_initial_state_shows(axis, num_envs):
+    """With two envs, both kinds are two arrays of two numbers."""
+
+    def policy(obs, ctx):
+        rows = np.stack(ctx.state, axis) + np.array([1, 100])
+        return Act(ctx.normal(2), {"rows": rows}, list(rows.T if axis else rows))
+
+    policy.initial_state = lambda n: list(np.zeros((2, n) if axis else (n, 2)))
+    sampler = Sampler(Walk, policy, max_path_length=9, num_envs=num_envs, seed=0)
+    paths = sampler.sample(3, tasks=[0.1, 0.2, 0.3])
+    expected = [[t + 1, 100 * (t + 1)] for length in paths.lengths for t in range(length)]
+    assert len(set(paths.lengths)) > 1 and paths.agent_infos["rows"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (lambda n: [[]] * n, "an object of its own, got the same list"),
+        (lambda n: np.fromiter([{}] * n, object), "an object of its own, got the same dict"),
+        (lambda n: [np.zeros(7) for _ in range(n)], r"shape \(7,\).*np.fromiter"),
+        (lambda n: ["text"] * (n + 1), "lists of 6 rows, got str"),
+        (lambda n: [threading.Lock() for _ in range(n)], "objects that can be pickled, got lock"),
+    ],
+)
+def test_a_state_whose_rows_cannot_be_kept_apart_is_refused(state, message):
+    def policy(obs, ctx):
+        return Act(ctx.normal(2), state=state(len(obs)))
+
+    with collector(policy) as it, pytest.raises(vecexec.PolicyError, match=message):
+        it.collect(1)
+        it.collect(1)

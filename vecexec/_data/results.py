@@ -55,8 +55,10 @@ def to_torch(tree: Any, device: Any, dtype: Any) -> Any:
     def convert(array: Any) -> Any:
         if isinstance(array, torch.Tensor):
             return array.to(device)
+        if not hasattr(array, "__array__"):  # part of an object in a policy's state
+            return array
         array = trees.to_numpy(array) if isinstance(array, np.ndarray) else np.array(array)
-        if array.dtype.hasobject:
+        if array.dtype.kind not in "biufc":
             return array
         floats = (dtype or torch.get_default_dtype()) if array.dtype.kind == "f" else None
         return torch.as_tensor(array, dtype=floats, device=device)

@@ -23,7 +23,7 @@ from vecexec._random.streams import Source, Streams, turn
 from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
-from vecexec._sampling.policy_state import Regrouping, State, checked_leaves
+from vecexec._sampling.policy_state import Regrouping, State, checked_initial
 from vecexec._util import checks, generators, trees
 from vecexec._util.digest import Scan
 from vecexec._util.heartbeat import HEARTBEAT
@@ -40,8 +40,8 @@ def blame(doing: str, error: BaseException) -> PolicyError:
 def initial_state(policy: Any, rows: int) -> Any:
     """What the policy's `initial_state` gives, or None if it has none."""
     try:
-        state = policy.initial_state(rows) if getattr(policy, "initial_state", None) else None
-        checked_leaves(state, rows)
+        make = getattr(policy, "initial_state", None)
+        state = checked_initial(make, rows) if make else None
     except USER_ERRORS as error:
         raise blame("initial_state", error) from error
     return state

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecexec._data.flat_space import Unusable
+from vecexec._sampling import state_objects
 from vecexec._util import checks, trees
 from vecexec._util.memory import LARGE, Recycler
-from vecexec._util.trees import Array
+from vecexec._util.trees import Array, PerRow
 from vecexec.errors import PolicyError
 
 
@@ -27,6 +28,8 @@ class State:
     We write only into arrays that we have made. One that the policy has made might also be its
     own buffer, or stand in two places of the tree. So a cache that the policy edits in place is
     never copied, and a state that it makes anew at each step is copied when a trial starts.
+
+    The objects in a `PerRow` or an array of objects move with their rows, and are not copied.
     """
 
     def __init__(self, envs: Array, tree: Any, is_ours: bool = False) -> None:
@@ -39,7 +42,8 @@ class State:
 
     def replace(self, tree: Any, size: int) -> None:
         """By what the policy has returned from a call with `size` rows."""
-        leaves = checked_leaves(tree, size)
+        tree = state_objects.marked(tree, size, self.tree)
+        leaves = _checked_leaves(tree, size)
         self._ours &= set(map(id, leaves))
         self.tree = tree if leaves else None
 
@@ -68,7 +72,7 @@ class State:
         """
         leaves = trees.leaves(self.tree)
         size, is_jax = len(leaves[0]), any(map(_is_jax, leaves))
-        is_large = sum(leaf.nbytes for leaf in leaves) >= LARGE and not is_jax
+        is_large = sum(map(_nbytes, leaves)) >= LARGE and not is_jax
         count = math.ceil(size / 8) if is_large else size
         for start in range(0, len(positions), count):
             some = positions[start : start + count]
@@ -83,6 +87,8 @@ class State:
         """One of this form, for so many envs."""
 
         def zeros(leaf: Any) -> Any:
+            if type(leaf) is PerRow:
+                return PerRow([None] * size)
             shape = size, *leaf.shape[1:]
             if hasattr(leaf, "detach"):
                 return leaf.new_zeros(shape)
@@ -92,16 +98,43 @@ class State:
 
     def part(self, rows: Array) -> State:
         """A copy of some rows."""
-        return State(self.envs[rows], trees.take(self.tree, rows), is_ours=True)
+        return State(self.envs[rows], _take(self.tree, rows), is_ours=True)
 
 
-def checked_leaves(tree: Any, size: int) -> list[Any]:
+def checked_initial(make: Callable[[int], Any], size: int) -> Any:
+    """What a policy's `initial_state` gives, in the form that a `State` holds."""
+    tree = state_objects.first_state(make, size)
+    _checked_leaves(tree, size)
+    return tree
+
+
+def _checked_leaves(tree: Any, size: int) -> list[Any]:
     leaves = trees.leaves(tree)
     for leaf in leaves:
-        if not hasattr(leaf, "shape") or not leaf.shape or leaf.shape[0] != size:
+        if type(leaf) is PerRow:
+            if len(leaf) != size:
+                raise Unusable(f"a list in state must have {size} rows, got {len(leaf)}")
+        elif not hasattr(leaf, "shape") or not leaf.shape or leaf.shape[0] != size:
             found = f"shape {tuple(leaf.shape)}" if hasattr(leaf, "shape") else checks.shown(leaf)
-            raise Unusable(f"state must hold arrays or tensors of {size} rows, got {found}")
+            raise Unusable(
+                f"state must hold arrays, tensors or lists of {size} rows, got {found}. For a list "
+                "of one object per row that holds arrays, have initial_state(n) return a list of "
+                "n entries in its place, or use an array of objects: np.fromiter(rows, object)"
+            )
+        if state_objects.holds_objects(leaf):
+            state_objects.check_unshared(leaf)
     return leaves
+
+
+def _nbytes(leaf: Any) -> int:
+    return 0 if type(leaf) is PerRow else int(leaf.nbytes)
+
+
+def _take(tree: Any, rows: Array) -> Any:
+    def take(leaf: Any) -> Any:
+        return PerRow(leaf[row] for row in rows) if type(leaf) is PerRow else leaf[rows]
+
+    return trees.apply(take, tree)
 
 
 def _is_jax(leaf: Any) -> bool:
@@ -119,16 +152,18 @@ def _detached(leaf: Any) -> Any:
 
 
 def _copy(leaf: Any) -> Any:
+    if type(leaf) is PerRow:
+        return PerRow(leaf)
     return leaf.clone() if hasattr(leaf, "detach") else leaf.copy()
 
 
 def _copy_into(memory: Recycler, leaf: Any) -> Any:
     """Where the leaf is large and in this machine's main memory."""
-    if leaf.nbytes >= LARGE and type(leaf) is np.ndarray:
+    if _nbytes(leaf) >= LARGE and type(leaf) is np.ndarray:
         array = memory.empty(leaf.shape, leaf.dtype)
         array[...] = leaf
         return array
-    if leaf.nbytes >= LARGE and getattr(leaf, "is_cpu", False):
+    if _nbytes(leaf) >= LARGE and getattr(leaf, "is_cpu", False):
         block = _library(leaf).from_numpy(memory.empty((leaf.nbytes,), np.dtype(np.uint8)))
         return block.view(leaf.dtype).view(leaf.shape).copy_(leaf)
     return _copy(leaf)
@@ -143,11 +178,16 @@ def _claim(leaf: Any, ours: set[int]) -> Any:
 
 
 def _put(leaf: Any, positions: Array, source: Any, rows: Array, ours: set[int]) -> Any:
-    if tuple(leaf.shape[1:]) != tuple(source.shape[1:]):
+    if _row_shape(leaf) != _row_shape(source):
         raise PolicyError(
             "In a collector, the policy's state must have the same shapes in all trials, got rows "
-            f"of {tuple(leaf.shape[1:])} and of {tuple(source.shape[1:])}. Pad it to one size."
+            f"of {_row_shape(leaf)} and of {_row_shape(source)}. Pad it to one size."
         )
+    if type(leaf) is PerRow:
+        leaf = _claim(leaf, ours)
+        for position, row in zip(positions, rows):
+            leaf[position] = source[row]
+        return leaf
     if _is_jax(leaf):  # with shapes that do not vary, as JAX compiles again for each
         index, mask = np.zeros(len(leaf), np.intp), np.zeros(len(leaf), bool)
         index[positions], mask[positions] = rows, True
@@ -174,18 +214,24 @@ class _Piece(NamedTuple):
     rows: Array
 
 
+def _row_shape(leaf: Any) -> tuple[int, ...] | str:
+    return "a list" if type(leaf) is PerRow else tuple(leaf.shape[1:])
+
+
 def _form(tree: Any) -> str:
-    return repr(trees.apply(lambda leaf: f"{leaf.dtype}{tuple(leaf.shape[1:])}", tree))
+    return repr(trees.apply(lambda leaf: f"{getattr(leaf, 'dtype', '')}{_row_shape(leaf)}", tree))
 
 
 def _join(envs: Array, pieces: Sequence[_Piece], size: int) -> State:
-    """A copy, in `size` rows."""
+    """A copy, in `size` rows. Those past `envs` are padding, with objects of their own."""
     first, *others = pieces
     index = np.full(size, first.rows[-1])
     index[first.positions] = first.rows
-    state = State(envs, trees.take(first.tree, index), is_ours=True)
+    state = State(envs, _take(first.tree, index), is_ours=True)
     for piece in others:
         state.put(piece.positions, piece.tree, piece.rows)
+    if size > len(envs):
+        state_objects.copy_rows(state.tree, start=len(envs))
     return state
 
 
@@ -248,6 +294,9 @@ def gather(states: Sequence[State], size: int, memory: Recycler) -> State:
     everyone = np.arange(size)
     if states[0].envs.tobytes() == everyone.tobytes():
         copies = trees.apply(lambda leaf: _copy_into(memory, leaf), states[0].tree)
-        return State(everyone, copies, is_ours=True)
-    pieces = [_Piece(each.envs, each.tree, np.arange(len(each.envs))) for each in states]
-    return _join(everyone, pieces, size)
+        whole = State(everyone, copies, is_ours=True)
+    else:
+        pieces = [_Piece(each.envs, each.tree, np.arange(len(each.envs))) for each in states]
+        whole = _join(everyone, pieces, size)
+    state_objects.copy_rows(whole.tree, start=0)
+    return whole

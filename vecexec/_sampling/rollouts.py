@@ -13,6 +13,7 @@ from vecexec._sampling.policy import initial_state
 from vecexec._sampling.policy_state import State, gather
 from vecexec._sampling.rollout_buffer import RolloutBuffer
 from vecexec._sampling.runner import Runner
+from vecexec._sampling.state_objects import unmarked
 from vecexec._sampling.tasks import NO_TASK, Task, TaskTable, Weights
 from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
@@ -157,8 +158,9 @@ def make_rollout(
     trial_steps, episode_steps, prev_rewards, *prev_actions = joined
     fields = buffer.fields(observations, actions, is_starting=trial_steps == 0)
     previous = actions.tree(prev_actions) if actions.declared else None
+    first = _first_state(state, policy, fields["trial_starts"][0], runner.pauses or [])
     return Rollout(
         **fields,
-        initial_state=_first_state(state, policy, fields["trial_starts"][0], runner.pauses or []),
+        initial_state=unmarked(first),
         _before=(previous, prev_rewards, episode_steps == 0),
     )

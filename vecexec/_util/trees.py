@@ -20,21 +20,27 @@ IMMUTABLE = frozenset({*SCALARS, str, bytes, type(None)})
 _NARROW_FLOATS = ("torch.bfloat16", "torch.float8")
 
 
+class PerRow(list[Any]):
+    """A list with one object for each row. It is a leaf of a tree, as an array is."""
+
+
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Call `function` on each leaf, with the same leaf of the others. None stays None."""
     if type(tree) is np.ndarray:  # asking for a `Mapping` is slow
         return function(tree, *others)
     if isinstance(tree, (dict, Mapping)):
         return {key: apply(function, tree[key], *(o[key] for o in others)) for key in tree}
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, tuple | list) and type(tree) is not PerRow:
         items = [apply(function, *parts) for parts in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return None if tree is None else function(tree, *others)
 
 
 def leaves(tree: Any) -> list[Any]:
-    if type(tree) is not np.ndarray and isinstance(tree, (tuple, list, Mapping)):
-        parts = tree.values() if isinstance(tree, Mapping) else tree
+    if type(tree) is np.ndarray or type(tree) is PerRow:
+        return [tree]
+    if isinstance(tree, (tuple, list, Mapping)):
+        parts = tree if isinstance(tree, (tuple, list)) else tree.values()
         return [leaf for part in parts for leaf in leaves(part)]
     return [] if tree is None else [tree]
 
