@@ -381,3 +381,41 @@ def test_a_named_tuple_among_the_extras_becomes_a_dict():
 
     with Sampler("vecexec/PointNavigation-v0", policy, max_path_length=2) as sampler:
         assert sampler.sample(2).agent_infos["pair"]["row"].tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("no", "yes"),
+    [
+        ([False, False], [False, True]),
+        (np.zeros(4, bool), np.array([False, True])),
+        ([], [[np.nan, 1.0]]),
+        ([None, np.nan], (np.True_,)),
+        ({"task": False, "grasp": True}, {"task": True, "grasp": True}),
+        (False, {"task": [True]}),
+    ],
+)
+def test_flags_in_a_list_an_array_or_a_dict_count_alike_everywhere(no, yes):
+    def make():
+        return Script(lambda t, task: {"info": {"success": yes if t == task else no}})
+
+    paths = Sampler(make, zeros, max_path_length=3).sample(1, tasks=[2, 9])
+    assert paths.successes().tolist() == reloaded(paths).successes().tolist() == [True, False]
+    assert paths.summary()["success_rate"] == 0.5
+    with Collector(make, zeros, tasks=[2, 9], max_path_length=3, num_envs=4, seed=0) as collector:
+        rollout = collector.collect(9)
+    expected = [rollout.tasks[task_id] == 2 for task_id in rollout.episodes["task_id"]]
+    assert rollout.episodes["success"].tolist() == expected and len(set(expected)) == 2
+    assert rollout.summary()["success_rate"] == np.mean(expected)
+
+
+@pytest.mark.parametrize(
+    ("value", "found"),
+    [("False", "str 'False'"), ({"left": True}, r"a dict with the keys \['left'\]")],
+)
+def test_a_success_that_is_no_flag_is_refused_for_what_it_is(value, found):
+    paths = with_infos(lambda t: {"success": value})
+    step = {"info": {"success": value}}
+    collector = Collector(lambda: Script(lambda t, k: step), zeros, num_envs=2)
+    for call in (paths.successes, paths.summary, lambda: collector.collect(1)):
+        with pytest.raises(TypeError, match=f"info 'success' must be a flag.*got {found}"):
+            call()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from vecexec._data import minari, results, storage, task_maps
+from vecexec._data import minari, results, storage, success, task_maps
 from vecexec._data.table import Table
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
@@ -234,10 +234,13 @@ class Paths:
         return sums
 
     def successes(self) -> Array:
-        """(paths,) true where the env's info "success", or "is_success", was true at some step."""
+        """(paths,) true where the env's info "success", or "is_success", was true at some step.
+
+        Of a list or an array of flags, any one counts. Of a dict, the flag "task" does.
+        """
         if not len(self):
             return np.zeros(0, bool)
-        flags = results.successes_in(self.env_infos)
+        flags = success.successes_in(self.env_infos)
         if flags is None:
             raise ValueError(
                 'successes() needs an env whose infos have a flag "success" or "is_success", got '
@@ -254,7 +257,7 @@ class Paths:
         The keys are `steps`, `episodes`, `return_mean`, `return_std`, `return_min`, `return_max`,
         `length_mean`, `termination_rate` and, if the env reports successes, `success_rate`.
         """
-        has_flags = results.successes_in(self.env_infos) is not None
+        has_flags = not self.env_infos.keys().isdisjoint(success.KEYS)
         successes = self.successes() if has_flags else None
         figures = self.returns(), self.lengths, self.terminated, successes
         if self._earlier is not None:

@@ -55,7 +55,8 @@ class InfoSchema:
             for field, kind, where, name, _ in self.entries
             if not where and kind not in (NODE, NONE, TEXT)
         }
-        # If there are no others: the field, the name and the mask's name of each.
+        self.names = {path[0] for path, _, _ in self.keys}  # of all at the top
+        # If there are only those numbers: the field, the name and the mask's name of each.
         is_flat = len(self.numbers) == len(self.entries)
         self.flat = [(field, *names) for field, _, _, *names in self.entries] if is_flat else None
 
@@ -117,9 +118,10 @@ class Records:
         return True
 
     def get(self, name: str) -> Any:
-        """A view of the numbers that the rows have under `name`, or None."""
-        field = self.schema.numbers.get(name)
-        return field and np.ndarray(self.size, self.schema.dtype, self.data)[field]
+        """What `build` would have under `name`, or None. Numbers come as a view."""
+        if field := self.schema.numbers.get(name):
+            return np.ndarray(self.size, self.schema.dtype, self.data)[field]
+        return self.build()[name] if name in self.schema.names else None
 
     def table(self) -> Table:
         table = Table(self.size)

@@ -7,27 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._data.infos import Infos
 from vecexec._util import trees
 from vecexec._util.trees import Array
-
-SUCCESS_KEYS = ("success", "is_success")
-
-
-def is_success(flags: Array) -> Array:
-    """(rows,) where any of the flags is true. NaN stands for "not known", as None does."""
-    if flags.dtype.kind in "fO":
-        flags = np.where(flags == flags, flags, 0)
-    return np.asarray(flags.astype(bool).any(tuple(range(1, flags.ndim))))
-
-
-def successes_in(infos: Infos | dict[Any, Any]) -> Array | None:
-    """Where these rows report a success. None if they do not report on that."""
-    found = None
-    for key in SUCCESS_KEYS:
-        if isinstance(flags := infos.get(key), np.ndarray):
-            found = is_success(flags) if found is None else found | is_success(flags)
-    return found
 
 
 def of_episodes(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._data import results
+from vecexec._data import success
 from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos, arrange, as_table
 from vecexec._data.table import Table
@@ -134,7 +134,7 @@ class Episodes:
 
     def add_to_totals(self, where: Any, step: Step) -> None:
         self.totals[where, RETURN] += step.rewards
-        if step.infos is not None and (flags := results.successes_in(step.infos)) is not None:
+        if step.infos is not None and (flags := success.successes_in(step.infos)) is not None:
             self.totals[where, SUCCESS] = np.fmax(self.totals[where, SUCCESS], flags)
 
     def note_infos(self, envs: Array, infos: Infos | None) -> None:

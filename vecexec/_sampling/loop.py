@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._data import results
+from vecexec._data import success
 from vecexec._data.infos import Infos
 from vecexec._engine.engine import Engine
 from vecexec._engine.messages import BOUND, DISABLED, PLANNED, Description
@@ -275,7 +275,7 @@ class Loop:
             step.truncated |= draws < plan.end_probability
         if plan.success_ends_from is not None and step.infos is not None:
             counts = episodes.episode[step.rows] % plan.trial_length >= plan.success_ends_from
-            successes = results.successes_in(step.infos)
+            successes = success.successes_in(step.infos)
             step.terminated |= False if successes is None else successes & counts
         over = step.terminated | step.truncated
         if plan.lengths is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecexec._data import results
+from vecexec._data import results, success
 from vecexec._data.flat_space import FlatSpace
 from vecexec._data.infos import Infos
 from vecexec._data.logs import InfoLog
@@ -240,7 +240,7 @@ class RolloutBuffer:
         )
         actions = [array.reshape(-1, *array.shape[2:]) for array in self.actions]
         env_infos = self._infos.build(shape)
-        if not env_infos.keys().isdisjoint(results.SUCCESS_KEYS):
+        if not env_infos.keys().isdisjoint(success.KEYS):
             episodes.setdefault("success", np.zeros(len(episodes["env"]), bool))
         return {
             "observations": _by_step(observations, shape),
