@@ -126,6 +126,26 @@ def test_a_file_of_version_3_still_opens():
     assert (loaded.summary()["length_mean"], loaded.summary()["return_mean"]) == (5, 15)
 
 
+LEVELS = [Path("levels/a.xml"), {"level": Path("levels/é b.xml")}]
+
+
+def test_a_file_of_version_4_still_opens():
+    loaded = Paths.load(Path(__file__).parent / "data" / "paths-v4.npz")
+    assert_same(loaded, with_tasks(LEVELS))
+    assert loaded.tasks == dict(enumerate(LEVELS))
+
+
+def test_tasks_that_name_files_are_saved_and_only_they_need_version_4():
+    def version(paths):
+        paths.save(stream := io.BytesIO())
+        return json.loads(np.load(io.BytesIO(stream.getvalue()))["manifest"].tobytes())["version"]
+
+    paths = with_tasks(LEVELS)
+    assert reloaded(paths).tasks == dict(enumerate(LEVELS))
+    assert Paths.concatenate([paths, reloaded(paths)]).tasks == paths.tasks
+    assert (version(paths), version(with_tasks(STORABLE))) == (4, 3)
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, paths, monkeypatch):
     file = tmp_path / "paths.npz"
     paths.save(file)
@@ -153,12 +173,12 @@ def test_bad_files_name_their_cause(tmp_path, paths):
     paths.save(file)
     whole, arrays = file.read_bytes(), dict(np.load(file))
     manifest = json.loads(arrays["manifest"].tobytes())
-    newer = np.frombuffer(json.dumps({**manifest, "version": 4}).encode(), np.uint8)
+    newer = np.frombuffer(json.dumps({**manifest, "version": 5}).encode(), np.uint8)
     for write, message in [
         *((lambda n=n: file.write_bytes(whole[:n]), "truncated") for n in (0, 10, 999, -1)),
         (lambda: file.write_bytes(pickle.dumps(Bomb())), "not an npz file"),
         (lambda: np.savez(file, a=np.zeros(1)), "not one from Paths.save"),
-        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 4.*Upgrade"),
+        (lambda: np.savez(file, **{**arrays, "manifest": newer}), "version 5.*Upgrade"),
         (lambda: np.savez(file, **{**arrays, "rewards": np.array([Bomb()])}), "pickle"),
         (lambda: np.savez(file, **{**arrays, "rewards": np.zeros(2)}), "2 rows instead of 5"),
     ]:

@@ -235,7 +235,8 @@ def _attributes(name: str, value: Any, field: str = "") -> dict[str, Any]:
 
 
 def _attribute(value: Any) -> Any:
-    """None if HDF5 cannot hold it. Bytes become their numbers."""
+    """None if HDF5 cannot hold it. Bytes become their numbers, and a `Path` becomes text."""
+    value = str(value) if isinstance(value, Path) else value
     if isinstance(value, str):
         return str(value) if value.isprintable() else None
     try:

@@ -23,7 +23,9 @@ from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 
 FORMAT = "vecexec.paths"
-VERSION = 3
+VERSION = 4
+_VERSION_WITHOUT_PATHLIB = 3  # what `save` writes if it can, so that earlier releases read the file
+_PATH = type(Path())  # not a subclass, which may stand for a URL
 
 # A file may unpack to so many times its size, and in any case to so many bytes.
 _MOST_GROWTH, _ANY_FILE = 100, 64 << 20
@@ -51,6 +53,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self.heap = bytearray()  # the many small arrays inside object columns
+        self.version = _VERSION_WITHOUT_PATHLIB
 
     def field(self, value: Any, name: str) -> Any:
         if isinstance(value, dict):
@@ -83,6 +86,9 @@ class _Encoder:
                 return {tag: [self.item(each, name) for each in value]}
         if type(value) is bytes:
             return {"bytes": value.hex()}
+        if type(value) is _PATH:
+            self.version = VERSION
+            return {"path": value.as_posix()}
         if type(value) is complex:
             return {"complex": [value.real, value.imag]}
         if isinstance(value, np.ndarray) and value.dtype == object:
@@ -155,6 +161,8 @@ class _Decoder:
             return GraphInstance(*items) if tag == "graph" else _SEQUENCES[tag](items)
         if tag == "bytes":
             return bytes.fromhex(body)
+        if tag == "path":
+            return Path(body)
         if tag == "complex":
             return complex(*body)
         if tag == "objects":
@@ -173,7 +181,7 @@ def save(file: File, fields: dict[str, Any], tasks: dict[Any, Any] | None) -> No
     encoder = _Encoder()
     encoded = {name: encoder.field(value, name) for name, value in fields.items()}
     contents = {"fields": encoded, "tasks": encoder.tasks(tasks or {})}
-    manifest = json.dumps({"format": FORMAT, "version": VERSION, **contents}).encode()
+    manifest = json.dumps({"format": FORMAT, "version": encoder.version, **contents}).encode()
     arrays: dict[str, Any] = {
         "manifest": np.frombuffer(manifest, np.uint8),
         "heap": np.frombuffer(encoder.heap, np.uint8),
