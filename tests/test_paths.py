@@ -64,6 +64,26 @@ def test_padding(paths):
     assert padded["next_observations"].shape == (2, 3, 2)
 
 
+def test_padding_to_a_length_gives_that_shape_and_never_cuts_a_path(paths):
+    padded = paths.padded(4)
+    assert padded["rewards"].tolist() == [[1, 2, 0, 0], [1, 2, 3, 0]]
+    assert padded["mask"].sum(1).tolist() == [2, 3]
+    assert padded["next_observations"].shape == (2, 4, 2)
+    assert_same(paths.padded(3), paths.padded())
+    assert paths[:0].padded(4)["mask"].shape == (0, 4)
+    with pytest.raises(ValueError, match=r"length must be at least 3, .* got 2"):
+        paths.padded(2)
+    with pytest.raises(TypeError, match="length must be an integer"):
+        paths.padded(4.0)
+
+
+def test_tensors_take_a_length_too(paths):
+    torch = pytest.importorskip("torch")
+    batch = paths.to_torch("cpu", torch.float64, length=5)
+    assert batch["mask"].shape == batch["next_observations"].shape[:2] == (2, 5)
+    assert batch["observations"].dtype == torch.float64
+
+
 def test_trials_join_and_give_the_adaptation_curve():
     sampler = Sampler(Walk, noisy, max_path_length=4, seed=0)
     paths = sampler.sample(trials=2, trial_length=3, tasks=[0.0, 1.0])

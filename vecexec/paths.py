@@ -340,42 +340,47 @@ class Paths:
             indices.setdefault(task, []).append(i)
         return {task: self[chosen] for task, chosen in indices.items()}
 
-    def _pad(self, tree: Any) -> Any:
-        mask = self._mask()
-
-        def pad(flat: Array) -> Array:
-            make: Any = np.empty if flat.dtype.hasobject else np.zeros
-            result: Array = make((*mask.shape, *flat.shape[1:]), flat.dtype)
-            result[mask] = flat
-            return result
-
-        return trees.apply(pad, tree)
-
-    def _mask(self) -> Array:
-        mask: Array = np.arange(self.lengths.max(initial=0)) < self.lengths[:, None]
+    def _mask(self, length: int | None) -> Array:
+        longest = int(self.lengths.max(initial=0))
+        length = longest if length is None else checks.integer("length", length)
+        if length < longest:
+            raise ValueError(
+                f"length must be at least {longest}, the steps of the longest path, got {length}."
+            )
+        mask: Array = np.arange(length) < self.lengths[:, None]
         return mask
 
-    def _padded_flat(self) -> dict[str, Any]:
-        fields = {name: self._pad(getattr(self, name)) for name in _FLAT}
-        fields["mask"] = self._mask()
+    def _padded_flat(self, length: int | None) -> dict[str, Any]:
+        mask = self._mask(length)
+        fields = {name: _pad(getattr(self, name), mask) for name in _FLAT}
+        fields["mask"] = mask
         return {name: value for name, value in fields.items() if value is not None}
 
-    def padded(self) -> dict[str, Any]:
-        """The flat fields as `(paths, T, ...)` arrays, zero past each path's end, and `mask`."""
-        batch = self._padded_flat()
+    def _padded_next(self, length: int | None) -> Any:
+        return _pad(self.next_observations, self._mask(length))
+
+    def padded(self, length: int | None = None) -> dict[str, Any]:
+        """The flat fields as `(paths, length, ...)` arrays, zero past each path's end, and `mask`.
+
+        Args:
+            length: by default that of the longest path, and never less.
+        """
+        batch = self._padded_flat(length)
         if self._has_next_observations():
-            batch["next_observations"] = self._pad(self.next_observations)
+            batch["next_observations"] = self._padded_next(length)
         return batch
 
-    def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
-        """`padded()` as tensors on `device`. Floats become `dtype`, by default torch's.
+    def to_torch(
+        self, device: Any = None, dtype: Any = None, *, length: int | None = None
+    ) -> dict[str, Any]:
+        """`padded(length)` as tensors on `device`. Floats become `dtype`, by default torch's.
 
-        "next_observations" is made only if it is read.
+        Arrays of objects stay as they are. "next_observations" is made only if it is read.
         """
-        batch = results.LazyDict(results.to_torch(self._padded_flat(), device, dtype))
+        batch = results.LazyDict(results.to_torch(self._padded_flat(length), device, dtype))
         if self._has_next_observations():
             batch["next_observations"] = results.Later(
-                lambda: results.to_torch(self._pad(self.next_observations), device, dtype)
+                lambda: results.to_torch(self._padded_next(length), device, dtype)
             )
         return batch
 
@@ -468,6 +473,16 @@ class Paths:
                 rows = paths.lengths.sum() if name in _PER_STEP else len(paths)
                 trees.apply(functools.partial(_check_rows, name, rows), value)
         return paths
+
+
+def _pad(tree: Any, mask: Array) -> Any:
+    def pad(flat: Array) -> Array:
+        make: Any = np.empty if flat.dtype.hasobject else np.zeros
+        result: Array = make((*mask.shape, *flat.shape[1:]), flat.dtype)
+        result[mask] = flat
+        return result
+
+    return trees.apply(pad, tree)
 
 
 def _check_rows(name: str, rows: int, array: Array) -> None:
