@@ -49,6 +49,11 @@ _PROCESS = (
     "a setting that the script has made in an installed package."
 )
 _REFUSALS = {"clone": "rebuild", "replaced": "task", "observation": "spaces"}  # by a word in them
+_ONLY_RESETS = (
+    "The env declares no action_space, so check_env tested only its resets. It has not tested "
+    "step: whether that raises, follows the seed and the task, or leaves state behind. To test "
+    "that too, give the env an action_space whose sample() returns valid actions."
+)
 _SEEDS = (11, 12, 13)
 
 
@@ -68,7 +73,10 @@ def _finding(kind: str, problem: str) -> Finding:
 
 
 class _Probe:
-    """A new env, run through the engine with the same actions in every episode."""
+    """A new env, run through the engine with the same actions in every episode.
+
+    Without an action space there are no actions to try, and an episode is only its reset.
+    """
 
     def __init__(self, factory: EnvFactory, steps: int, workers: int = 0, seed: int = 0) -> None:
         self.engine = Engine(factory, Settings(seed=seed, workers=workers))
@@ -91,12 +99,14 @@ class _Probe:
     def episode(self, seed: int, meanwhile: Callable[[], Any] = int) -> list[Any]:
         """Each observation, with the reward that came with it. `meanwhile` follows the reset."""
         engine, space = self.engine, self.engine.description.spaces.action
-        assert space is not None
-        space.seed(seed)
+        if space is not None:
+            space.seed(seed)
         row = np.array([0])
         engine.reset(row, [seed], [None])
         meanwhile()
         trace = [(self._observation(engine.observe(row)), 0.0)]
+        if space is None:
+            return trace
         for _ in range(self._steps):
             actions = engine.actions.split_actions(engine.actions.join([space.sample()]), 1)
             engine.send(actions, DISABLED)
@@ -239,10 +249,7 @@ def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
 
 def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator[Finding]:
     first = new()
-    description = first.engine.description
-    if description.spaces.observation is None or description.spaces.action is None:
-        yield _finding("spaces", "The env declares no spaces, so no actions can be tried on it.")
-        return
+    spaces = first.engine.description.spaces
     has_own_tasks = tasks is None
     tasks = _own_tasks(first) if tasks is None else tasks
     task = tasks[0] if tasks else None
@@ -250,8 +257,7 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
     reference = first.set_task(task).episodes()
     seen = (observation for episode in reference for observation, _ in episode)
     for observation in seen:
-        if _outside(description.spaces.observation, observation):
-            space = description.spaces.observation
+        if (space := spaces.observation) is not None and _outside(space, observation):
             yield _finding("spaces", f"The observation {observation!r} is not in {space}.")
             break
 
@@ -284,7 +290,8 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
         # Enough episodes for tasks that differ only in their odds.
         count = max(len(_SEEDS), 100 // len(reference[0]))
         before = first.episodes(count)
-        if all(trees.equal(before, first.set_task(other).episodes(count)) for other in others):
+        is_same = (trees.equal(before, first.set_task(other).episodes(count)) for other in others)
+        if all(is_same) and spaces.action is not None:  # a task need not show in a reset
             if not _may_be_sparse(first, before, others[-1]):
                 yield _finding("task", f"{len(others) + 1} different tasks gave the same episodes.")
         elif not trees.equal(reference, first.set_task(task).episodes()):
@@ -313,6 +320,8 @@ def check_env(
     steps: int = 50,
 ) -> list[Finding]:
     """Run `env` here and in a worker, and return what is wrong with it: nothing, if all is well.
+
+    Of an env without an `action_space`, only the resets are tested, and a warning says so.
 
     Args:
         env, set_task: as for `Executor`.
@@ -344,6 +353,8 @@ def check_env(
     finally:
         for probe in probes:
             probe.engine.close()
+    if probes and probes[0].engine.description.spaces.action is None:
+        checks.warn(_ONLY_RESETS)
     return found
 
 

@@ -217,3 +217,38 @@ def test_the_checker_finds_tasks_that_no_seed_reaches():
 )
 def test_the_checker_accepts_the_draws_that_we_seed(methods):
     assert check_env(walk_with(**methods), tasks=[0.0]) == []
+
+
+class Riddle:
+    """A text env without spaces. Its task shows only in its rewards."""
+
+    def set_task(self, task):
+        self.answer = task
+
+    def reset(self, seed=None):
+        return f"Riddle {seed}", {}
+
+    def step(self, action):
+        return "Over", float(action == self.answer), True, False, {}
+
+
+class UnseededRiddle(Riddle):
+    def reset(self, seed=None):
+        return f"Riddle {os.urandom(8).hex()}", {}
+
+
+@pytest.mark.parametrize(("env", "kinds"), [(Riddle, []), (UnseededRiddle, ["seed"])])
+def test_the_checker_tests_the_resets_of_an_env_without_spaces_and_says_so(env, kinds):
+    with pytest.warns(UserWarning, match="no action_space.*has not tested step"):
+        assert [finding.kind for finding in check_env(env, tasks=["a", "b"])] == kinds
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_checker_needs_only_an_action_space_to_test_steps():
+    class UnseededSteps(Riddle):
+        action_space = gym.spaces.Text(3)
+
+        def step(self, action):
+            return os.urandom(8).hex(), 0.0, True, False, {}
+
+    assert [finding.kind for finding in check_env(UnseededSteps)] == ["seed"]
