@@ -15,7 +15,6 @@ from vecexec._data.table import Table
 from vecexec._util.trees import Array
 
 _PENDING = 1 << 18  # bytes that may wait, as adding to a table costs as much for few as for many
-_LARGE = 1 << 12  # bytes from which an array is quicker added than copied to wait
 _OVERHEAD = 128  # bytes that an array takes besides its data
 
 _copy, _size_of = np.ndarray.copy, operator.attrgetter("nbytes")
@@ -43,9 +42,8 @@ class ArrayLog:
         return vars(self)
 
     def append(self, arrays: Sequence[Array]) -> None:
-        size = sum(map(_size_of, arrays))
-        self._bytes += size + _OVERHEAD * self._width
-        if self._bytes > _PENDING or size > _LARGE * self._width:
+        self._bytes += sum(map(_size_of, arrays)) + _OVERHEAD * self._width
+        if self._bytes > _PENDING:
             self._waiting.append(arrays)
             self._flush()
         else:

@@ -35,7 +35,11 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool =
     if not os.path.isfile(path) and not os.path.isfile(stock):
         raise FileNotFoundError(f"xml must be an MJCF file or one of Gymnasium's, got {xml!r}.")
     is_name = isinstance(xml, str) and not os.path.dirname(xml) and os.path.isfile(stock)
-    spec, total_mass = _stock_spec(stock) if is_name else (mujoco.MjSpec.from_file(path), None)
+    path = stock if is_name else path
+    quick = quick and contacts.can_be_listed(path)
+    spec, total_mass = (
+        _stock_spec(path) if is_name or quick else (mujoco.MjSpec.from_file(path), None)
+    )
     kinds = mujoco.mjtSensor
     for needed, kind in (
         (_FORCES, kinds.mjSENS_FRAMELINACC),
@@ -45,7 +49,7 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool =
             where = {"objtype": mujoco.mjtObj.mjOBJ_BODY, "objname": "world"}
             spec.add_sensor(name=f"{_OURS}{int(kind)}", type=kind, **where)
     model = spec.compile()
-    if quick and is_name and contacts.can_be_listed(stock):
+    if quick:
         model = contacts.compile_quickly(spec, model)
     if total_mass is not None:
         factor = total_mass / sum(model.body_mass.tolist())

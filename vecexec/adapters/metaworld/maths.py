@@ -42,6 +42,8 @@ def tolerance(
 
 
 def norm(x: Any, ord: Any = None, **others: Any) -> Any:
+    if type(x) is np.float64 and ord is None and not others:
+        return np.float64(math.sqrt(x * x))
     is_vector = type(x) is np.ndarray and x.dtype is _FLOAT64 and x.ndim == 1
     if is_vector and not others and ord in (None, 2):
         x = x.ravel("K")  # as NumPy does, since BLAS sums in another order with gaps

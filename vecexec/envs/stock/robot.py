@@ -7,7 +7,6 @@ import types
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import mujoco
 import numpy as np
 
 from vecexec import states, tasks
@@ -17,7 +16,7 @@ from vecexec._util import libmujoco, trees
 from vecexec._util.trees import Array
 from vecexec.envs import contacts, physics
 from vecexec.envs.family import about_row
-from vecexec.envs.readings import Reading
+from vecexec.envs.readings import Reading, load_model
 from vecexec.envs.stock.base import StockTwin, check_dicts, check_floats
 from vecexec.envs.twins import Results
 
@@ -56,8 +55,7 @@ class StockRobot(StockTwin):
         self.body = functools.cache(lambda name: env.model.body(name).id)
         model = env.model
         if hooks.set_task is None and contacts.can_be_listed(env.fullpath):
-            spec = mujoco.MjSpec.from_file(env.fullpath)
-            model = contacts.compile_quickly(spec, spec.compile())
+            model = load_model(env.fullpath, (), quick=True)
         threads = max(1, min(threads, size // self.rows_per_thread))
         has_forces = "cfrc_ext" in self.fields
         self._simulations = physics.Many(model, size, threads, self.fields, has_forces)
