@@ -63,9 +63,10 @@ def back_end(request):
 
 
 RAY = ["ray_pool"] if importlib.util.find_spec("ray") else []
+PIPES = pytest.param("pipes", marks=pytest.mark.slow)
 
 
-@pytest.fixture(params=[0, "auto", "pool", "pipes", "threads", *RAY])
+@pytest.fixture(params=[0, "auto", "pool", PIPES, "threads", *RAY])
 def workers(request):
     """Every back end. The tests that take this are the contract suite."""
     return back_end(request)

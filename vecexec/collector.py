@@ -14,7 +14,7 @@ from vecexec._random import seeding
 from vecexec._sampling.base_sampler import BaseSampler
 from vecexec._sampling.context import MOST_SENT_TASKS, Policy
 from vecexec._sampling.loop import Pause
-from vecexec._sampling.plan import Plan, policies, seed_span
+from vecexec._sampling.plan import MOST_FAILURES, Plan, policies, seed_span
 from vecexec._sampling.rollouts import TrialDraws, collect_steps, copy_state, make_rollout
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import PerEnv, TaskTable, checked_state
@@ -55,6 +55,7 @@ class Collector(BaseSampler):
 
     Trial `j` of env `i` follows from `(seed, i, j)`. So for unchanged weights, the data depends
     neither on `workers`, `policy_in` and `schedule`, nor on how the steps are cut into calls.
+    Only a skipped failure cannot mark a step as truncated that an earlier call has handed out.
 
     Args:
         num_envs: the width of a rollout. A list of factories says it too.
@@ -225,6 +226,8 @@ class Collector(BaseSampler):
         """
         memory = self._memory
         trials: Array = np.concatenate([pause.episodes.next_trials() for pause in memory.pauses])
+        if self._runner.factory.skips:
+            return trials + memory.failed_steps * (MOST_FAILURES + 1)
         return trials + math.ceil(memory.failed_steps / self._trial_length)
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -100,6 +101,17 @@ class Sampler(BaseSampler):
         """With on_error="skip", the error of each trial that the last call has left out."""
         return list(self._runner.failures)
 
+    @contextlib.contextmanager
+    def _moving_on(self, seed: int | None) -> Iterator[None]:
+        """A call whose trials were all skipped counts, or the next would meet the same levels."""
+        with self._seeds.lock:
+            try:
+                yield
+            except EnvError as error:
+                if seed is None and error in self._runner.failures:
+                    self._seeds.count_call()
+                raise
+
     def sample(
         self,
         episodes: int | Sequence[int] | Array | None = None,
@@ -155,7 +167,7 @@ class Sampler(BaseSampler):
             quota.options = reset_options
         else:
             quota.options = freeze_options(reset_options, "reset_options")
-        with self._seeds.attempt():
+        with self._moving_on(seed), self._seeds.attempt():
             paths = sample_paths(self._runner, plan, quota, table, seed, progress)
             if labels is None:
                 return paths

@@ -1,6 +1,5 @@
 """What makes a step quick, counted and not timed."""
 
-import gc
 import pickle
 import sys
 import time
@@ -40,7 +39,6 @@ def our_calls(work):
 
 @pytest.mark.parametrize("earlier_steps", [1, 200])
 def test_a_step_on_two_workers_makes_at_most_35_calls_in_the_caller(earlier_steps, keep):
-    gc.collect()  # or we also look at the globals of what earlier tests have left open
     envs = keep(vecexec.Executor("Pendulum-v1", 4, workers=2))
     envs.reset(seed=0)
     actions = np.zeros((4, 1), np.float32)
@@ -99,7 +97,7 @@ def test_a_samplers_resets_ride_with_its_steps(traffic, keep):
 
 
 def test_every_step_goes_through_all_wrappers(workers, keep):
-    envs = keep(vecexec.Executor("CartPole-v1", 3, workers=workers))
+    envs = keep(vecexec.Executor(gym.spec("CartPole-v1"), 3, workers=workers))
     envs.reset()
     envs.step([0] * 3)
     assert envs.get_attr("checked_step") == (True, True, True)

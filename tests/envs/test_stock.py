@@ -131,7 +131,9 @@ def test_all_sixteen_ids_are_tested():
     assert KEYWORDS.keys() == {*catalog.CLASSIC, *catalog.ROBOTS} and len(KEYWORDS) == 16
 
 
-@every_id
+@pytest.mark.parametrize(
+    "env_id", [*CLASSIC, *(pytest.param(i, marks=[needs_batch, pytest.mark.slow]) for i in ROBOTS)]
+)
 def test_whole_episodes_equal_gymnasiums(env_id, keep, caplog):
     ours, theirs = pair(keep, env_id, 2 if env_id in ROBOTS else 8)
     assert_same(ours.observation_space, theirs.observation_space)

@@ -565,7 +565,7 @@ def test_a_package_that_pip_has_put_on_the_path_is_not_the_users(tmp_path, modul
         assert rewards(envs) == {1}
 
 
-def test_a_policy_in_workers_is_a_copy_on_every_layout(workers, keep):
+def test_a_policy_in_workers_is_a_copy_except_on_threads(workers, keep):
     calls = []
 
     def policy(obs, ctx):
@@ -575,7 +575,7 @@ def test_a_policy_in_workers_is_a_copy_on_every_layout(workers, keep):
 
     params = []
     keep(in_workers(policy, workers)).sample(8, params=params)
-    assert calls == params == []
+    assert calls == params and bool(calls) == isinstance(workers, vecexec.ThreadPool)
 
 
 def test_without_subprocesses_a_policy_that_cannot_be_copied_is_refused_too(keep):

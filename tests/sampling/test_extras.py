@@ -103,3 +103,22 @@ def test_a_list_with_too_few_rows_is_refused():
     sampler = Sampler(Walk, lambda o, c: Act(c.normal(2), {"ids": [[1], []]}), max_path_length=1)
     with pytest.raises(PolicyError, match="'ids' must have 3 rows, got 2"):
         sampler.sample(3)
+
+
+def test_token_ids_as_actions_reach_an_env_in_one_form():
+    class Reader:
+        def reset(self, seed=None):
+            return "prompt", {}
+
+        def step(self, action):
+            return "end", len(action), True, False, {"form": type(action).__name__}
+
+    def policy(obs, ctx):
+        return [[7] * (1 + int(2 * u)) for u in ctx.uniform()]
+
+    found = []
+    for size in 1, 2, 6:
+        with Sampler(Reader, policy, max_path_length=1, num_envs=size, seed=0) as sampler:
+            found.append(sampler.sample(6))
+        assert set(found[-1].env_infos["form"]) == {"ndarray"}
+        assert_same(found[0], found[-1])

@@ -116,10 +116,32 @@ def test_a_call_in_which_nothing_succeeds_raises(keep):
     for call in {"episodes": 3}, {"min_steps": 5}:
         with pytest.raises(EnvError, match=r"(?s)no such task.*All \d+ trials have failed"):
             sampler.sample(**call, tasks=[-1])
-    assert len(sampler.failures) == 32 and sampler.calls == 0
+    assert len(sampler.failures) == 32 and sampler.calls == 2  # so the next has other levels
     assert len(sampler.sample(8, tasks=[1])) + len(sampler.failures) == 8
     with pytest.raises(EnvError, match=r"(?s)no such task.*failed 32 times in a row"):
         keep(collector_of(tasks=[-1])).collect(3)
+
+
+def test_no_trial_of_a_failed_call_runs_again(keep):
+    seeds = []
+
+    def policy(obs, ctx):
+        seeds.extend(obs[obs[:, 1] == 0, 0])
+        assert ctx.params is None or len(seeds) < 4
+        return zeros(obs, ctx)
+
+    collector = keep(collector_of(0.8, num_envs=1))
+    collector.policy = policy
+    with pytest.raises(PolicyError):
+        collector.collect(8, params=True)
+    collector.collect(8)
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_the_warning_names_an_env_that_has_had_all_failures(keep, caplog):
+    envs = [functools.partial(Levels, broken) for broken in (0, 1)]
+    keep(Sampler(envs, zeros, max_path_length=9, on_error="skip", seed=0)).sample(20)
+    assert "All were in env 1, which may itself be broken" in caplog.text
 
 
 def fields(rollout):

@@ -91,6 +91,7 @@ def test_an_env_that_hangs_in_close_is_named_and_the_others_are_closed(remote, t
 )
 def test_what_close_could_not_do_is_an_error(how, message, tmp_path):
     envs = Executor(lambda: Closer(tmp_path), 4, workers=2, close_timeout=0.5)
+    envs.reset()
     envs.set_attr("mood", [{}, {}, {"close": how}, {}])
     pids = envs.worker_pids
     with pytest.raises(vecexec.VecExecError, match=message):
@@ -196,7 +197,7 @@ class Game:
         return "start", {}
 
     def step(self, action):
-        return "end", 1 / action, True, False, {}
+        return "end", 1 / int(action), True, False, {}
 
     def close(self):
         self.moves.clear()

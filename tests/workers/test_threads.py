@@ -99,7 +99,15 @@ def test_a_policy_never_draws_from_an_envs_stream(settings, threads, keep):
     def sample(**more):
         return keep(Sampler(Slow, policy, max_path_length=5, num_envs=3, seed=0, **more)).sample(12)
 
-    assert_same(sample(workers=threads, **settings), sample())
+    with pytest.warns(UserWarning, match="only one of their calls runs at a time"):
+        assert_same(sample(workers=threads, **settings), sample())
+
+
+def test_a_policy_cannot_wait_for_its_own_pool(threads, keep):
+    inner = keep(Sampler(Count, zeros, workers=threads, **IN_THREADS))
+    outer = keep(Sampler(Count, lambda obs, ctx: inner.sample(1), workers=threads, **IN_THREADS))
+    with pytest.raises(vecexec.PolicyError, match="would wait for itself"):
+        outer.sample(1)
 
 
 def test_an_env_lives_in_one_thread(threads):

@@ -33,6 +33,13 @@ def first_nan(arrays: Iterable[Array]) -> int | None:
     return None
 
 
+def _as_stacked(action: Any) -> Any:
+    """A copy. A list of numbers becomes an array, as it does beside others of its length."""
+    if isinstance(action, list | tuple) and all(isinstance(each, Real) for each in action):
+        return np.array(action)
+    return trees.snapshot(action)
+
+
 class Leaf(NamedTuple):
     path: Path
     shape: tuple[int, ...] | None  # None for Text, Graph and the like, or without a space
@@ -199,6 +206,6 @@ class FlatSpace:
                 )
             array = value if isinstance(value, np.ndarray) else trees.stack(value)
             if not leaf.stacks or isinstance(array, dict) or array.dtype.kind not in "biuf":
-                array = trees.objects(map(trees.snapshot, value))
+                array = trees.objects(map(_as_stacked if leaf.stacks else trees.snapshot, value))
             arrays.append(array)
         return arrays

@@ -62,13 +62,12 @@ class Twinned:
     threads: int | None = None
     is_asked_for: bool = False
 
-    def __call__(self) -> Any:
-        return gymnasium.make(self.spec)
-
 
 def _maker(env: Any, name: str) -> Callable[[], Any]:
     if isinstance(env, str):
-        return Twinned(gym_compat.find_spec(env))
+        env = gym_compat.find_spec(env)
+    if isinstance(env, Twinned):
+        env = env.spec
     if isinstance(env, EnvSpec):
         return functools.partial(gymnasium.make, env)
     if isinstance(env, gymnasium.vector.VectorEnv):
@@ -111,6 +110,8 @@ class EnvFactory:
         hooks = Hooks(settings.set_task, settings.init_state, settings.get_state)
         hooks.check(self.batched, self.batched and env.has_states)
         self.size = size
+        self._is_of_id = isinstance(env, str | Twinned)
+        self._twin_settings = (env.threads, env.is_asked_for) if isinstance(env, Twinned) else ()
         self.limit = settings.max_path_length
         self.native = native and not self.batched
         self.capabilities = env.capabilities if self.batched else Capabilities()
@@ -155,8 +156,10 @@ class EnvFactory:
 
     def twinned(self) -> Twinned | None:
         """If all envs are of one id."""
-        _, maker, *others = self._open()
-        return maker if isinstance(maker, Twinned) and not others else None
+        if not self._is_of_id:
+            return None
+        (spec,) = self.maker(0).args
+        return Twinned(spec, *self._twin_settings)
 
     def builder(self, index: int) -> Builder:
         """For env `index`. All shards in one process share it, and what it finds out."""

@@ -84,10 +84,10 @@ class Shard:
         self._safe_steps = 0  # no env reaches the limit within so many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
         self._lost: set[int] = set()  # rows whose episode went with the shard before this one
+        seed_worker(worker_key)
         self.envs = envs_for(factory, share)
         crowded = machine.CROWDED.set(in_worker() or len(share) < factory.size)
         try:
-            seed_worker(worker_key)
             with HEARTBEAT.marked(STARTING):
                 description = self.envs.build(key)
         except BaseException:

@@ -65,8 +65,10 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
     """The quickest back end for these envs."""
     if factory.batched:
         return BatchedRows(factory, share)
-    try:
+    envs = SingleEnvs(factory, share)
+    with envs.calling(0, "its factory"):  # which a worker unpickles here
         twinned = factory.twinned()
+    try:
         if twinned is None:
             raise CannotServe("only an id can have a twin, and not a factory or an instance")
         if factory.native:
@@ -76,7 +78,6 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
         find = pkgutil.resolve_name("vecexec.envs.offers:find")
         return StandIn(factory, share, find(twinned, factory.hooks(), len(share)))
     except CannotServe as reason:
-        envs = SingleEnvs(factory, share)
         envs.back_end = f"single envs, as {reason}"
         return envs
 

@@ -333,8 +333,9 @@ class Loop:
         envs = np.array(sorted(failures), np.intp)
         self._buffer.abandon(self._episodes, envs, self._engine.observe(envs))
         for env, error in failures.items():
-            left, count = self._streaks.get(env, (-1, 0))
-            count = 1 + count * (left == self._left[env])
+            left_then, count = self._streaks.get(env, (-1, 0))
+            has_stepped_since = self._left[env] != left_then
+            count = 1 if has_stepped_since else count + 1
             self._streaks[env] = self._left[env], count
             if count == MOST_FAILURES:
                 error.advice = f"\nThis env has failed {count} times in a row, without a good step."

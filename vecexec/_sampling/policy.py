@@ -30,6 +30,11 @@ from vecexec._util.heartbeat import HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, PolicyError
 
+_IN_TURN = (
+    "The policy and the envs both use np.random, random or torch, so on a ThreadPool only one of "
+    "their calls runs at a time. Give the policy a generator of its own, or use ctx.uniform."
+)
+
 
 def blame(doing: str, error: BaseException) -> PolicyError:
     if isinstance(error, Unusable):
@@ -98,6 +103,7 @@ class PolicyCaller:
             and of_envs
             and of_envs & sources_of(Walk(*itertools.chain(*self._policies)))
         ):
+            checks.warn(_IN_TURN)
             self._policies = [(_InTurn(policy), params) for policy, params in self._policies]
         for batch in self._batches:
             batch.follow(plan)

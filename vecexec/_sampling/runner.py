@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -286,12 +287,15 @@ class Runner:
         self.failures = failures
         if failures:
             first = failures[0]
-            logging.getLogger("vecexec").warning(
-                "Skipped %d trial(s) that failed. They are listed in .failures. The first was task "
-                "%s, episode %s, in %s: %s: %s",
-                *(len(failures), first.task, first.episode, first.doing),
-                *(first.original_type, first.original_message),
+            message = (
+                f"Skipped {len(failures)} trial(s) that failed. They are listed in .failures. The "
+                f"first was task {first.task}, episode {first.episode}, in {first.doing}: "
+                f"{first.original_type}: {first.original_message}"
             )
+            ((env, count),) = collections.Counter(e.env_index for e in failures).most_common(1)
+            if count == len(failures) > 3 and self.factory.size > 1:
+                message += f"\nAll were in env {env}, which may itself be broken."
+            logging.getLogger("vecexec").warning("%s", message)
 
     def reseed(self, root: int) -> None:
         """Take a checkpoint's root. What the envs' constructors have drawn must follow from it."""

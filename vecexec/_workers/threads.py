@@ -17,7 +17,7 @@ from vecexec._util.pickling import public
 from vecexec._workers.server import Server
 from vecexec._workers.transport import Pool, Transport
 from vecexec._workers.worker import Worker, shut_down_all
-from vecexec.errors import WorkerDied
+from vecexec.errors import StateError, WorkerDied
 
 _MOST_THREADS = 4096
 
@@ -55,7 +55,7 @@ class ThreadWorker(Worker):
                 del message  # which may hold the user's params
 
     def check(self) -> None:
-        """A thread cannot die alone."""
+        """The server answers every error, so a thread ends only when it is dismissed."""
 
     def interrupt(self) -> None:
         raise NotImplementedError("Nobody can interrupt a thread.")
@@ -107,6 +107,16 @@ class ThreadTransport(Transport):
     def launch(self, place: int) -> Worker:
         return ThreadWorker(place, self._mail)
 
+    def check_free(self) -> None:
+        super().check_free()
+        if HEARTBEAT.is_of_thread and any(
+            w.cells is HEARTBEAT.cells for w in self.workers.values()
+        ):
+            raise StateError(
+                "A thread of this ThreadPool would wait for itself. Give a sampler that you call "
+                "from a policy or an env workers=0, or a pool of its own."
+            )
+
     def publish(self, request: tuple[Any, ...], is_plain: bool = False) -> Any:
         return request
 
@@ -114,7 +124,7 @@ class ThreadTransport(Transport):
         return _Memory(size)
 
     def pump(self, seconds: float) -> bool:
-        """A reply stays in the mail until it has been delivered, so Ctrl-C loses none."""
+        """A reply stays in the mail until it has been delivered, which may be done twice."""
         replies, bell = self._mail.replies, self._mail.bell
         while not bell.empty():
             bell.get()
