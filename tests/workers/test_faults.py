@@ -252,7 +252,6 @@ def test_another_thread_can_close_a_call_that_hangs():
 
 @pytest.mark.parametrize("how", [None, "hang", "hang with the GIL"])
 def test_workers_die_with_the_caller(how):
-    shared = set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None
     caller = start(f"""
         import os, time, vecexec, zoo
         ex = vecexec.Executor(zoo.Moody, 2, workers=2)
@@ -264,6 +263,8 @@ def test_workers_die_with_the_caller(how):
         time.sleep(60)
     """)
     fork, *pids = map(int, caller.stdout.readline().split())
+    maps = psutil.Process(caller.pid).memory_maps() if psutil.LINUX else []
+    shared = [each.path for each in maps if each.path.startswith("/dev/shm")]
     time.sleep(0.3)
     caller.kill()
     gone = eventually(lambda: not any(map(alive, pids)))
@@ -271,7 +272,7 @@ def test_workers_die_with_the_caller(how):
         kill(fork)
     caller.communicate()
     assert gone and len(pids) == 2
-    assert shared is None or set(os.listdir("/dev/shm")) <= shared
+    assert not any(map(os.path.exists, shared))
 
 
 def test_workers_outlive_the_thread_that_started_them(keep):
