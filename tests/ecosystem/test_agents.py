@@ -15,7 +15,7 @@ assert all(len(set(hints[k : k + 8])) == 1 for k in range(0, 64, 8)) and len(set
 with vecexec.Sampler(
     make_env, Agent(URL), max_path_length=5, set_task=lambda env, task: None, seed=0, num_envs=3
 ) as plain:
-    expected = plain.sample(trials=4, trial_length=2, tasks=range(8), seed_per="task")
+    expected = plain.sample(trials=4, trial_length=2, tasks=groups, seed_per="task")
 loaded = vecexec.Paths.load("chats.npz")
 assert loaded.observations.tolist() == expected.observations.tolist()
 assert loaded.rewards.tolist() == expected.rewards.tolist() and loaded.rewards.max() == 1
