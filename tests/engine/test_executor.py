@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -52,10 +53,15 @@ def test_a_shorter_time_limit_wins_with_one_warning(workers, keep):
 
 
 class Reuser(Count):
-    """All instances share one observation buffer and one info, and spoil what they are given."""
+    """A thread's instances share one buffer and one info, and spoil what they are given."""
 
-    buffer, info = np.zeros(2, np.float32), {"array": np.zeros(1)}
+    by_thread: ClassVar = {}
     action_space = spaces.Box(-9, 9, (1,))
+
+    def __init__(self):
+        super().__init__()
+        shared = np.zeros(2, np.float32), {"array": np.zeros(1)}
+        self.buffer, self.info = self.by_thread.setdefault(threading.get_ident(), shared)
 
     def set_task(self, task):
         task["value"] += 1

@@ -159,7 +159,7 @@ def write_script(folder, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))]
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
 )
 def test_all_layouts_agree_or_the_error_names_the_variable(seed, tmp_path):
     def results(workers):

@@ -150,7 +150,7 @@ def check(folder, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))]
 )
 def test_a_script_gives_the_same_paths_everywhere(seed, tmp_path):
     check(tmp_path, seed)

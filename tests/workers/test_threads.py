@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
@@ -84,7 +85,7 @@ def test_a_policy_draws_from_the_users_generators(threads, keep):
 
 
 @pytest.mark.parametrize("settings", [{"policy_in": "workers"}, {"schedule": "first_ready"}])
-def test_a_policy_never_draws_from_an_envs_stream(settings, threads, keep):
+def test_a_policy_never_draws_from_an_envs_stream(settings, threads, keep, monkeypatch):
     class Slow(Walk):
         def step(self, action):
             time.sleep(0.001)
@@ -99,8 +100,10 @@ def test_a_policy_never_draws_from_an_envs_stream(settings, threads, keep):
     def sample(**more):
         return keep(Sampler(Slow, policy, max_path_length=5, num_envs=3, seed=0, **more)).sample(12)
 
-    with pytest.warns(UserWarning, match="only one of their calls runs at a time"):
-        assert_same(sample(workers=threads, **settings), sample())
+    warned = []  # `pytest.warns` misses other threads on a free-threaded Python
+    monkeypatch.setattr(warnings, "warn", lambda message, *args, **kwargs: warned.append(message))
+    assert_same(sample(workers=threads, **settings), sample())
+    assert "only one of their calls runs at a time" in warned[0]
 
 
 def test_a_policy_cannot_wait_for_its_own_pool(threads, keep):
