@@ -522,6 +522,8 @@ def test_why_single_envs_run(keep, monkeypatch):
     assert "has no twin" in reason("Pendulum-v1") and "has no twin" in reason(
         batched("Pendulum-v1")
     )
+    monkeypatch.setitem(releases.ESTABLISHED, "numpy", ("0.1",))
+    assert f"under numpy {np.__version__}" in reason("Acrobot-v1")
     monkeypatch.setitem(releases.ESTABLISHED, "gymnasium", ("0.1",))
     assert f"under gymnasium {gym.__version__}" in reason("CartPole-v1")
 

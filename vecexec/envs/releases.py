@@ -2,7 +2,11 @@
 
 import sys
 
-ESTABLISHED = {"gymnasium": ("1.4",), "mujoco": ("3.17", "4.0", "4.1", "4.2")}
+ESTABLISHED = {
+    "gymnasium": ("1.4",),
+    "mujoco": ("3.17", "4.0", "4.1", "4.2"),
+    "numpy": ("2.0", "2.1", "2.2", "2.3", "2.4", "2.5", "2.6"),
+}
 
 
 def version(package: str) -> str:

@@ -317,6 +317,7 @@ class Acrobot(_Classic):
         *("LINK_COM_POS_1", "LINK_COM_POS_2", "MAX_VEL_1", "MAX_VEL_2", "dt"),
     )
     bounds, draws, entries, start_dtype = (-0.1, 0.1), 4, 4, np.float32
+    packages = ("gymnasium", "numpy")  # which has announced another dtype for the env's `np.append`
 
     def constants(self, env: Any) -> Sequence[Any]:
         _require(env, book_or_nips="book", torque_noise_max=0, AVAIL_TORQUE=[-1, 0, 1])
