@@ -63,10 +63,11 @@ def back_end(request):
 
 
 RAY = ["ray_pool"] if importlib.util.find_spec("ray") else []
+AUTO = pytest.param("auto", marks=pytest.mark.slow)  # each of its tests starts a process
 PIPES = pytest.param("pipes", marks=pytest.mark.slow)
 
 
-@pytest.fixture(params=[0, "auto", "pool", PIPES, "threads", *RAY])
+@pytest.fixture(params=[0, AUTO, "pool", PIPES, "threads", *RAY])
 def workers(request):
     """Every back end. The tests that take this are the contract suite."""
     return back_end(request)
