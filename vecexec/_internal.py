@@ -9,6 +9,7 @@ from vecexec._data.flat_space import Unusable
 from vecexec._data.infos import InfoPacker, as_table
 from vecexec._engine.base_executor import BaseExecutor
 from vecexec._engine.factory import Batched, Capabilities
+from vecexec._engine.fixed_settings import FixedSettings
 from vecexec._engine.hooks import INIT_STATE, draw_tasks, sample_tasks
 from vecexec._engine.settings import Settings
 from vecexec._random import seeding

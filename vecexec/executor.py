@@ -106,6 +106,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         self._take_spaces()
         self.metadata = {**description.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
+        self._fix_settings("render_mode")
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
         """Give each block of envs a task. Nothing is reset.

@@ -138,3 +138,10 @@ def test_a_twin_serves_training_and_evaluation(env_id, keep, caplog):
         models[1], theirs, warn=False
     )
     assert "single envs" not in caplog.text
+
+
+def test_an_assignment_to_a_setting_is_refused(keep):
+    envs = keep(SB3VecEnv(Count, 2, max_path_length=2))
+    for name in ["max_path_length", "num_envs", "tasks", "task_weights", "trial_length"]:
+        with pytest.raises(AttributeError, match=f"{name} cannot be assigned, .* SB3VecEnv"):
+            setattr(envs, name, 4)

@@ -11,6 +11,7 @@ from vecexec._data.flat_space import Unusable, first_nan
 from vecexec._engine.engine import Engine
 from vecexec._engine.envs import warn
 from vecexec._engine.factory import EnvFactory, count_listed
+from vecexec._engine.fixed_settings import FixedSettings
 from vecexec._engine.messages import NEXT_STEP, SAME_STEP, Autoreset
 from vecexec._engine.settings import Settings
 from vecexec._engine.step import Step
@@ -32,7 +33,7 @@ def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
     return size
 
 
-class BaseExecutor(Closeable):
+class BaseExecutor(FixedSettings, Closeable):
     """Subclasses choose the form in which results come, and call the methods with an underscore.
 
     `native` is for the `EnvFactory`.
@@ -65,6 +66,7 @@ class BaseExecutor(Closeable):
         self._task_draws = 0
         # By env, for what `set_task` draws. A key moves on with each task, and restarts at a seed.
         self._task_keys: dict[int, int] = {}
+        self._fix_settings()
         warn(self._engine.description)
 
     @property

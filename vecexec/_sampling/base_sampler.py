@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from vecexec._engine.fixed_settings import FixedSettings
 from vecexec._engine.settings import Settings
 from vecexec._sampling.runner import Runner, default_num_envs
 from vecexec._util import checks
@@ -26,10 +27,11 @@ def port_runner(env: Any, *, num_envs: int | None = None, **keywords: Any) -> Ru
     return sampler_runner(env, Settings(**keywords), num_envs)
 
 
-class BaseSampler(Closeable):
+class BaseSampler(FixedSettings, Closeable):
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._seeds = runner.seeds
+        self._fix_settings()
 
     @property
     def num_envs(self) -> int:

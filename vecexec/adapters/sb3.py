@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from vecexec._internal import as_table
+from vecexec._internal import FixedSettings, as_table
 from vecexec._util import gym_compat
 from vecexec.errors import EnvError
 from vecexec.executor import Executor
@@ -68,7 +68,7 @@ class _ListExecutor(Executor):
         self._set_attribute(ascending, name, [value] * len(ascending))
 
 
-class SB3VecEnv(VecEnv):  # type: ignore[misc]
+class SB3VecEnv(FixedSettings, VecEnv):  # type: ignore[misc]
     """A Stable-Baselines3 `VecEnv`, with the methods of `DummyVecEnv`.
 
     Args:
@@ -96,6 +96,7 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc]
         )
         self.metadata.update(executor.metadata)
         del self.metadata["autoreset_mode"]  # Gymnasium's
+        self._fix_settings()
 
     @property
     def envs(self) -> tuple[Any, ...]:

@@ -256,6 +256,7 @@ class MetaSampler(BaseSampler):
             env, meta_batch_size, self.envs_per_task, max_path_length, **settings
         )
         super().__init__(self.vec_env._make_runner())
+        self._fix_settings("vec_env")
 
     def update_tasks(self) -> None:
         """Give the envs new tasks from `env.sample_tasks`."""
