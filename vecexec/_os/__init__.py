@@ -1,7 +1,8 @@
-"""Every system call. The rest of the library uses only the names below.
+"""All system calls of the library. Other packages use only the names that are imported below.
 
-`posix/` and `windows/` have the same modules with the same names in them. What the two systems
-share lies beside them.
+`posix/` and `windows/` offer the same modules and names, each for its own system. The modules
+beside them hold the code that both systems share. The *caller* is the user's own process, and a
+*worker* is a subprocess that it has started.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Writing and amending a file whole or not at all, and leaving nothing else behind."""
+"""Writing or changing a file atomically, so that a failure leaves no damaged or temporary file."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ from vecexec._os.handlers import undisturbed
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[IO[bytes]]:
-    """A stream whose bytes become `target` if the block ends well. An old file's mode is kept.
+    """Yield a stream whose bytes replace `target` if the block ends without an error.
 
-    Where the file system can, they go to a file without a name, which vanishes with the process
-    whatever ends that. It gets a name only for the instant before it is renamed.
+    An existing file's permissions are kept. Where the file system allows it, the bytes go to a file
+    without a name, which vanishes however the process ends. That file has a temporary name only for
+    the instant before it is renamed.
     """
     draft = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.tmp")
     mode = target.stat().st_mode & 0o777 if target.exists() else 0o666
@@ -36,26 +37,28 @@ def replacing(target: Path) -> Iterator[IO[bytes]]:
             stream.flush()
             os.fsync(stream.fileno())
             if unnamed is not None:
-                # Any `src_dir_fd` makes this `linkat`, which follows the link. It is not looked at.
+                # Passing `src_dir_fd` makes Python call `linkat`, which follows the link in /proc.
+                # Its value is ignored, because the path is absolute.
                 os.link(f"/proc/self/fd/{stream.fileno()}", draft, src_dir_fd=stream.fileno())
-        with contextlib.suppress(OSError):  # there is no old file, or there are no modes
+        with contextlib.suppress(OSError):  # there is no old file, or no permissions to copy
             shutil.copymode(target, draft)
         draft.replace(target)
 
 
 def _open_unnamed(folder: Path, mode: int) -> IO[bytes] | None:
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # NFS and Lustre have no such files
+        with contextlib.suppress(OSError):  # NFS and Lustre do not support unnamed files
             return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb")
     return None
 
 
 @contextlib.contextmanager
 def before_termination(clear_up: Callable[[], None]) -> Iterator[None]:
-    """A TERM or HUP that nobody traps still ends the process, but calls `clear_up` first.
+    """Call `clear_up` before a SIGTERM or SIGHUP ends the process inside this block.
 
-    USR1 and USR2 are left alone. Programs give them to `faulthandler`, which `getsignal` does not
-    show, so we would take that handler away for good.
+    A signal for which the user has a handler is left alone, and so are SIGUSR1 and SIGUSR2.
+    Programs often give those two to `faulthandler`. `getsignal` does not show that handler, so we
+    could not restore it.
     """
 
     def end(number: int, frame: object) -> None:
@@ -73,19 +76,20 @@ def before_termination(clear_up: Callable[[], None]) -> Iterator[None]:
 
 
 class Amendment(io.FileIO):
-    """A large file, changed so that it stays as it was until `commit`.
+    """A large file that is edited in place, but keeps its old content until `commit`.
 
-    New bytes go past its end at once, where its readers do not look. Changes to its old bytes wait
-    in memory, in pages. Closing without a commit cuts the new bytes off again.
+    Bytes beyond the old end are written at once, since readers of the old content do not look
+    there. Changes to the old bytes are kept in memory, page by page. Closing without a commit
+    removes the new bytes again.
     """
 
     _PAGE = 4096
 
     def __init__(self, file: Path) -> None:
-        self._lock = threading.Lock()  # so that `close` waits for a commit
+        self._lock = threading.Lock()  # makes `close` wait for a commit that is under way
         super().__init__(file, "r+")
         self._kept = self._old_size = file.stat().st_size
-        self._pages: dict[int, bytearray] = {}  # by their offsets
+        self._pages: dict[int, bytearray] = {}  # the changed pages, by offset
 
     def _page(self, start: int) -> bytearray:
         if start in self._pages:
@@ -94,7 +98,11 @@ class Amendment(io.FileIO):
         return bytearray(super().read(min(self._PAGE, self._old_size - start)))
 
     def _old_parts(self, position: int, size: int) -> Iterator[tuple[int, slice, slice]]:
-        """For each page that a span touches: its offset, and the overlap as seen from each."""
+        """Yield the pages of the old content that `size` bytes from `position` overlap.
+
+        Each item has the page's offset, the overlap as a slice of the page, and the overlap as a
+        slice of those bytes.
+        """
         stop = min(position + size, self._old_size)
         for start in range(position - position % self._PAGE, stop, self._PAGE):
             low, high = max(position, start), min(stop, start + self._PAGE)
@@ -129,7 +137,11 @@ class Amendment(io.FileIO):
         return super().truncate(max(self.tell() if size is None else size, self._old_size))
 
     def commit(self) -> None:
-        """Ctrl-C cannot cut this short. A kill can, but only in the instant of a few writes."""
+        """Write the changed pages to the file.
+
+        Ctrl-C cannot interrupt this. A kill can, but only during the instant that these writes
+        take.
+        """
         os.fsync(self.fileno())
         undisturbed(self._write_pages)
 

@@ -1,4 +1,4 @@
-"""Living with the user's signal handlers, which Python runs between any two of our bytecodes."""
+"""Coexisting with the user's signal handlers, which Python may run between any two bytecodes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TIMERS = ("SIGALRM", "SIGVTALRM", "SIGPROF")
 
 
 class Overdue(BaseException):
-    """Raised in a worker that is being closed, to end a call of an env that takes too long."""
+    """Raised in a worker that is being closed, to end an env's call that takes too long."""
 
 
 def signal_name(number: int) -> str:
@@ -28,15 +28,16 @@ def signal_name(number: int) -> str:
 
 
 def main_stack() -> str:
-    """Where the main thread is, for another one."""
+    """Return the main thread's current stack trace. Call it from another thread."""
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return "".join(traceback.format_stack(frame))
 
 
 def raised_by_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised this, and not the code that the handler interrupted.
+    """Return whether a signal handler raised `error`, and not the code that it interrupted.
 
-    Envs limit the time of their own solvers with timers, so only an exit counts for those.
+    Envs use timer signals, such as SIGALRM, to limit the time of their own solvers. An exception
+    from a timer's handler is therefore taken for the env's own, unless it is a `SystemExit`.
     """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for interrupted, frame in itertools.pairwise(frames):
@@ -47,7 +48,12 @@ def raised_by_handler(error: BaseException) -> bool:
 
 
 def _signals_handled_in(frame: FrameType, interrupted: FrameType) -> list[int]:
-    """A handler may have removed itself, or deleted its arguments, so we look for both."""
+    """Return the signals that `frame` handles. The list is empty if it is no signal handler.
+
+    A frame counts if its arguments include a signal number followed by the `interrupted` frame, or
+    if its function is installed as a handler. Both tests are needed, because a handler may have
+    deleted its arguments or uninstalled itself.
+    """
     names, rest, _, values = inspect.getargvalues(frame)
     arguments = [values.get(name) for name in names]
     if rest is not None and type(values.get(rest)) is tuple:
@@ -61,7 +67,7 @@ def _signals_handled_in(frame: FrameType, interrupted: FrameType) -> list[int]:
 
 @contextlib.contextmanager
 def keeping_sigterm() -> Iterator[None]:
-    """Around a library that installs a handler, in place of one that the user may have."""
+    """Restore the user's SIGTERM handler after a block in which a library installs its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -72,10 +78,11 @@ def keeping_sigterm() -> Iterator[None]:
 
 
 def before_exit(function: Callable[[], None]) -> None:
-    """Call `function`, and have a handler's `sys.exit` wait for it. Ctrl-C does not wait.
+    """Call `function`, and let it finish even if a signal handler calls `sys.exit` meanwhile.
 
-    It must go on where it was interrupted when it is called again. If the script has ended already,
-    the exit is dropped, since it would only keep the other finalizers from running.
+    After such an exit, `function` is called again, so it must be able to continue where it was
+    interrupted. The exit is raised afterwards. If the script has ended already, the exit is
+    dropped, since it would only keep other finalizers from running. Ctrl-C is not delayed.
     """
     try:
         function()
@@ -86,11 +93,12 @@ def before_exit(function: Callable[[], None]) -> None:
 
 
 def undisturbed(function: Callable[..., T], *args: Any) -> T:
-    """Call `function` so that it runs to its end, even if a handler raises here meanwhile.
+    """Call `function` so that it runs to its end, even if a signal handler raises meanwhile.
 
-    Handlers run in the main thread alone, so it runs in another. Blocking signals would not do: any
-    thread of a numeric library may take them, and Python still runs the handler here. The thread is
-    a bare one, since Ctrl-C can break the locks inside `threading.Thread.start`.
+    Python runs handlers only in the main thread, so the function runs in another thread. Blocking
+    the signals would not work: any thread of a numeric library may receive them, and Python then
+    still runs the handler here. The thread comes from `_thread`, because Ctrl-C can break the locks
+    inside `threading.Thread.start`.
     """
     results: list[T] = []
     errors: list[BaseException] = []

@@ -1,4 +1,8 @@
-"""Standing in for the caller, as a child of `multiprocessing` does."""
+"""Making a worker resemble a child process of `multiprocessing`, although it is not one.
+
+A worker gets the caller's interpreter flags, search path, folder and environment variables. Envs in
+it can use the caller's locks, shared memory and manager proxies.
+"""
 
 from __future__ import annotations
 
@@ -13,23 +17,24 @@ from collections.abc import Mapping
 from multiprocessing import context, reduction, resource_tracker, shared_memory, spawn
 from typing import Any, NamedTuple
 
-# It imports nothing before it has its search path, as `-c` would look in the working folder first.
+# The program that a worker starts with. It sets `sys.path` before it imports anything, because
+# `python -c` would otherwise look for modules in the working folder first.
 _BOOT = (
     "import sys; given, sys.path[:] = sys.argv[1:3], sys.argv[3:]; {first}; "
     "from vecexec._workers.child import main; main([*map(int, given[0].split())], given[1])"
 )
 
 
-# What Gymnasium's waits raise. It is not Python's own TimeoutError.
+# The error that Gymnasium's vector envs raise when a wait times out. It is not the built-in one.
 WaitTimeout = multiprocessing.TimeoutError
 
 
 class Command(NamedTuple):
-    interpreter: list[str]  # with our own flags, such as `-O`
+    interpreter: list[str]  # the executable and the caller's flags, such as `-O`
     path: list[str]
 
     def line(self, inherited: list[int], note: str, first: str) -> list[str]:
-        """A worker runs the statement `first`, and then `main(inherited, note)`."""
+        """Return the command line that runs the statement `first`, then `main(inherited, note)`."""
         boot, numbers = _BOOT.format(first=first), " ".join(map(str, inherited))
         return [*self.interpreter, "-c", boot, numbers, note, *self.path]
 
@@ -39,9 +44,10 @@ def search_path() -> list[str]:
 
 
 def launch_command() -> Command:
-    """The standard library comes first in the path.
+    """Return the interpreter and the search path with which a worker starts.
 
-    The caller may have imported its parts before it moved to a folder with a `types.py`.
+    The standard library comes first in the path. The caller may have imported a standard module
+    before it moved to a folder that hides that module, for example with a `types.py`.
     """
     flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
     executable = os.fsdecode(spawn.get_executable())
@@ -49,7 +55,7 @@ def launch_command() -> Command:
 
 
 def read_report(lifeline: socket.socket) -> str:
-    """What a worker that was asked for its stack writes in the next moment."""
+    """Read the stack trace that a worker writes to its lifeline socket when asked for it."""
     report = b""
     with contextlib.suppress(OSError):
         lifeline.settimeout(0.5)
@@ -60,7 +66,7 @@ def read_report(lifeline: socket.socket) -> str:
 
 
 def working_folder() -> str | None:
-    """None if it has been deleted."""
+    """Return the working folder, or None if it has been deleted."""
     with contextlib.suppress(OSError):
         return os.getcwd()
     return None
@@ -72,7 +78,7 @@ def change_folder(folder: str) -> None:
 
 
 def authentication_key() -> bytes:
-    """What the proxies of a `multiprocessing.Manager` identify themselves with."""
+    """Return the key with which the proxies of a `multiprocessing.Manager` authenticate."""
     return bytes(multiprocessing.current_process().authkey)
 
 
@@ -81,7 +87,10 @@ def use_authentication_key(key: bytes) -> None:
 
 
 def pose_as_child(index: int, sentinel: int) -> None:
-    """Envs ask `multiprocessing` who they are, to choose a port or to keep quiet."""
+    """Give this worker the name, identity and parent that a `multiprocessing` child would have.
+
+    Some envs look at those to choose a port, or to print only in the main process.
+    """
     process: Any = multiprocessing.process
     me = process.current_process()
     me.name = f"VecexecWorker-{index + 1}"
@@ -91,11 +100,13 @@ def pose_as_child(index: int, sentinel: int) -> None:
 
 
 class _TrackerOfOwnSegments:
-    """`SharedMemory` has every segment that a process opens deleted when that process ends.
+    """Replaces the resource tracker of `SharedMemory` in a worker.
 
-    The children of `multiprocessing` escape that by sharing their parent's tracker, a further
-    process that would outlive `close`. A worker instead tracks only the segments that it creates.
-    `register` is not told which those are, so it looks at the argument of the constructor.
+    `SharedMemory` registers every segment that a process opens, to be deleted when that process
+    ends. A worker would thus delete the caller's segments. Children of `multiprocessing` avoid that
+    by sharing their parent's tracker, but that is one more process, and it would outlive `close`.
+    So a worker tracks only the segments that it creates. `register` is not told which those are,
+    and reads the `create` argument from the frame of `SharedMemory`'s constructor.
     """
 
     def __init__(self) -> None:
@@ -117,14 +128,14 @@ def spare_others_shared_memory() -> None:
 
 
 class _Spawn:
-    """Stands for the child that `multiprocessing` is spawning. Only Windows asks anything of it."""
+    """Poses as the child that `multiprocessing` is spawning. Only Windows calls its method."""
 
     def duplicate_for_child(self, handle: int) -> _Handle:
         return _Handle(handle)
 
 
 class _Handle(int):
-    """One of the caller's handles, which becomes one of the worker's when it is unpickled."""
+    """A Windows handle of the caller. Unpickling it duplicates the handle into the worker."""
 
     def __reduce__(self) -> Any:
         return _take_handle, (os.getpid(), int(self))
@@ -141,10 +152,11 @@ def _take_handle(pid: int, handle: int) -> int:
 
 
 def reduce_for_worker(value: Any) -> Any:
-    """`reducer_override` for the objects of `multiprocessing`.
+    """Tell a pickler how to send an object of `multiprocessing`, as `reducer_override` does.
 
-    Its named locks, events and semaphores may be pickled only while it spawns a child, which is
-    what we do. A connection would be pickled as a descriptor that means something else there.
+    Named locks, events and semaphores may be pickled only while `multiprocessing` spawns a child,
+    so this function poses as such a spawn. A connection is refused, because it would be pickled as
+    a descriptor that means something else in the worker.
     """
     kind, fields = type(value), getattr(value, "__dict__", {})
     if kind.__module__ == "multiprocessing.connection":
@@ -161,11 +173,11 @@ def reduce_for_worker(value: Any) -> Any:
         spawning.set_spawning_popen(None)
 
 
-_environment: list[Any] = [None, {}]  # as the system has it, and decoded
+_environment: list[Any] = [None, {}]  # a cache: the raw variables, and their decoded form
 
 
 def environment() -> dict[str, str]:
-    """A copy of `os.environ`, not to be changed. Decoding it anew would take 0.1 ms."""
+    """Return a cached copy of `os.environ`, which takes 0.1 ms to decode. Do not change it."""
     raw = dict(vars(os.environ)["_data"])
     if raw != _environment[0]:
         _environment[:] = raw, dict(os.environ)
@@ -174,7 +186,7 @@ def environment() -> dict[str, str]:
 
 
 def change_environment(old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    """Variables that are the same in both keep the value that this process has given them."""
+    """Apply the difference between `old` and `new` to `os.environ`, and leave the rest alone."""
     for name in old.keys() - new.keys():
         os.environ.pop(name, None)
     os.environ.update(new.items() - old.items())

@@ -1,4 +1,4 @@
-"""Names of machines."""
+"""Comparing host names, to check an address against the Ray that is already connected."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import socket
 
 
 def same_host(name: str, address: str) -> bool:
-    """Whether `name` may stand for the machine that has the IP `address`."""
+    """Return whether the host `name` may refer to the machine with this IP `address`."""
     if name in (address, "localhost", "127.0.0.1"):
         return True
     try:

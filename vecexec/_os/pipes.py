@@ -1,4 +1,4 @@
-"""Numbered messages over a pair of pipes, and waiting for them."""
+"""Sending numbered messages between the caller and a worker, and waiting for them."""
 
 from __future__ import annotations
 
@@ -16,35 +16,36 @@ if sys.platform == "win32":
 else:
     from vecexec._os.posix import pipes as system
 
-_HEADER = struct.Struct("=QQ")  # number, length
+_HEADER = struct.Struct("=QQ")  # a message's number and its length
 _HEADER_SIZE, _pack_header, _unpack_header = _HEADER.size, _HEADER.pack, _HEADER.unpack_from
 _READ_SIZE = 1 << 16
-_ATOMIC = system.ATOMIC - _HEADER_SIZE  # a message up to this is written whole or not at all
+_ATOMIC = system.ATOMIC - _HEADER_SIZE  # a message up to this size is never written in part
 
 T = TypeVar("T")
 Deliver = Callable[[int, bytearray], None]
 
 
 class Channel:
-    """One end of a connection. Whenever Ctrl-C strikes, no byte is lost or sent twice.
+    """One end of a connection over two pipes. Ctrl-C never makes it lose or repeat a byte.
 
-    Python raises KeyboardInterrupt between bytecodes. Between a read and the append to the inbox,
-    that would lose bytes, and between a write and the note of it, it would send them again. So each
-    of those pairs is a chain of `map`s, which is one C call and runs no bytecode.
+    Python raises `KeyboardInterrupt` between bytecodes. If that happened between a read and the
+    append to the inbox, bytes would be lost. Between a write and the record of how much was
+    written, bytes would be sent twice. So each of those pairs is a chain of `map` objects, which
+    runs as one C call without any bytecode.
 
     Attributes:
-        ended: no more will come, as the other side or a signal handler here has closed the pipe.
+        ended: whether the pipe was closed, by the other side or by a signal handler here.
     """
 
     def __init__(
         self, reader: system.End, writer: system.End, stuck: Callable[[], None] | None = None
     ) -> None:
-        """`stuck` takes the place of `flush` for a message that cannot be written at once."""
+        """If `stuck` is given, `send` calls it in place of `flush` after it queues a message."""
         self.reader = reader.fileno()
         self.writer = writer.fileno()
         self.ended = False
-        self.inbox = bytearray()  # what has come of the next messages
-        # Pieces that the pipe has not taken whole, each with the counts of bytes that it has.
+        self.inbox = bytearray()  # bytes that have been read but not parsed yet
+        # Pieces that are not fully written. Each has a list whose sum is the bytes written so far.
         self.outbox: collections.deque[tuple[bytes, list[int]]] = collections.deque()
         self._stuck = stuck or self.flush
         self._reads = map(self.inbox.extend, system.chunks(reader, _READ_SIZE))
@@ -52,7 +53,7 @@ class Channel:
         self._ends = reader, writer
 
     def send(self, number: int, message: bytes | tuple[bytes, ...]) -> None:
-        """A long message is not copied, so it may wait in any number of outboxes."""
+        """Send or queue a message. A long one is not copied, so many outboxes can share it."""
         if type(message) is bytes and len(message) <= _ATOMIC and not self.outbox:
             try:
                 if self._write(_pack_header(number, len(message)) + message):
@@ -68,7 +69,7 @@ class Channel:
         self._stuck()
 
     def flush(self) -> None:
-        """Write as much as the pipe takes."""
+        """Write as much of the outbox as the pipe accepts."""
         with contextlib.suppress(BlockingIOError):
             while self.outbox:
                 piece, counts = self.outbox[0]
@@ -81,12 +82,12 @@ class Channel:
                     return
 
     def hang_up(self) -> None:
-        """Send no more. The other side's channel ends."""
+        """Close the writing end, so that the other side's channel ends."""
         self.outbox.clear()
         self._ends[1].close()
 
     def read(self) -> bool:
-        """Return whether any bytes came."""
+        """Read from the pipe into the inbox without blocking. Return whether any bytes came."""
         before = len(self.inbox)
         try:
             next(self._reads)
@@ -101,7 +102,7 @@ class Channel:
         return not self.ended
 
     def parse(self, deliver: Deliver) -> None:
-        """Hand on the whole messages. After Ctrl-C, `deliver` may see one a second time."""
+        """Pass each complete message to `deliver`. After Ctrl-C, it may get one a second time."""
         inbox = self.inbox
         while len(inbox) >= _HEADER_SIZE:
             number, length = _unpack_header(inbox)
@@ -113,24 +114,27 @@ class Channel:
 
 
 class Poller:
-    """Waits for pipes. It spins briefly before it sleeps.
+    """Waits for pipes. It *spins*, or polls in a busy loop, for a moment before it sleeps.
 
-    Waking a core costs more than a batch of cheap steps, so a short spin pays. But it wastes a
-    core when the wait is long, so there is none after a long wait. And when another program takes
-    the core during a spin, that costs as much as some sixty spins gain, so the next waits sleep at
-    once: the more of them, the sooner it happened again.
+    Waking a sleeping core takes longer than a batch of cheap steps, so a short spin saves time. Two
+    rules keep it from doing harm:
+
+    - Spinning wastes a core when the wait is long, so the wait after a long one does not spin.
+    - If another program takes the core during a spin, that costs about as much as sixty spins gain.
+      The next waits then sleep at once. If it happens again within sixty successful spins, eight
+      times as many waits do.
     """
 
-    _SPIN = 2e-3  # seconds
-    _PREEMPTED = 1.2e-3  # a gap between two polls that only another program explains
+    _SPIN = 2e-3  # the seconds that one spin may last
+    _PREEMPTED = 1.2e-3  # a longer gap between two polls means that another program had the core
 
     def __init__(self) -> None:
         self._poller = system.Poll()
         self._expect_soon = True
-        self._spun_in_vain = False  # in the wait that is under way
-        self._wins = 0  # spins that paid off since the last preemption
+        self._spun_in_vain = False  # whether the current wait has already had a spin that failed
+        self._wins = 0  # successful spins since another program last took the core
         self._rest = 1
-        self._resting = 0  # waits that are still to sleep at once
+        self._resting = 0  # how many more waits will sleep without spinning
 
     def watch_reader(self, descriptor: int) -> None:
         self._poller.register(descriptor, system.READABLE)
@@ -143,7 +147,7 @@ class Poller:
             self._poller.unregister(descriptor)
 
     def spin(self, attempt: Callable[[], T]) -> T | None:
-        """Repeat `attempt` until it returns something, or for as long as spinning seems wise."""
+        """Repeat `attempt` until its result is true, and return that. Give up as the rules say."""
         if self._resting or not self._expect_soon:
             return None
         clock, give_way = time.perf_counter, system.give_way
@@ -163,7 +167,7 @@ class Poller:
         return None
 
     def wait(self, seconds: float | None) -> list[tuple[int, int]]:
-        """The descriptors that are ready, each with its flags. None of them after `seconds`."""
+        """Return the ready descriptors with their flags, or an empty list after `seconds`."""
         poll = self._poller.poll
         events = poll(0)
         if events or seconds == 0:

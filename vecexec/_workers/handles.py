@@ -1,4 +1,8 @@
-"""Handles of one user's objects, each in one process: in the caller, or in a worker."""
+"""Handles, through which a supervisor calls an object wherever that object lives.
+
+A `LocalHandle` stands for an object in the caller, and a `RemoteHandle` for one in a worker. Both
+return a call without waiting for it, and `Supervisor.gather` collects the results.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ class LocalCall:
 
     __slots__ = ("_args", "_method", "_result")
 
-    reply = b""  # there is nothing to wait for
+    reply = b""  # never None, so a supervisor does not wait for this call
 
     def __init__(self, method: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._method = method
@@ -31,9 +35,10 @@ class LocalCall:
 
 
 class RemoteCall(Request):
-    """A request to a handle. It is *open* from being sent until its result is handed out.
+    """A request to a remote handle's object.
 
-    After that, a command may be sent again.
+    A call is *open* from the moment when it is sent until its result is handed out. After that, a
+    call that holds a command (see `server.py`) may be sent again.
     """
 
     __slots__ = ("handle",)
@@ -56,9 +61,9 @@ Call = LocalCall | RemoteCall
 
 
 class LocalHandle:
-    """Serves the items `share` in the calling process. Nothing is pickled or copied for it.
+    """Holds the object for the envs in `share` in the caller. Nothing is pickled or copied.
 
-    Every call of the hosted object goes through `around(function, *args)`.
+    Every call of that object goes through `around(function, *args)`, if `around` is given.
     """
 
     def __init__(self, share: range, target: Any = None, around: Any = None) -> None:
@@ -67,7 +72,7 @@ class LocalHandle:
         self.target = target
 
     def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> LocalCall:
-        """Replace the hosted object by `make(*args)`."""
+        """Return a call that replaces the hosted object by `make(*args)`."""
         return LocalCall(self._replace, (make, args))
 
     def _replace(self, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -80,16 +85,19 @@ class LocalHandle:
         return LocalCall(self.around, (getattr(self.target, method), *args))
 
     def close(self) -> Any:
-        """Return what has failed in closing, if anything."""
+        """Close the hosted object, and return the error that its `close` returned, if any."""
         failure = None if (target := self.target) is None else self.around(target.close)
         self.target = None
         return failure
 
 
 class RemoteHandle:
-    """Serves the items `share` in the worker at `place`, which holds its object under `key`."""
+    """Stands for the object that holds the envs in `share`, in the worker at `place`.
 
-    worker: Worker  # from `connect` on
+    The worker may host the objects of several clients, and knows this one by `key`.
+    """
+
+    worker: Worker  # set by `connect`
 
     def __init__(
         self,
@@ -103,28 +111,28 @@ class RemoteHandle:
         self.share = share
         self._address = server.address(key)
         self.limits = limits
-        self._open_calls = open_calls  # those of all handles of a supervisor, oldest first
+        self._open_calls = open_calls  # shared by all handles of a supervisor, oldest call first
         self._transport = transport
         self._place = place
         self._key = key
 
     def connect(self) -> None:
-        """Take the worker at our place, which is a new one if the old one is lost."""
+        """Attach to the worker at this handle's place. A lost one is replaced first."""
         self.worker = self._transport.worker(self._place)
 
     def create(self, make: Callable[..., Any], args: tuple[Any, ...]) -> RemoteCall:
-        """Replace the hosted object by `make(*args)`."""
+        """Start a call that replaces the hosted object by `make(*args)`."""
         request = server.SERVER, "create", (self._key, make, *args)
         return self.send(self._transport.publish(request), start_up=True)
 
     def call(
         self, method: str, args: tuple[Any, ...], plain: bool = False, start_up: bool = False
     ) -> RemoteCall:
-        """Start to call a method of the hosted object.
+        """Start a call of a method of the hosted object.
 
         Args:
-            plain: the arguments are built-in types and arrays, for which pickle is quicker.
-            start_up: `start_timeout` applies in place of `timeout`.
+            plain: whether `args` holds only built-in types and arrays, which pickle more quickly.
+            start_up: whether `start_timeout` applies to the call in place of `timeout`.
         """
         return self.send(self._message(method, args, plain), start_up)
 
@@ -138,11 +146,11 @@ class RemoteHandle:
         return self._transport.publish((self._key, method, args), plain)
 
     def request(self, method: str, args: tuple[Any, ...], plain: bool) -> RemoteCall:
-        """A call as `call` makes it, but left for `Supervisor.send`."""
+        """Prepare the same call as `call` does, but leave it for `Supervisor.send` to send."""
         return RemoteCall(self, self._message(method, args, plain))
 
     def command(self, command: bytes) -> RemoteCall:
-        """A command for the hosted object, for `Supervisor.send`. Nothing is pickled."""
+        """Prepare a command, which is bytes that need no pickling, for `Supervisor.send`."""
         return RemoteCall(self, self._address + command)
 
 

@@ -1,4 +1,8 @@
-"""The settings of the caller's interpreter that envs can see, and a worker's adopting them."""
+"""Giving a worker the settings of the caller's interpreter that an env can notice.
+
+The caller takes an `InterpreterState`, `_globals/sync.py` sends it, and the worker's `Follower`
+applies it.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +24,24 @@ class InterpreterState(NamedTuple):
     torch_dtype: str
     jax_x64: bool | None
     authentication_key: bytes
-    # For workers on this machine only:
+    # These two are None unless the workers run on the caller's machine.
     folder: str | None
     environment: dict[str, str] | None
 
     @staticmethod
     def here(environment: dict[str, str] | None) -> InterpreterState:
-        """`environment` is what the pool's workers should have, if they are on this machine."""
+        """Return this process's settings.
+
+        `environment` has the workers' environment variables. It is None for Ray actors, which keep
+        their own.
+        """
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
         filters: Any = warnings.filters
         return InterpreterState(
             path=_os.search_path(),
             argv=list(sys.argv),
             levels=Levels.here(),
-            # Other categories would have the worker import their modules.
+            # A filter for any other category would make the worker import that category's module.
             warning_filters=[each for each in filters if each[2].__module__ == "builtins"],
             recursion_limit=sys.getrecursionlimit(),
             torch_dtype=str(torch.get_default_dtype()) if torch else _USUAL_DTYPE,
@@ -48,7 +56,10 @@ _USUAL_DTYPE = "torch.float32"
 
 
 class Follower:
-    """Changes a setting only when the caller has, so that what envs have set is kept."""
+    """Applies the caller's settings in a worker.
+
+    A setting is applied only when the caller has changed it, so a value that an env has set stays.
+    """
 
     def __init__(self, forwarder: Forwarder) -> None:
         self._forwarder = forwarder
@@ -90,7 +101,10 @@ class Follower:
 
 
 def _filter_warnings(old: list[Any], new: list[Any]) -> None:
-    """A filter that would raise shows the warning instead, and leaves the env running."""
+    """Replace the caller's `old` warning filters by its `new` ones, and keep the worker's own.
+
+    A filter that would raise an error only shows the warning here, so that the env keeps running.
+    """
 
     def lenient(filters: list[Any]) -> list[Any]:
         return [("default", *each[1:]) if each[0] == "error" else each for each in filters]

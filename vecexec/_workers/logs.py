@@ -1,4 +1,7 @@
-"""Log records of workers, on their way to the caller's handlers."""
+"""Carrying log records from workers to the caller's logging handlers.
+
+A `Forwarder` in the worker sends each record. The caller queues it in `ARRIVED` until `hand_on`.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,19 @@ from typing import NamedTuple
 
 from vecexec._util.trees import IMMUTABLE
 
-NUMBER = 0  # of a message that is a record, and no reply
+NUMBER = 0  # a message with this number is a log record, and not a reply
 
-# Those that have come. Handlers are the user's code, so they run later, outside our locks.
+# Pickled records that have arrived. Handlers are the user's code, so they run later, when we hold
+# none of our locks.
 ARRIVED: collections.deque[bytes | bytearray] = collections.deque()
 
 
 def hand_on() -> None:
-    """Give the records that have come to the caller's handlers."""
+    """Pass the records that have arrived to the caller's handlers."""
     while ARRIVED:
         try:
             start, fields = pickle.loads(ARRIVED.popleft())
-        except IndexError:  # another thread has taken it
+        except IndexError:  # another thread has taken the last record
             return
         record, logger = logging.makeLogRecord(fields), logging.getLogger(start)
         if start == record.name:
@@ -34,7 +38,7 @@ def hand_on() -> None:
 
 
 class Levels(NamedTuple):
-    """Which records the caller wants."""
+    """The caller's logging levels, which tell a worker which records to send."""
 
     by_logger: dict[str, int]
     disabled: int
@@ -49,7 +53,7 @@ class Levels(NamedTuple):
 
 
 class Forwarder(logging.Handler):
-    """In a worker, it stands for the caller's handlers."""
+    """The logging handler of a worker. It sends each record to the caller."""
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
         super().__init__()
@@ -58,7 +62,11 @@ class Forwarder(logging.Handler):
         logging.lastResort = self
 
     def follow(self, old: Levels | None, new: Levels) -> None:
-        """Our root gets a handler only if the caller's has one, as `basicConfig` looks at that."""
+        """Apply the caller's `new` levels where they differ from its `old` ones.
+
+        The worker's root logger gets this handler only if the caller's root logger has a handler.
+        `logging.basicConfig` does nothing if there is one, and should behave the same in both.
+        """
         before = {} if old is None else old.by_logger
         for name in before.keys() | new.by_logger.keys():
             if before.get(name) != new.by_logger.get(name):
@@ -71,7 +79,7 @@ class Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            text = self.format(record)  # which also fills in `message` and `exc_text`
+            text = self.format(record)  # this also fills in `record.message` and `record.exc_text`
         except Exception:
             self.handleError(record)
             return
@@ -80,14 +88,19 @@ class Forwarder(logging.Handler):
             return
         fields = {k: v if type(v) in IMMUTABLE else repr(v) for k, v in vars(record).items()}
         fields |= {"msg": record.message, "args": None, "exc_info": None}
-        if os.getpid() == self._pid:  # and not in a fork of the worker
+        if os.getpid() == self._pid:  # a fork of the worker must not write to the worker's pipe
             with contextlib.suppress(OSError):
                 self._send(pickle.dumps((start, fields)))
                 return
         print(text, file=sys.stderr)
 
     def _first_unserved_logger(self, name: str) -> str | None:
-        """A module that adds a handler when it is imported has done so in the caller too."""
+        """Return the name of the logger at which the caller should start to handle a record.
+
+        A module that adds a handler when it is imported has added it both here and in the caller.
+        To avoid printing the record twice, the caller starts above the highest logger that has its
+        own handler here. If that is the root logger, the result is None and nothing is sent.
+        """
         start: str | None = name
         logger: logging.Logger | None = logging.getLogger(name)
         while logger is not None:

@@ -1,4 +1,7 @@
-"""Workers that are subprocesses behind pipes."""
+"""The back end whose workers are subprocesses, which the caller reaches through pipes.
+
+`child.py` is the program that they run, and `_os` makes the system calls.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from vecexec._workers.worker import Request, Worker, shut_down_all
 from vecexec.errors import WorkerDied
 
 _INTERPRETER_SIZE = 40 << 20
-# Seconds between asking what envs have left running to end, and killing it.
+# Seconds that the programs which envs have left running get between SIGTERM and being killed.
 _DESCENDANTS_GRACE = 1.0
 
 
@@ -34,7 +37,7 @@ def _death(code: int) -> WorkerDied:
 
 
 class _Switchboard:
-    """Which pipes of a pool are polled, and whose they are."""
+    """Knows which pipes of a pool are being polled, and which worker each one belongs to."""
 
     def __init__(self, backlog: set[Worker]) -> None:
         self.poller = _os.Poller()
@@ -42,7 +45,7 @@ class _Switchboard:
         self.backlog = backlog
 
     def unplug(self, descriptor: int, worker: ProcessWorker) -> None:
-        if self.owners.get(descriptor) is worker:  # a newer worker may have that number now
+        if self.owners.get(descriptor) is worker:  # a newer worker may have reused the descriptor
             self.poller.forget(descriptor)
             del self.owners[descriptor]
 
@@ -60,7 +63,7 @@ class ProcessWorker(Worker):
         board.poller.watch_reader(self.channel.reader)
 
     def flush(self) -> None:
-        """Write what the pipe takes, and have it polled for as long as there is more."""
+        """Write as much as the pipe accepts, and keep polling it while more is waiting."""
         channel, board = self.channel, self._board
         try:
             if self.fault is None:
@@ -80,11 +83,11 @@ class ProcessWorker(Worker):
         self.lose(WorkerDied("closed its pipe and was killed.") if code is None else _death(code))
 
     def check(self) -> None:
-        # The pipe alone proves nothing: a child of the worker may hold it open.
+        # An open pipe does not prove that the worker lives, since its child may hold the pipe open.
         code = self.process.exit_code()
         if code is not None:
             self.lose(_death(code))
-        else:  # finish what Ctrl-C may have cut short
+        else:  # finish any reading or writing that Ctrl-C has interrupted
             self.channel.parse(self.deliver)
             self.flush()
 
@@ -98,13 +101,13 @@ class ProcessWorker(Worker):
         return self.process.stack()
 
     def dismiss(self) -> None:
-        self.pending.clear()  # so that no reply is delivered, as it may be cut short
+        self.pending.clear()  # deliver no more replies, because the work may end early
         self._board.unplug(self.channel.writer, self)
         self.channel.hang_up()
 
     def has_left(self) -> bool:
         code = self.process.exit_code()
-        while self.channel.read():  # its last log records
+        while self.channel.read():  # read the worker's last log records
             self.channel.parse(self.deliver)
         if code:
             self.lose(_death(code))
@@ -119,10 +122,12 @@ class ProcessWorker(Worker):
         self.process.exit_code(1.0)
         self.process.release()
         self.channel.outbox.clear()
-        self.cells = memoryview(bytearray(self.cells)).cast("q")  # lets go of the shared memory
+        # Drop our view of the shared memory.
+        self.cells = memoryview(bytearray(self.cells)).cast("q")
 
 
 def _end(workers: dict[int, Any], arena: _os.Arena) -> None:
+    """Shut down all workers of a pool, and then the programs that their envs have left running."""
     everyone: list[ProcessWorker] = list(workers.values())
     try:
         shut_down_all(everyone)
@@ -147,20 +152,20 @@ class ProcessTransport(Transport):
         self._env = dict(env or {})
         if not all(isinstance(text, str) for item in self._env.items() for text in item):
             raise TypeError(f"env must map strings to strings, got {env}.")
-        self._origin = self.environment(), _os.launch_command()  # for replacements too
+        self._origin = self.environment(), _os.launch_command()  # replacements start alike
         self._arena = _os.Arena()
         self._heartbeats = self._arena.allocate(n * heartbeat.SIZE)
         self._board = _Switchboard(self.backlog)
         self._finalizer = weakref.finalize(self, _end, self.workers, self._arena)
 
     def worker(self, place: int) -> Worker:
-        """Whenever Ctrl-C strikes, a process that was started is among `workers`."""
+        """Return a living worker. Ctrl-C cannot come between starting one and recording it."""
         self.check_free()
         return _os.undisturbed(super().worker, place)
 
     def launch(self, place: int) -> Worker:
         if place in self.workers:
-            self.workers[place].kill()  # Ctrl-C may have cut that short
+            self.workers[place].kill()  # Ctrl-C may have interrupted the first kill
         cells = child.cells_at(place, self._heartbeats)
         cells[:] = heartbeat.private_cells()
         note = child.note_for(place, self._heartbeats)
@@ -184,7 +189,7 @@ class ProcessTransport(Transport):
         events = board.poller.wait(seconds)
         news = bool(events)
         while events:
-            midway = False  # through a long reply, whose rest is about to come
+            midway = False  # whether part of a long reply has come, and the rest is about to
             for descriptor, _ in events:
                 worker = board.owners.get(descriptor)
                 if worker is None:
@@ -205,7 +210,7 @@ class ProcessTransport(Transport):
         return news
 
     def share(self, size: int) -> _os.Region | None:
-        with self.lock, contextlib.suppress(OSError):  # the pipes work alone too
+        with self.lock, contextlib.suppress(OSError):  # messages can replace shared memory
             self.check_open()
             return self._arena.allocate(size)
         return None
@@ -219,7 +224,11 @@ class ProcessTransport(Transport):
             self._finalizer.detach()
 
     def disown(self) -> None:
-        """A fork that kept the lifelines would keep the workers alive after the caller's death."""
+        """Close a forked child's copies of the pipes and lifelines.
+
+        A worker is killed when the caller's end of its lifeline closes. A copy that stayed open in
+        the child would keep the worker alive after the caller's death.
+        """
         super().disown()
         self._finalizer.detach()
         for worker in self.workers.values():
@@ -229,7 +238,18 @@ class ProcessTransport(Transport):
 
 @public
 class ProcessPool(Pool):
-    """`n` subprocesses. `env` adds to their environment variables."""
+    """Worker subprocesses that you keep, and can share among executors, samplers and collectors.
+
+    Pass the pool as `workers=`. Closing a sampler leaves the pool running, so close the pool
+    yourself, with `close()` or a `with` block. Each worker is a fresh interpreter that does not run
+    your script, so the script needs no `__main__` guard. A worker has one compute thread, unless
+    you set `OMP_NUM_THREADS` or one of its relatives.
+
+    Args:
+        n: the number of subprocesses. They start when the pool is made.
+        env: environment variables for the workers, such as `{"CUDA_VISIBLE_DEVICES": ""}`. They are
+            added to those of your own process, and override them.
+    """
 
     def __init__(self, n: int, env: Mapping[str, str] | None = None) -> None:
         super().__init__(ProcessTransport(n, env))

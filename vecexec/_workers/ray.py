@@ -1,4 +1,8 @@
-"""Workers that are Ray actors."""
+"""The back end whose workers are Ray actors.
+
+This is the caller's side. `ray_actor.py` runs in each actor, and `ray_connection.py` connects to
+Ray.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +60,7 @@ class RayWorker(Worker):
             self._orders = orders
 
     def check(self) -> None:
-        """Once it is up, its death shows in its replies."""
+        """Check on an actor that is starting. Once it is up, Ray's replies report its death."""
         if self.pid is not None:
             return
         if self._is_ready(self._greeting):
@@ -93,7 +97,7 @@ class RayWorker(Worker):
             self._farewell = self._actor.close.remote()
 
     def has_left(self) -> bool:
-        if self.pid is None:  # it was never placed
+        if self.pid is None:  # Ray never started the actor
             return True
         if not self._is_ready(self._farewell):
             return False
@@ -148,7 +152,8 @@ class RayTransport(Transport):
             raise
 
     def check_open(self) -> None:
-        if not self.closed and not self._ray.is_initialized():  # or Ray would start itself anew
+        # Without this check, our next call of Ray would silently start a new one.
+        if not self.closed and not self._ray.is_initialized():
             self.closed = "has lost its Ray, which was shut down"
         super().check_open()
 
@@ -172,7 +177,8 @@ class RayTransport(Transport):
         ready = self._ray.wait(list(owners), timeout=seconds)[0] if owners else []
         for ref in ready:
             worker = owners[ref]
-            # An actor answers in order, but Ray may hand us a small reply before a large one.
+            # An actor answers in order, but Ray may deliver a small reply before an earlier, large
+            # one. So fetch all the earlier replies first.
             while ref in worker.replies:
                 first, number = next(iter(worker.replies.items()))
                 if (answer := worker.fetch(first)) is not None:
@@ -191,10 +197,23 @@ class RayTransport(Transport):
 
 @public
 class RayPool(Pool):
-    """`n` Ray actors, on the Ray that is initialized, or at `address`, or on a private local one.
+    """Ray actors that you keep, and can share among executors, samplers and collectors.
 
-    `options` are Ray's own for actors: `num_cpus` (1 by default), `resources`, `runtime_env`,
-    `scheduling_strategy` and so on. An actor that is not up after `start_timeout` seconds is lost.
+    Pass the pool as `workers=`, and close it yourself, with `close()` or a `with` block. Use
+    `policy_in="workers"` with it, because a round trip to an actor takes milliseconds. The pool
+    needs vecexec's `ray` extra, and does not run on Windows. Every node needs vecexec and your
+    modules.
+
+    Args:
+        n: the number of actors. The constructor waits until all of them are up.
+        address: `"host:port"` of a cluster's head, or `"auto"`, to connect to that cluster.
+            `ray://` addresses are refused. With None, the pool joins the Ray that this process is
+            connected to. If there is none, it starts a private one on this machine, which ends when
+            its last pool closes.
+        start_timeout: the seconds that Ray may take to start an actor. After that, the constructor
+            raises `ValueError`, and a late replacement for a lost actor counts as `WorkerDied`.
+        **options: Ray's own options for each actor, such as `num_cpus` (1 by default), `resources`,
+            `runtime_env` and `scheduling_strategy`. An actor gets one compute thread for each CPU.
     """
 
     def __init__(

@@ -1,8 +1,9 @@
-"""A worker's side of a Ray actor.
+"""The code that runs inside a Ray actor. `ray.py` is the caller's side.
 
-Envs run in the actor's main thread, as some set signal handlers. Ray allows that only if the actor
-does one thing at a time, so a busy one cannot be asked how it is. Instead, a thread of ours swaps
-notes with the caller through Ray's key-value store.
+Envs run in the actor's main thread, because some envs set signal handlers. Ray allows that only if
+the actor does one thing at a time, so the caller cannot ask a busy actor how it is doing. Instead,
+a background thread exchanges *notes* with the caller through Ray's key-value store: it reads
+`Orders` and writes a `Pulse`.
 """
 
 from __future__ import annotations
@@ -23,18 +24,22 @@ PERIOD = 0.1  # seconds between notes
 
 
 class Orders(NamedTuple):
+    """A note from the caller, with the request to cancel and what else the actor should do."""
+
     cancelled: int = 0
-    interrupts: int = 0  # asked for so far
+    interrupts: int = 0  # how many interrupts the caller has asked for so far
     wants_stack: bool = False
 
 
 class Pulse(NamedTuple):
+    """A note from the actor, with its heartbeat cells and, if the caller asked, its stack."""
+
     cells: bytes
     stack: str
 
 
 class Mailbox:
-    """The latest note of each kind between one actor and the caller."""
+    """Holds the latest `Orders` and the latest `Pulse` of one actor, in Ray's key-value store."""
 
     def __init__(self) -> None:
         self._name = f"vecexec/{os.urandom(16).hex()}/"
@@ -69,7 +74,10 @@ class Actor:
         return os.getpid()
 
     def serve(self, number: int, message: bytes) -> bytes | list[bytes]:
-        """The reply, after any log records. Ray has a quicker way for plain bytes."""
+        """Answer a request. Return the reply, or a list of log records that ends with the reply.
+
+        A reply without records is not put into a list, because Ray sends plain bytes more quickly.
+        """
         if HEARTBEAT.cells[CANCELLED] == EVERYTHING:
             return b""
         self._is_busy = True
@@ -78,7 +86,7 @@ class Actor:
         return [*self._logged(), reply] if self._records else reply
 
     def close(self) -> list[bytes]:
-        """Return the last log records."""
+        """Close the hosted objects, and return the last log records."""
         self._is_busy = True
         self._server.close()
         HEARTBEAT.cells[CLOSING] = EXITING
@@ -93,7 +101,7 @@ class Actor:
         while True:
             time.sleep(PERIOD)
             if self._is_busy:
-                with contextlib.suppress(Exception):  # Ray's store may be away for a moment
+                with contextlib.suppress(Exception):  # Ray's store may be unreachable for a moment
                     last = _obey(mailbox, last)
 
 

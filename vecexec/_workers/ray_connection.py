@@ -1,4 +1,4 @@
-"""Finding the Ray that a pool's actors are to run on, and leaving it again."""
+"""Connecting to Ray for a `RayPool`, and disconnecting when the last pool closes."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any
 
 from vecexec import _os
 
-# Parts of a `runtime_env` that may name local files, which Ray uploads only when it connects.
+# These keys of a `runtime_env` may name local files. Ray uploads those only when it connects.
 _UPLOADED = ("working_dir", "py_modules")
 
 
 @dataclasses.dataclass
 class _Connection:
-    """One of our making. The last pool that uses it ends it."""
+    """A connection to Ray that we made, and not the user. The last pool that uses it ends it."""
 
-    address: str | None  # None for a private Ray
+    address: str | None  # None for a private Ray that we started on this machine
     uploads: dict[str, Any]
     pools: set[int]
 
@@ -40,11 +40,11 @@ def import_ray() -> Any:
 def join(
     ray: Any, pool_id: int, address: str | None, cores: int, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Connect if need be, and return the options that the pool's actors get."""
+    """Connect to Ray if necessary, and return the options for the pool's actors."""
     if address is not None and not isinstance(address, str):
         raise TypeError(f"address must be a string or None, got {address!r}.")
     if address == "auto" and not ray.is_initialized():
-        address = os.environ.get("RAY_ADDRESS") or address  # as Ray would
+        address = os.environ.get("RAY_ADDRESS") or address  # Ray itself does the same
     _refuse_client(ray, address)
     runtime_env = dict(options.get("runtime_env") or {})
     uploads = {key: runtime_env.pop(key) for key in _UPLOADED if _is_local(runtime_env.get(key))}
@@ -61,7 +61,9 @@ def join(
     options = {**options, "runtime_env": runtime_env}
     for connection in _ours:
         connection.pools.add(pool_id)
-        if connection.address is None:  # there, pools need not compete for the first one's cores
+        # A private Ray has only as many CPUs as its first pool asked for. Actors reserve none of
+        # them, so that later pools fit too.
+        if connection.address is None:
             options["num_cpus"] = 0
     return options
 
@@ -116,11 +118,11 @@ def _check_address(ray: Any, address: str | None) -> None:
 
 @contextlib.contextmanager
 def confined() -> Iterator[None]:
-    """A Ray started in here uses loopback only, and has neither dashboard nor usage reporting.
+    """Keep a Ray that starts inside this block on loopback, without dashboard or usage reporting.
 
-    `include_dashboard=False` is not enough: Ray still starts the dashboard's process for its usage
-    module, which asks cloud metadata services who they are even when reporting is off. It has no
-    switch for that. The caller's environment variables, which Ray changes, are put back.
+    `include_dashboard=False` is not enough. Ray still starts the dashboard's process for its usage
+    module, which contacts cloud metadata services even when reporting is off, and Ray has no switch
+    for that. Ray also changes the caller's environment variables, so they are restored afterwards.
     """
     from unittest import mock
 

@@ -1,12 +1,14 @@
-"""The far end of any pool: it holds objects, and passes requests on to them.
+"""The worker's end of every back end. It hosts objects, and passes requests on to them.
 
-A request is one of two things:
+Each client's object is stored under a number, its *key*. A request is one of two things:
 
-- A *call*: a pickled `(key, method, args)`. Its reply is a pickled `(error, result)`. Between
-  threads, both stay as they are.
-- A *command*: `address(key)` and some bytes. The object's `handler(bytes)` returns a function that
-  answers it, and that is called again for as long as the same command comes. An answer of bytes
-  must start with `RAW`, and is the reply as it is. Any other goes as a call's result does.
+- A *call* is a pickled `(key, method, args)`, and its reply is a pickled `(error, result)`. Between
+  threads, both are passed as tuples, without pickling.
+- A *command* is `address(key)` followed by some bytes, and is the quick way to ask for a step. The
+  object's `handler(bytes)` returns a function that answers the command. The server keeps that
+  function, and calls it again for as long as the same command repeats. If the function returns
+  bytes, they must start with `RAW`, and are sent as they are. Any other result is sent like the
+  result of a call.
 """
 
 from __future__ import annotations
@@ -25,8 +27,8 @@ from vecexec._util.heartbeat import HEARTBEAT, STARTING, Heartbeat
 from vecexec._workers.interpreter import Follower, InterpreterState
 from vecexec._workers.logs import Forwarder
 
-SERVER = 0  # the key under which a Server holds itself
-RAW = b"\0"  # no pickle starts like this
+SERVER = 0  # the key under which requests reach the server itself
+RAW = b"\0"  # the first byte of a command or a raw reply; no pickle starts with it
 
 _ADDRESS = struct.Struct("=cQ")
 
@@ -36,22 +38,22 @@ def address(key: int) -> bytes:
 
 
 def outcome_of(reply: Any) -> tuple[BaseException | None, Any]:
-    """The error and the result in a reply that is not raw."""
+    """Return the error and the result of a reply that does not start with `RAW`."""
     error, result = reply if type(reply) is tuple else pickling.loads(reply)
     return error, result
 
 
 class Server:
-    """As it is in a thread."""
+    """The server of a worker thread, which pickles nothing. `WorkerServer` extends it."""
 
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {SERVER: self}
-        # The last request, if it was a command, and its handler.
+        # The last request and the function that answers it, if that request was a command.
         self._command: bytes | bytearray | None = None
         self._handler: Callable[[], Any] = self.ping
 
     def serve(self, number: int, message: Any) -> Any:
-        """The reply to a request."""
+        """Carry out a request, and return its reply. An exception becomes part of the reply."""
         HEARTBEAT.request = number
         try:
             if message == self._command or self._turn_to(message):
@@ -72,7 +74,7 @@ class Server:
         return error, result
 
     def _turn_to(self, message: Any) -> bool:
-        """Get ready for another request than the last. Return whether it is a command."""
+        """Prepare for a request that is not the last command. Return whether it is a command."""
         HEARTBEAT.beat()
         self._command, self._handler = None, self.ping
         if type(message) is tuple or not message.startswith(RAW):
@@ -87,11 +89,11 @@ class Server:
         self._objects[key] = make(*args)
 
     def drop(self, key: int) -> Any:
-        """Return what has failed in closing, if anything."""
+        """Close and forget an object. Return the error that its `close` returned, if any."""
         return self._objects.pop(key).close() if key in self._objects else None
 
     def ping(self) -> None:
-        """Its answer shows that all earlier requests are over."""
+        """Do nothing. The reply tells the caller that all earlier requests are finished."""
 
     def close(self) -> None:
         for key in sorted(self._objects.keys() - {SERVER}):
@@ -99,7 +101,7 @@ class Server:
 
 
 class WorkerServer(Server):
-    """As it is in a process of its own."""
+    """The server of a worker process or a Ray actor, whose requests and replies are pickled."""
 
     def __init__(self, send_record: Callable[[bytes], None]) -> None:
         super().__init__()
@@ -114,18 +116,18 @@ class WorkerServer(Server):
 
     def _reply(self, error: BaseException | None, result: Any) -> bytes:
         if error is None:
-            with contextlib.suppress(Exception):  # if it holds something that came by value
+            with contextlib.suppress(Exception):  # plain pickle fails on the script's classes
                 return pickle.dumps((None, result), pickle.HIGHEST_PROTOCOL)
         return pickling.dumps((error, result))
 
     def run(self, state: InterpreterState, function: Callable[..., Any], *args: Any) -> Any:
-        """Call a function in the caller's surroundings."""
+        """Apply the caller's interpreter settings, and then call a function."""
         self._follower.follow(state)
         return function(*args)
 
 
 def _give_up(number: int, frame: FrameType | None) -> None:
-    """The caller is tired of waiting. The work may have ended meanwhile."""
+    """Handle the caller's interrupt: raise `Overdue`, unless the work has ended meanwhile."""
     working = Server.serve.__code__, Server.close.__code__
     if any(each.f_code in working for each, _ in traceback.walk_stack(frame)):
         raise _os.Overdue

@@ -1,4 +1,9 @@
-"""Looking after one user's handles: waiting for them, and replacing those that are lost."""
+"""Looking after the handles of one executor, sampler or collector.
+
+The `Supervisor` sends calls to the handles, waits for the results, and replaces lost workers.
+`Resources` holds what must be released at the end. A *user's call* is one call of a public method,
+such as `step` or `sample`, which may make many calls of handles.
+"""
 
 from __future__ import annotations
 
@@ -35,15 +40,17 @@ log = logging.getLogger("vecexec")
 
 
 def caller_takes_part(workers: Workers, limits: Limits) -> bool:
+    """Return whether the caller runs a share of the envs itself, beside its workers."""
     return workers == "auto" and not limits.need_subprocesses
 
 
 class Supervisor:
-    """Splits `size` items among `handles`, and keeps those alive.
+    """Splits `size` envs among `handles`, and replaces the workers that are lost.
 
-    `set_up(handles)` is a method of the supervisor's owner. It creates these handles' objects and
-    brings them up to date: once from `start`, and again after each loss. `around_local` is for the
-    `LocalHandle`.
+    Args:
+        set_up: a method of the supervisor's owner. `set_up(handles)` creates the objects of these
+            handles and brings them up to date. It runs once in `start`, and again after each loss.
+        around_local: the function through which all calls of the `LocalHandle` go.
     """
 
     def __init__(
@@ -58,16 +65,17 @@ class Supervisor:
         self.limits = limits
         self.lock = threading.RLock()  # held during each of the user's calls
         self.closed = False
-        # Whether the user's current call has had a restart, after which it goes on.
+        # Whether a worker was restarted during the user's current call, which then continued.
         self.restarted = False
         self.restarts_spent = 0
         self._setting_up = False
-        self._set_up = weakref.WeakMethod(set_up)  # so that a dropped owner is closed at once
+        self._set_up = weakref.WeakMethod(set_up)  # weak, so that a dropped owner is closed at once
         self._on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._resources = resources = Resources(limits)
         self._open_calls = resources.open_calls
         self._finalizer = weakref.finalize(self, resources.release)
-        self._finalizer.atexit = not HEARTBEAT.is_of_thread  # which closes its own, if it can
+        # A worker thread closes the objects that it made, if it can. The exit hook must not.
+        self._finalizer.atexit = not HEARTBEAT.is_of_thread
 
         parts = max(processes, 1)
         cuts = [size * i // parts for i in range(parts + 1)]
@@ -99,7 +107,7 @@ class Supervisor:
     def start(self) -> None:
         try:
             with self.serving():
-                for handle in self.remote:  # they start up while the owner gets ready
+                for handle in self.remote:  # the workers start up while the owner prepares
                     handle.connect()
                 self.begin()
         except BaseException:
@@ -107,7 +115,7 @@ class Supervisor:
             raise
 
     def share(self, size: int) -> _os.Region | None:
-        """Memory that all handles can map until `close`, if there are workers that can."""
+        """Return memory that all handles can use until `close`, or None if no worker can map it."""
         self._resources.region = self._transport.share(size) if self.remote else None
         return self._resources.region
 
@@ -119,7 +127,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
-        """Around each of the user's calls."""
+        """Wrap one of the user's calls: hold the lock, and check that the call is allowed now."""
         try:
             with self.lock:
                 self.check_open()
@@ -132,7 +140,12 @@ class Supervisor:
         self.end_call()
 
     def end_call(self, error: BaseException | None = None) -> None:
-        """If `close` has cut a call short, finish that, and raise in place of what came of it."""
+        """End one of the user's calls, which raised `error` or nothing.
+
+        If this object or its pool was closed during the call, finish closing and raise `StateError`
+        in place of the call's outcome. Ctrl-C, an exit and a signal handler's exception pass
+        unchanged.
+        """
         pool_is_closed = bool(error is not None and self.remote and self._transport.closed)
         if not self.closed and not pool_is_closed:
             return
@@ -146,17 +159,19 @@ class Supervisor:
                 raise closed from None
 
     def on_close(self, method: Callable[[], None]) -> None:
-        """Have a method let go of memory or descriptors, once no call needs them any more."""
+        """Register a method that frees memory or descriptors once no call needs them any more."""
         self._on_close.append(weakref.WeakMethod(method))
 
     def close(self) -> VecExecError | None:
-        """From any thread or signal handler, at any moment. A call under way raises.
+        """Close the envs, and return the first error in closing one. All errors are logged.
 
-        It returns the first failure to close an env, all of which have been logged.
+        Any thread or signal handler may call this at any moment. A user's call that is under way
+        then raises `StateError`.
 
-        The workers come first, which ends a call that waits for them. The envs in this process are
-        closed when another thread's call has ended. A handler cannot wait for the call that it has
-        interrupted, so it closes them at once. What is left over, `end_call` does.
+        The workers' envs are closed first, which ends a call that is waiting for them. The envs in
+        this process are closed once another thread's call has ended. A signal handler cannot wait
+        for the call that it has interrupted, so it closes them at once, and `end_call` does the
+        rest.
         """
         self.closed = True
         resources = self._resources
@@ -185,16 +200,19 @@ class Supervisor:
     def call_each(
         self, method: str, args: Mapping[Handle, tuple[Any, ...]], start_up: bool = False
     ) -> list[Any]:
-        """Call some handles side by side, each with its own arguments."""
+        """Call a method on the handles in `args` in parallel, and return their results."""
         return self.gather([handle.call(method, args[handle], False, start_up) for handle in args])
 
     def create_each(self, make: Callable[..., Any], args: Mapping[Handle, Any]) -> list[Any]:
-        """Have these handles hold `make(*args)`. Return what each one's `describe()` gives."""
+        """Make each handle in `args` host `make(*its_args)`. Return each object's `describe()`."""
         self.gather([handle.create(make, args[handle]) for handle in args])
         return self.call_each("describe", dict.fromkeys(args, ()), start_up=True)
 
     def broadcast(self, handles: Iterable[Handle], method: str, *args: Any) -> list[Any]:
-        """The same call on several handles, pickled once. It counts as start-up."""
+        """Make the same call on several handles, and return their results.
+
+        The arguments are pickled only once. `start_timeout` applies in place of `timeout`.
+        """
         calls: list[Call] = []
         message = None
         for handle in handles:
@@ -216,18 +234,21 @@ class Supervisor:
         function: Callable[..., Any],
         *args: Any,
     ) -> list[Any]:
-        """`WorkerServer.run` in these handles' workers. It may import, so it is start-up."""
+        """Call a function in these handles' workers, under the caller's interpreter settings.
+
+        The function may import modules, so `start_timeout` applies in place of `timeout`.
+        """
         request = SERVER, "run", (interpreter_state, function, *args)
         message = self._transport.publish(request)
         return self.gather([handle.send(message, start_up=True) for handle in handles])
 
     def send(self, calls: dict[RemoteCall, None]) -> None:
-        """Send commands and requests that the handles have made ready."""
+        """Send the calls that `RemoteHandle.command` and `RemoteHandle.request` have prepared."""
         self._open_calls.update(calls)
         self._transport.send(calls)
 
     def flush(self) -> None:
-        """Return when the workers have our requests whole, and can go on without us."""
+        """Wait until our requests are fully written, so that the workers can go on without us."""
         if self._open_calls and self._transport.backlog:
             for call in self._open_calls:
                 while call.worker in self._transport.backlog and not call.over:
@@ -235,13 +256,17 @@ class Supervisor:
                     self._transport.wait((call,))
 
     def gather(self, calls: Collection[Call]) -> list[Any]:
-        """Results in order, so that of several errors the same is raised on every layout."""
+        """Wait for the calls, and return their results in order.
+
+        If several calls fail, the first in order raises, and not the first in time. The user thus
+        sees the same error for any number of workers.
+        """
         results = []
         for call in calls:
             if call.reply is None:
                 self._transport.fetch(call)
                 if call.reply is None and self._await(call, calls):
-                    return self.gather(calls)  # a new handle answers all of its calls anew
+                    return self.gather(calls)  # a new worker answers its handle's calls again
             elif type(call) is LocalCall:
                 self.flush()
             if logs.ARRIVED:
@@ -252,7 +277,7 @@ class Supervisor:
         return results
 
     def _await(self, call: RemoteCall, others: Collection[Call]) -> bool:
-        """Wait until `call` is answered. Return whether a handle was replaced meanwhile."""
+        """Wait until `call` is answered. Return whether a worker was replaced meanwhile."""
         replaced = False
         while call.reply is None:
             self.check_open()
@@ -263,7 +288,7 @@ class Supervisor:
         return replaced
 
     def poll(self, calls: Collection[Call], block: bool) -> list[Call]:
-        """Wait briefly, or not at all, and return the calls that `gather` need not wait for."""
+        """Return the calls that `gather` need not wait for. With `block`, wait briefly first."""
         self._look_after(calls, TICK if block else 0.0)
         return [call for call in calls if call.reply is not None]
 
@@ -285,15 +310,16 @@ class Supervisor:
         """Tell the workers that the open calls are no longer wanted."""
         self._resources.cancel(Interest.NOTHING)
 
-    # Faults
+    # Lost workers
 
     def begin(self, keep_calls: bool = False) -> None:
-        """Start one of the user's calls: renew the restarts, and mend what the last one broke.
+        """Start one of the user's calls, and repair what the previous one left broken.
 
-        Open calls are waited out and dropped, unless the owner says that it still wants them.
+        The budget of restarts is renewed if the previous call needed none. Calls of handles that
+        are still open are waited for and dropped, unless the owner still wants them (`keep_calls`).
         """
         self.check_open()
-        if not self.restarted:  # in the last call
+        if not self.restarted:  # the previous call lost no worker
             self.restarts_spent = 0
         self.restarted = False
         if self._open_calls and not keep_calls:
@@ -302,12 +328,16 @@ class Supervisor:
             self._revive()
 
     def rebuild(self) -> None:
-        """Set all handles up anew."""
+        """Create the objects of all handles again."""
         self._missing.update(self.handles)
         self._revive()
 
     def _settle(self) -> None:
-        """Wait out calls that an error or Ctrl-C left running. Kill our workers if they hang."""
+        """Wait for the calls that an error or Ctrl-C left running, and drop their results.
+
+        A worker of our own that stays silent for `timeout`, or else for `GRACE`, is killed. A
+        worker of the user's pool keeps the limits that the user gave.
+        """
         self.abandon()
         limits = self.limits
         if self._resources.owns_transport:
@@ -328,7 +358,7 @@ class Supervisor:
         self._open_calls.clear()
 
     def _look_after(self, calls: Collection[Call], seconds: float) -> bool:
-        """Wait for news of `calls`, and deal with lost workers. Return whether there were any."""
+        """Wait up to `seconds` for `calls`. Restart lost workers, and return whether any were."""
         self.check_open()
         waiting = [call for call in calls if isinstance(call, RemoteCall) and call.reply is None]
         if waiting:
@@ -342,15 +372,15 @@ class Supervisor:
         return replaced
 
     def _restart(self, handle: RemoteHandle) -> None:
-        """Replace a lost handle and make its open calls again, or raise the loss."""
+        """Replace a lost worker and resend its open calls. Raise if no restart is left."""
         self.check_open()
         fault = self._note_loss(handle)
         if self._setting_up:
-            raise fault  # for `_revive`, which starts over
+            raise fault  # `_revive` catches this, and starts the set-up again
         self._spend_restart(fault)
         wanted = dict(self._open_calls)
         self._revive()
-        for call in self._open_calls.keys() - wanted.keys():  # from set-ups that failed
+        for call in self._open_calls.keys() - wanted.keys():  # calls of set-ups that failed
             del self._open_calls[call]
         again = [call for call in wanted if call.handle is handle]
         for call in again:
@@ -358,6 +388,7 @@ class Supervisor:
         self._transport.send(again)
 
     def _revive(self) -> None:
+        """Run the owner's `set_up` for the handles that lack their object, until it succeeds."""
         set_up = self._set_up()
         assert set_up is not None
         while self._missing:
@@ -388,7 +419,11 @@ _keys = itertools.count(SERVER + 1)
 
 
 class Resources:
-    """Each way of giving back may be repeated, and goes on where an earlier one was interrupted."""
+    """What a supervisor must release when it is closed or garbage collected.
+
+    Ctrl-C or a signal handler may interrupt any `release` method. Each can therefore be called
+    again, and continues where the earlier call stopped.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.key = next(_keys)
@@ -397,15 +432,15 @@ class Resources:
         self.local: LocalHandle | None = None
         self.remote: list[RemoteHandle] = []
         self.region: _os.Region | None = None
-        self.open_calls: dict[RemoteCall, None] = {}  # those of all handles, oldest first
-        self.failures: list[VecExecError | None] = []  # of closing, or None for each that worked
+        self.open_calls: dict[RemoteCall, None] = {}  # of all handles, oldest first
+        self.failures: list[VecExecError | None] = []  # one per closed object; None if it worked
         self._limits = limits
         self._pid = os.getpid()
         self._drops: list[Request] | None = None
 
     @property
     def are_inherited(self) -> bool:
-        """In a forked child, which must leave its parent's things alone."""
+        """Whether this process is a forked child, which must not release its parent's resources."""
         return os.getpid() != self._pid
 
     def workers(self) -> list[Worker]:
@@ -437,10 +472,10 @@ class Resources:
         try:
             _os.before_exit(lambda: self._leave(transport))
         except BaseException as error:
-            is_exit = isinstance(error, SystemExit)  # which has waited
+            is_exit = isinstance(error, SystemExit)  # `before_exit` has already waited in that case
             for worker in self.workers() if self.owns_transport and not is_exit else ():
                 worker.cut_short()
-            is_late = isinstance(error, Exception) and transport.closed  # for a pool that is gone
+            is_late = isinstance(error, Exception) and transport.closed  # the pool closed first
             if not is_late or _os.raised_by_handler(error):
                 raise
         finally:
@@ -454,10 +489,10 @@ class Resources:
         self.open_calls.clear()
 
     def _leave(self, transport: Transport) -> None:
-        """Have the workers close our objects.
+        """Ask the workers to close our objects, and wait for that.
 
-        We wait while they do that, but only briefly for other users' work that lies ahead. The
-        requests stay in their queues, so the envs are closed in any case.
+        On a shared pool, other clients' requests may be ahead of ours, and we wait only briefly for
+        those. Our requests stay in the workers' queues, so the envs are closed in any case.
         """
         if self._drops is None:
             self.cancel(Interest.CLOSURE)

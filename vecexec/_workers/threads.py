@@ -1,4 +1,4 @@
-"""Workers that are threads of the caller. Requests and replies pass without pickles."""
+"""The back end whose workers are threads of the caller. Requests and replies are not pickled."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_THREADS = 4096
 
 
 class _Mail:
-    """The replies of all threads of a pool, and a bell that rings for each."""
+    """The replies of all threads of a pool. `bell` gets an item for each, to wake the caller."""
 
     def __init__(self) -> None:
         self.replies: collections.deque[tuple[Worker, int, Any]] = collections.deque()
@@ -31,7 +31,7 @@ class _Mail:
 
 
 class ThreadWorker(Worker):
-    """It is a daemon, so that one which is stuck does not keep the script from ending."""
+    """A worker thread. It is a daemon, so a stuck thread does not keep the script from ending."""
 
     grace = 1.0
     can_be_interrupted = False
@@ -45,17 +45,20 @@ class ThreadWorker(Worker):
         self._thread.start()
 
     def _serve(self, mail: _Mail) -> None:
-        """If it was left behind, it still closes its envs once their call has ended."""
+        """Answer requests until dismissed, and then close the hosted objects.
+
+        A thread that the caller has stopped waiting for still closes its envs when their call ends.
+        """
         HEARTBEAT.cells, HEARTBEAT.is_of_thread = self.cells, True
         with contextlib.closing(Server()) as server:
             for number, message in iter(self._requests.get, None):
                 if self.cells[CANCELLED] != EVERYTHING:
                     mail.replies.append((self, number, server.serve(number, message)))
                     mail.bell.put(None)
-                del message  # which may hold the user's params
+                del message  # do not keep the user's params alive while idle
 
     def check(self) -> None:
-        """The server answers every error, so a thread ends only when it is dismissed."""
+        """Do nothing. The server catches every error, so a thread ends only when dismissed."""
 
     def interrupt(self) -> None:
         raise NotImplementedError("Nobody can interrupt a thread.")
@@ -75,7 +78,7 @@ class ThreadWorker(Worker):
 
 
 class _Memory:
-    """In place of a region of shared memory."""
+    """Ordinary memory with the interface of `_os.Region`. Threads need no shared memory."""
 
     def __init__(self, size: int) -> None:
         self.buffer = np.zeros(size, np.uint8).data
@@ -124,7 +127,7 @@ class ThreadTransport(Transport):
         return _Memory(size)
 
     def pump(self, seconds: float) -> bool:
-        """A reply stays in the mail until it has been delivered, which may be done twice."""
+        """Deliver the replies. Each is removed only afterwards, so Ctrl-C cannot lose one."""
         replies, bell = self._mail.replies, self._mail.bell
         while not bell.empty():
             bell.get()
@@ -149,9 +152,19 @@ class ThreadTransport(Transport):
 
 @public
 class ThreadPool(Pool):
-    """`n` threads of your own process, for envs and policies that mostly wait.
+    """Threads of your own process, for envs and policies that mostly wait.
 
-    They share your globals, the policy and `params`, so nothing of those must be picklable.
+    Use it when episodes wait for a language model, a tool or a remote simulator. Pass the pool as
+    `workers=`, with `policy_in="workers"`, and close it yourself, with `close()` or a `with` block.
+    Several executors, samplers and collectors can share it.
+
+    The threads share your globals, the policy and `params`, so none of those needs to be picklable.
+    The policy is called from all threads at once. Envs that draw from `np.random`, `random` or
+    torch take turns. A thread cannot be killed, so `timeout`, `start_timeout` and `restarts` are
+    refused with this pool.
+
+    Args:
+        n: the number of threads, at most 4,096.
     """
 
     def __init__(self, n: int) -> None:

@@ -1,6 +1,7 @@
-"""Pools of workers: getting requests to them and replies back, and the `workers` argument.
+"""What all pools have in common, and the meaning of the `workers` argument.
 
-A back end subclasses `Worker` and `Transport`. Neither knows what the messages mean.
+A `Transport` carries requests to a pool's workers and replies back, and a `Pool` is its public
+face. Each back end subclasses `Transport` and `Worker`. Neither knows what the messages mean.
 """
 
 from __future__ import annotations
@@ -22,28 +23,29 @@ from vecexec._workers import logs
 from vecexec._workers.worker import Client, Limits, Request, Worker
 from vecexec.errors import StateError
 
-TICK = 0.05  # seconds between looks at a worker's health
+TICK = 0.05  # seconds that one wait lasts at most, before the workers' health is checked
 
 
 def is_held_here(lock: Any) -> bool:
-    """Whether this thread has the `RLock`, as when a signal handler has interrupted its holder."""
+    """Return whether this thread holds an `RLock`, as in a handler that interrupted its holder."""
     return bool(lock._is_owned())
 
 
 class Transport(abc.ABC):
-    """`size` workers, which several users and threads may share. `name` is for messages.
+    """Carries messages to and from `size` workers, for any number of clients and threads.
 
-    A signal handler or the garbage collector may run while its own thread has `lock`, and is midway
-    through a message. It can then `close` the whole transport, or `post` requests for later.
+    A signal handler or the garbage collector may run while its own thread holds `lock` and is in
+    the middle of a message. Such code may only `close` the whole transport, or `post` requests for
+    later. `name` is the pool's name in error messages.
     """
 
-    is_in_caller = False  # its workers are threads, which share the caller's objects
+    is_in_caller = False  # whether the workers are threads, which share the caller's objects
 
     def __init__(self, name: str, size: int) -> None:
         self.size = checks.integer("the number of workers", size)
-        self.workers: dict[int, Worker] = {}  # by their places
-        self.backlog: set[Worker] = set()  # those for which part of a request still waits here
-        self.closed = ""  # why, once it is
+        self.workers: dict[int, Worker] = {}  # by place
+        self.backlog: set[Worker] = set()  # workers whose requests are not fully written yet
+        self.closed = ""  # empty while open, and then the reason, for the error message
         self.lock = threading.RLock()
         self._name = name
         self._numbers = itertools.count(1)
@@ -61,25 +63,25 @@ class Transport(abc.ABC):
         """Move requests and replies along. Return False if nothing happened within `seconds`."""
 
     def fetch(self, request: Request) -> None:  # noqa: B027
-        """Try for the reply in a quicker way than `wait`, which looks at one worker alone."""
+        """Try to get a reply more quickly than `wait` does, by reading only from its worker."""
 
     @abc.abstractmethod
     def shut_down(self) -> None:
-        """End all workers. Safe to repeat, also from a handler that has interrupted it."""
+        """End all workers. This is safe to repeat, even in a handler that has interrupted it."""
 
     def share(self, size: int) -> _os.Region | None:
-        """Memory that all workers can map, if there is such a thing."""
+        """Return memory that all workers can map, or None if this back end has none."""
         return None
 
     def publish(self, request: tuple[Any, ...], is_plain: bool = False) -> Any:
-        """The message for a request that may be large, and may go to every worker.
+        """Turn a request into a message that can be sent to any number of workers.
 
-        One that `is_plain` has only built-in types and arrays, for which pickle is quicker.
+        `is_plain` says that it holds only built-in types and arrays, which pickle more quickly.
         """
         return pickle.dumps(request, 5) if is_plain else pickling.pieces(request)
 
     def environment(self) -> dict[str, str] | None:
-        """The variables that workers should have now, if they are on this machine."""
+        """Return the environment variables that workers should have, or None to leave theirs."""
         return None
 
     def check_open(self) -> None:
@@ -87,6 +89,7 @@ class Transport(abc.ABC):
             raise StateError(f"This {self._name} {self.closed}. Make a new one.")
 
     def check_free(self) -> None:
+        """Raise if a signal handler calls this while its own thread is using the transport."""
         if is_held_here(self.lock):
             raise StateError(
                 f"This {self._name} is in the middle of the call that a signal has interrupted. "
@@ -94,7 +97,7 @@ class Transport(abc.ABC):
             )
 
     def add_client(self, key: int, shares: list[range], limits: Limits) -> list[int]:
-        """Choose a place for each share, among those that hold the fewest envs."""
+        """Register a client, and return a place for each share: those with the fewest envs."""
 
         def load(place: int) -> int:
             return sum(len(client.share) for client in list(self._clients[place].values()))
@@ -110,7 +113,7 @@ class Transport(abc.ABC):
             clients.pop(key, None)
 
     def worker(self, place: int) -> Worker:
-        """A living worker for this place, which is started if need be."""
+        """Return the living worker at this place. Start one if there is none."""
         with self.lock:
             self.check_open()
             worker = self.workers.get(place)
@@ -122,7 +125,7 @@ class Transport(abc.ABC):
             return worker
 
     def post(self, requests: Iterable[Request]) -> None:
-        """Have the next `send` or `wait`, in any thread, send these. It takes no lock."""
+        """Queue requests for the next `send` or `wait` of any thread. This takes no lock."""
         self._posted.extend(requests)
 
     def send(self, requests: Iterable[Request]) -> None:
@@ -140,16 +143,16 @@ class Transport(abc.ABC):
                     worker.transmit(number, request.message)
 
     def wait(self, requests: Sequence[Request], seconds: float = TICK) -> bool:
-        """Wait for news of any kind, unless one of `requests` is over, and look after the workers.
+        """Wait up to `seconds` for any message, and check the health of the busy workers.
 
-        Return False if there was none within `seconds`.
+        It does not block if one of `requests` is over already. Return False if nothing happened.
         """
         with self.lock:
             if self.closed or self._posted:
                 self.send(())
             for request in requests:
                 if request.reply is not None or request.worker.fault is not None:
-                    seconds = 0.0  # another thread has had the news meanwhile
+                    seconds = 0.0  # another thread may have received the reply for us
             news = self.pump(seconds)
             now = time.monotonic()
             if now >= self._next_watch:
@@ -166,7 +169,7 @@ class Transport(abc.ABC):
         logs.hand_on()
 
     def disown(self) -> None:
-        """In a forked child, which must leave its parent's workers alone."""
+        """Give up the transport in a forked child, which must leave its parent's workers alone."""
         self.closed = "belongs to the process that this one was forked from"
         self.lock = threading.RLock()
 
@@ -183,19 +186,22 @@ _os.after_fork(_disown_all)
 
 
 class Pool(Closeable):
-    """Workers that several executors and samplers may share. Whoever made it closes it."""
+    """Workers that several executors and samplers may share. Whoever makes a pool closes it."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     @property
     def worker_pids(self) -> list[int]:
-        """The ids of the workers that are up."""
+        """The process ids of the workers that are running. A `ThreadPool` has none."""
         workers = sorted(self._transport.workers.items())
         return [worker.pid for _, worker in workers if worker.pid and worker.fault is None]
 
     def close(self) -> None:
-        """Close the envs that the workers still hold, and end the workers."""
+        """Close the envs that the workers still hold, and end the workers.
+
+        It is safe to call this again. A `with` block calls it for you.
+        """
         self._transport.close()
 
 
@@ -207,12 +213,12 @@ def transport_of(pool: Pool) -> Transport:
 
 
 def are_threads(workers: object) -> bool:
-    """Whether a `workers` argument is a pool of threads."""
+    """Return whether a `workers` argument is a pool of threads."""
     return isinstance(workers, Pool) and transport_of(workers).is_in_caller
 
 
 def count_processes(workers: object) -> int:
-    """The number of processes or threads that a `workers` argument asks for."""
+    """Return the number of processes or threads that a `workers` argument asks for."""
     if isinstance(workers, Pool):
         return transport_of(workers).size
     if isinstance(workers, str):

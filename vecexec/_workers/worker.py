@@ -1,4 +1,8 @@
-"""One worker as the caller sees it: its requests, their time limits, and whether it is lost."""
+"""One worker as the caller sees it: its requests, their time limits, and whether it is lost.
+
+Time limits apply to *silence*: the time since the worker's heartbeat (`_util/heartbeat.py`) last
+advanced, or since it began a new request. A long request is thus fine while its envs keep stepping.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +30,17 @@ from vecexec._util.heartbeat import (
 from vecexec._workers import logs
 from vecexec.errors import WorkerDied, WorkerLost, WorkerTimeout
 
-# Seconds that work which nobody awaits any more may stay silent.
+# Seconds for which a worker may stay silent in a request whose result nobody wants any more.
 GRACE = 3.0
 _CLOSE_TIMEOUT = 60.0
 
 
 class Limits(NamedTuple):
-    """The settings of the same names. Each holds for its user's requests, whoever waits."""
+    """The user's arguments of the same names.
+
+    Each request carries the limits of the client that sent it. On a shared pool, they apply even
+    while another client is the one that waits.
+    """
 
     timeout: float | None = None
     restarts: int = 0
@@ -53,12 +61,12 @@ class Limits(NamedTuple):
 
     @property
     def to_stop(self) -> float:
-        """For a call that is still under way when its user closes."""
+        """Seconds of silence allowed to a call that is still running when its client closes."""
         return self.close_timeout or GRACE
 
     @property
     def to_close(self) -> float:
-        """For one env's `close`."""
+        """Seconds that one env's `close` may take."""
         return self.close_timeout or _CLOSE_TIMEOUT
 
 
@@ -67,21 +75,21 @@ NO_LIMITS = Limits()
 
 log = logging.getLogger("vecexec")
 
-_LAST_CHANCE = 1.0  # seconds between interrupting a worker that is to end, and killing it
+_LAST_CHANCE = 1.0  # seconds between interrupting a worker that should end, and killing it
 
 
 class Interest(enum.Enum):
-    """What a request's sender wants of it."""
+    """What the sender of a request still wants from it."""
 
     RESULT = enum.auto()
-    NOTHING = enum.auto()  # it was abandoned
-    CLOSURE = enum.auto()  # the sender is closing, and waits for it to be over
+    NOTHING = enum.auto()  # the sender has abandoned the request
+    CLOSURE = enum.auto()  # the sender is closing, and only waits for the request to end
 
 
 class Request:
-    """A message for one worker. It is answered when `reply` is set.
+    """A message for one worker. It has been answered once `reply` is not None.
 
-    With `start_up`, all of it falls under `limits.start_timeout`.
+    With `start_up`, `limits.start_timeout` applies to the whole request in place of `timeout`.
     """
 
     __slots__ = ("interest", "limits", "message", "number", "reply", "start_up", "worker")
@@ -94,7 +102,7 @@ class Request:
         self.limits = limits
         self.start_up = start_up
         self.interest = Interest.RESULT
-        self.number = 0  # given when it is sent
+        self.number = 0  # the transport assigns the number when it sends the request
         self.reply: Any = None
 
     @property
@@ -103,7 +111,7 @@ class Request:
 
 
 class Client(NamedTuple):
-    """One user of a worker."""
+    """The envs that one executor, sampler or collector keeps in a worker, and its limits."""
 
     share: range
     limits: Limits
@@ -113,16 +121,18 @@ class Worker(abc.ABC):
     """One process or thread, which answers numbered requests in order. Once lost, it stays lost.
 
     Attributes:
-        transmit: starts a request on its way, given its number and message. It does not block.
-        cells: those of its heartbeat, as of the last `listen`.
-        clients: by their keys.
+        transmit: the function that sends a request, given its number and message. It never blocks.
+        fault: why the worker is lost, or None while it works.
+        pending: the requests that it has not answered yet, by number, oldest first.
+        cells: its heartbeat cells, as of the last `listen`.
+        clients: the clients that have an object in it, by key.
     """
 
     transmit: Callable[[int, Any], None]
-    lag = 0.0  # seconds by which `cells` may be behind
-    grace = GRACE  # for a call that is still under way when its user closes
+    lag = 0.0  # seconds by which `cells` may be out of date
+    grace = GRACE  # seconds for a call that is still running when its client closes
     can_be_interrupted = True
-    giving_up = "killed"  # what `kill` does to it, for messages
+    giving_up = "killed"  # what `kill` does to this kind of worker, in messages
 
     def __init__(self) -> None:
         self.pid: int | None = None
@@ -137,46 +147,50 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def check(self) -> None:
-        """Set `fault` if it turns out to be dead."""
+        """Check that the worker is alive, and set `fault` if it is not."""
 
     def listen(self) -> None:  # noqa: B027
-        """Bring `cells` up to date, unless they are in shared memory."""
+        """Bring `cells` up to date. Cells in shared memory always are."""
 
     def cancel(self, number: int) -> None:
-        """Ask that a request end early."""
+        """Ask the worker to end the request with this number early."""
         if self.fault is None and self.cells[CANCELLED] != EVERYTHING:
             self.cells[CANCELLED] = number
 
     @abc.abstractmethod
     def interrupt(self) -> None:
-        """Raise an exception in what it is doing, if that is Python code."""
+        """Raise an exception in the worker's current work. This only reaches Python code."""
 
     @abc.abstractmethod
     def stack(self) -> str:
-        """Where the worker is now."""
+        """Return the worker's current stack trace."""
 
     @abc.abstractmethod
     def dismiss(self) -> None:
-        """Ask it to close its objects. Safe to repeat."""
+        """Ask the worker to close its objects and end. This is safe to repeat."""
 
     @abc.abstractmethod
     def has_left(self) -> bool:
-        """After `dismiss`, whether it is through. Sets `fault` if it died instead."""
+        """Return whether the worker has ended after `dismiss`. Set `fault` if it died instead."""
 
     @abc.abstractmethod
     def kill(self) -> None:
-        """End the process and free what belongs to it."""
+        """End the worker by force, and free its resources."""
 
     def stopped(self) -> bool:
-        """Whether the process is suspended, which no slow start-up explains."""
+        """Return whether the process is suspended, as by SIGSTOP."""
         return False
 
     def current(self) -> Request | None:
-        """The request that it is at."""
+        """Return the request that the worker is working on, which is the oldest pending one."""
         return next(iter(self.pending.values()), None)
 
     def deliver(self, number: int, reply: Any) -> None:
-        """Safe to repeat. Also forgets earlier requests, which Ctrl-C kept from being sent."""
+        """Store a reply in its request, or queue a log record. This is safe to repeat.
+
+        Workers answer in order. So an earlier request that is still pending was never sent, because
+        Ctrl-C struck, and it is dropped.
+        """
         pending = self.pending
         if number in pending:
             pending[number].reply = reply
@@ -193,34 +207,39 @@ class Worker(abc.ABC):
         return fault
 
     def lose(self, fault: WorkerLost) -> None:
+        """Mark the worker as lost, and kill it. If it was lost already, the first fault stays."""
         self.fault = self.fault or fault
         self.pending.clear()
         self.kill()
 
     def cut_short(self) -> None:
-        """The user will not wait for it to close."""
+        """Give up on a closing worker, because the user has interrupted `close`."""
         if self.fault is None and self.clients:
             message = "close() was cut short. The worker with %s is %s."
             log.warning(message, self.envs(), self.giving_up)
             self.lose(WorkerDied(f"was {self.giving_up}, as close() was cut short."))
 
-    # Silence
+    # Time limits
 
     def watch(self) -> None:
-        """Lose the worker if it is dead, or silent for longer than its current request may be."""
+        """Mark the worker as lost if it is dead, or silent for longer than its request allows."""
         self.check()
         request = self.current()
         if request is None:
             return
         limits = request.limits
         if request.interest is not Interest.RESULT:
-            self.cancel(request.number)  # another user's may have taken its place in the cell
+            self.cancel(request.number)  # another client may have overwritten the cell
         if request.interest is Interest.CLOSURE:
             self.hurry(limits, limits.to_close if len(self.clients) > 1 else _LAST_CHANCE)
         elif limits.timeout is not None or limits.start_timeout is not None:
             self._time(request)
 
     def _time(self, request: Request) -> None:
+        """Kill the worker if it has exceeded `timeout` or `start_timeout`.
+
+        A suspended process makes no progress at all, so whichever of the two is set applies to it.
+        """
         quiet = self._silence()
         name = "start_timeout" if request.start_up or self.cells[STARTING] else "timeout"
         if getattr(request.limits, name) is None and self.stopped():
@@ -234,7 +253,11 @@ class Worker(abc.ABC):
             self.lose(fault)
 
     def hurry(self, limits: Limits, last_chance: float) -> None:
-        """While it closes envs: interrupt a call that takes too long, and kill it if that fails."""
+        """Enforce the time limits of a worker that is closing envs.
+
+        A call that takes too long is interrupted. If the worker then stays silent for `last_chance`
+        seconds, it is killed.
+        """
         quiet = self._silence()
         closing = self.cells[CLOSING]
         limit = limits.to_close if closing else limits.close_timeout or self.grace
@@ -257,7 +280,7 @@ class Worker(abc.ABC):
             self.interrupt()
 
     def _silence(self) -> float:
-        """Seconds since it was first seen as it is now."""
+        """Return the seconds since the worker's heartbeat or current request last changed."""
         self.listen()
         now = time.monotonic()
         sign = self.cells[BEATS], next(iter(self.pending), None)
@@ -268,19 +291,23 @@ class Worker(abc.ABC):
         return now - self._quiet_since - self.lag
 
     def _is_overdue(self, is_late: bool) -> bool:
-        """Late twice in a row, since the whole job may just have woken from a suspension."""
+        """Return whether the worker is late at this check and was late at the previous one.
+
+        One check is not enough, since the caller and its workers may just have been suspended
+        together.
+        """
         was_late, self._overdue = self._overdue, is_late
         return is_late and was_late
 
     def envs(self) -> str:
-        """For messages."""
+        """Describe the worker's envs for a message, as in "envs 0 to 3"."""
         shares = [client.share for client in list(self.clients.values())]
         spans = [f"envs {share[0]} to {share[-1]}" for share in shares]
         return " and another user's ".join(spans) or "no envs"
 
 
 def shut_down_all(workers: Iterable[Worker]) -> None:
-    """Have these close their objects, and wait for as long as they keep doing so."""
+    """Ask the workers to close their objects and end. Wait for as long as they make progress."""
     staying = [worker for worker in workers if worker.fault is None]
     try:
         _os.before_exit(lambda: _wait_until_gone(staying))
@@ -291,7 +318,7 @@ def shut_down_all(workers: Iterable[Worker]) -> None:
 
 
 def _wait_until_gone(staying: list[Worker]) -> None:
-    """Each is taken off the list as it leaves."""
+    """Dismiss the workers and wait for them. Each is removed from `staying` when it has ended."""
     for worker in staying:
         if worker.fault is None:
             worker.cancel(EVERYTHING)

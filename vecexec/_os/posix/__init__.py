@@ -1,1 +1,1 @@
-"""Linux and macOS. What Linux alone has is used where it is found."""
+"""The system calls for Linux and macOS. Features that only Linux has are used where they exist."""

@@ -29,10 +29,10 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
         if controllers and controller not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
-        # Version 1 may mount controllers together, under their names in any order.
+        # With cgroups v1, controllers may share a folder that lists their names in any order.
         mounts = {controllers, ",".join(sorted(controllers.split(","))), controllers and controller}
         for mount, folder in itertools.product(mounts, (group, *group.parents)):
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            with contextlib.suppress(OSError, ValueError):  # the file is absent, or says "max"
                 texts = [(_CGROUPS / mount / folder / name).read_text() for name in files]
                 values = [int(word) for word in " ".join(texts).split()]
                 if min(values) > 0:
@@ -40,9 +40,10 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
 
 
 def _openmp_cores() -> set[int]:
-    """The cores that this process had before OpenMP bound its main thread to the first of them.
+    """Return the cores that this process had before OpenMP bound its main thread to one of them.
 
-    GNU's runtime, which torch brings, does that as soon as it is loaded, and remembers the rest.
+    With `OMP_PROC_BIND` or a similar variable, GNU's OpenMP runtime binds the thread as soon as it
+    is loaded, for example by torch. It remembers the other cores, so we ask it for them.
     """
     found: set[int] = set()
     if not any(map(os.environ.get, _BINDING)):
@@ -73,14 +74,14 @@ def unbind_thread() -> None:
 
 
 def cores() -> int:
-    """The cores that affinity, cgroup quotas and SLURM leave to our workers."""
+    """Return how many cores the affinity, cgroup quotas and SLURM leave to our workers."""
     if not hasattr(os, "sched_getaffinity"):
         return _within_quotas(os.cpu_count() or 1)
     return _within_quotas(len(os.sched_getaffinity(0) | _openmp_cores()))
 
 
 def cores_of_thread() -> int:
-    """Those that the threads which this one starts may use."""
+    """Return how many cores this thread and the threads that it starts may use."""
     if not hasattr(os, "sched_getaffinity"):
         return cores()
     return _within_quotas(len(os.sched_getaffinity(0)))
@@ -96,6 +97,6 @@ def _within_quotas(count: int) -> int:
 
 @functools.cache
 def memory() -> int:
-    """Bytes of memory, within cgroup limits."""
+    """Return the bytes of physical memory, or the cgroup's limit if that is lower."""
     limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(x for (x,) in limits)])

@@ -1,4 +1,4 @@
-"""The ends of a `Channel` are pipes."""
+"""The low-level parts of `Channel` and `Poller` on POSIX, where a channel's ends are pipes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 assert sys.platform != "win32"
 
 End = io.FileIO
-ATOMIC = select.PIPE_BUF  # so many bytes are written whole or not at all
+ATOMIC = select.PIPE_BUF  # a write of up to this many bytes is never split
 READABLE, WRITABLE = select.POLLIN, select.POLLOUT
 
 Poll = select.poll
@@ -20,7 +20,10 @@ give_way = os.sched_yield
 
 
 def chunks(end: End, size: int) -> Iterator[bytes]:
-    """Each `next` reads, and runs no bytecode. It never reads from a number that was closed."""
+    """Return an iterator whose `next` reads from the pipe without running any bytecode.
+
+    Each read asks `end` for its descriptor, so it never uses one that was closed and reused.
+    """
     return map(os.read, map(End.fileno, itertools.repeat(end)), itertools.repeat(size))
 
 
@@ -33,12 +36,13 @@ def is_closed(end: End) -> bool:
 
 
 def reserve_standard_streams() -> None:
-    """Give the null device to those that are closed.
+    """Open the null device in place of stdin, stdout or stderr if one of them is closed.
 
-    Otherwise our next pipe or shared memory would take that number, and `print` would write to it.
+    Otherwise our next pipe or shared memory would get that descriptor, and `print` would write to
+    it.
     """
     for descriptor in range(3):
         try:
             os.fstat(descriptor)
         except OSError:
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # it takes the lowest number
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # gets the lowest free number

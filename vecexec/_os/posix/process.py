@@ -1,4 +1,4 @@
-"""Starting, signalling and reaping a worker process, and what that process does first."""
+"""Starting, signalling and reaping a worker process on POSIX, and the worker's first steps."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from vecexec._os.posix.shared_memory import Arena
 
 assert sys.platform != "win32"
 
-# Under `stty tostop`, a group that is not the terminal's would be stopped when it prints.
+# A worker's first statement moves it to its own process group. It ignores SIGTTOU, because under
+# `stty tostop` the terminal would stop a background group as soon as it prints.
 _FIRST = "import os, signal; signal.signal(signal.SIGTTOU, signal.SIG_IGN); os.setpgid(0, 0)"
 
 
@@ -38,12 +39,14 @@ def _pipe() -> tuple[End, End]:
 
 
 class Process:
-    """A fresh interpreter in a process group of its own, out of reach of the terminal's Ctrl-C.
+    """A fresh interpreter in its own process group, which the terminal's Ctrl-C does not reach.
 
-    Not a session: Linux schedules those apart, and `sched_yield` then stops helping.
+    It does not get its own session, because Linux schedules sessions separately, and `sched_yield`
+    then no longer helps a spinning `Poller`.
 
-    It has a pipe each way, and a lifeline: a socket whose closing kills it. Make it inside
-    `undisturbed`, as this changes the signal mask and the affinity of its thread.
+    It has a pipe in each direction and a *lifeline*: a socket that kills the worker when the
+    caller's end closes. Create it inside `undisturbed`, because the constructor changes the signal
+    mask and the affinity of its thread.
     """
 
     def __init__(
@@ -79,13 +82,16 @@ class Process:
             ours.pop_all()
 
     def exit_code(self, seconds: float = 0.0) -> int | None:
-        """None if it still runs after `seconds`. Negative for a signal."""
-        # Popen's lock stays taken if Ctrl-C strikes inside poll(), so we reap by ourselves.
+        """Wait up to `seconds` for the exit code, and return None if the process still runs.
+
+        The code is negative if a signal killed the process.
+        """
+        # Popen's lock stays locked if Ctrl-C strikes inside its poll(), so we call waitpid here.
         popen = self._popen
         while popen.returncode is None:
             try:
                 pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # reaped by someone else
+            except ChildProcessError:  # other code has reaped the process, so its status is unknown
                 pid, status = self.pid, 0 if self.writer.closed else 255 << 8
             if pid:
                 popen.returncode = os.waitstatus_to_exitcode(status)
@@ -102,34 +108,34 @@ class Process:
         return False
 
     def stack(self) -> str:
-        """Have `faulthandler` report, which works even while C code holds the GIL."""
+        """Return the worker's stack trace. `faulthandler` reports it even if C code has the GIL."""
         if self.stopped():
             return "The process was stopped by a signal."
         self._signal(signals.STACK)
         return mp_compat.read_report(self._lifeline)
 
     def interrupt(self) -> None:
-        """Have it run the handler of `on_interrupt`."""
+        """Make the worker run the handler that it gave to `on_interrupt`."""
         self._signal(signals.INTERRUPT)
 
     def terminate_descendants(self) -> None:
-        """Once it has exited, ask what it started and left running to end."""
+        """Send SIGTERM to the programs that the worker started and left running when it exited."""
         self._signal_group(signal.SIGTERM)
 
     def has_descendants(self) -> bool:
         return self._signal_group(0)
 
     def kill(self) -> None:
-        """The worker, and whatever it has started."""
+        """Kill the worker and the programs that it has started."""
         self._signal_group(signal.SIGKILL)
-        self._signal(signal.SIGKILL)  # it may not have its group yet
+        self._signal(signal.SIGKILL)  # a new worker may not have its own group yet
 
     def _signal(self, number: int) -> None:
         if self.exit_code() is None:
             os.kill(self.pid, number)
 
     def _signal_group(self, number: int) -> bool:
-        """Return whether the group has a process."""
+        """Send a signal to the worker's process group. Return whether the group has any process."""
         try:
             os.killpg(self.pid, number)
         except (ProcessLookupError, PermissionError):
@@ -141,13 +147,13 @@ class Process:
             end.close()
 
     def disown(self) -> None:
-        """In a fork of the caller, let go without touching the process."""
+        """Close our descriptors in a fork of the caller, without touching the worker."""
         self._popen.returncode = 0
         self.release()
 
 
 def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
-    """The other half of `Process`. Return the ends for requests and for replies."""
+    """Set up a new worker from the inside. Return its pipe ends for requests and for replies."""
     requests, replies, lifeline, _ = inherited
     reserve_standard_streams()
     for descriptor in inherited:
@@ -155,7 +161,7 @@ def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
     os.set_blocking(requests, False)
     _die_with_caller(lifeline)
     mp_compat.pose_as_child(index, lifeline)
-    with contextlib.suppress(RuntimeError):  # no stderr
+    with contextlib.suppress(RuntimeError):  # raised if there is no stderr
         faulthandler.enable()
     faulthandler.register(signals.STACK, lifeline)
     signals.leave_to_trainer()
@@ -163,10 +169,10 @@ def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
 
 
 def _die_with_caller(lifeline: int) -> None:
-    """End this process group when the caller's end of `lifeline` closes.
+    """Arrange for this process group to be killed when the caller's end of `lifeline` closes.
 
-    A thread cannot do that while an env is stuck in C with the GIL. Linux can be told to send the
-    signal itself. Elsewhere a shell waits for that, in a group of its own.
+    A thread could not do that while an env is stuck in C code that holds the GIL. On Linux, the
+    kernel sends the signal itself. Elsewhere, a shell in its own process group waits and sends it.
     """
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())

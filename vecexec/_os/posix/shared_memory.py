@@ -16,18 +16,21 @@ assert sys.platform != "win32"
 
 
 class Region:
-    """Part of an arena. Pickled for a worker, which has the arena under the same descriptor."""
+    """A part of an `Arena`, mapped as `buffer`.
+
+    It can be pickled for a worker, because the worker inherits the arena under the same descriptor.
+    """
 
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         self._place = descriptor, offset, size
-        reserve_standard_streams()  # as `mmap` takes a descriptor of its own
+        reserve_standard_streams()  # `mmap` opens a descriptor of its own
         self.buffer = mmap.mmap(descriptor, size, offset=offset)
 
     def __reduce__(self) -> tuple[type[Region], tuple[int, int, int]]:
         return Region, self._place
 
     def release(self) -> None:
-        """Give the pages back while the arena lives on."""
+        """Return this region's pages to the system, while the arena stays open."""
         with contextlib.suppress(AttributeError, OSError):
             self.buffer.madvise(mmap.MADV_REMOVE)
 
@@ -41,10 +44,13 @@ def _nameless_file() -> io.FileIO:
 
 
 class Arena:
-    """A sparse file that workers inherit. No offset is used twice, so late writes harm nobody."""
+    """A sparse file that workers inherit, and from which regions are allocated.
+
+    No offset is used twice, so a worker that still writes to a released region harms no other.
+    """
 
     def __init__(self) -> None:
-        self._file = undisturbed(_nameless_file)  # or Ctrl-C could strand a bare descriptor
+        self._file = undisturbed(_nameless_file)  # Ctrl-C could otherwise leak the descriptor
         self.size = 0
 
     @property

@@ -1,4 +1,4 @@
-"""What signals do in a worker."""
+"""How a worker handles signals on POSIX. The *trainer* is the user's script, in the caller."""
 
 from __future__ import annotations
 
@@ -11,29 +11,30 @@ from types import FrameType
 
 assert sys.platform != "win32"
 
-# A scheduler sends these to every process of a job. What they mean is for the trainer to say.
+# A scheduler such as SLURM sends these to every process of a job. Only the trainer should react.
 TRAINERS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
-# Ours, by which the caller asks for a worker's stack and ends its call. No scheduler sends them.
+# The caller sends these to ask for a worker's stack and to interrupt it. No scheduler uses them.
 if hasattr(signal, "SIGRTMIN"):
     STACK, INTERRUPT = signal.SIGRTMIN + 11, signal.SIGRTMIN + 12
 else:
     STACK, INTERRUPT = signal.SIGURG, signal.SIGWINCH
 
-# These are blocked from a worker's first instant until it has its handlers.
+# These are blocked from the start of a worker until it has installed its handlers.
 HELD = {*TRAINERS, STACK, INTERRUPT}
 
-_masks = threading.local()  # of threads that are forking
+_masks = threading.local()  # the signal mask that each forking thread had before the fork
 
 
 def _do_nothing(number: int, frame: FrameType | None) -> None:
-    """Not SIG_IGN, which would pass on to the programs that an env starts."""
+    """Ignore a signal. Unlike SIG_IGN, this is not inherited by the programs that an env starts."""
 
 
 def leave_to_trainer() -> None:
+    """Make this worker ignore the signals that are meant for the trainer."""
     for number in (*TRAINERS, INTERRUPT):
         signal.signal(number, _do_nothing)
-        signal.siginterrupt(number, False)  # a simulator's system calls go on
+        signal.siginterrupt(number, False)  # do not interrupt a simulator's system calls
     os.register_at_fork(before=_hold, after_in_parent=_let_through, after_in_child=_be_mortal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD)
 
@@ -47,7 +48,7 @@ def _let_through() -> None:
 
 
 def _be_mortal() -> None:
-    """A fork inherits handlers too, and its env must be able to terminate it."""
+    """Restore the default handlers in a fork, so that the env which forked can terminate it."""
     for number in TRAINERS:
         if signal.getsignal(number) is _do_nothing:
             signal.signal(number, signal.SIG_DFL)
@@ -59,5 +60,5 @@ def on_interrupt(handler: Callable[[int, FrameType | None], None]) -> None:
 
 
 def interrupt_main() -> None:
-    """From another thread, have the main one run the handler of `on_interrupt`."""
+    """Make the main thread run the handler of `on_interrupt`. Call it from another thread."""
     signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)

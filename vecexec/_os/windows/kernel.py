@@ -13,7 +13,7 @@ assert sys.platform == "win32"
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateJobObjectW.restype = c_void_p
 
-_ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # classes of information on a job
+_ACCOUNTING, _EXTENDED_LIMITS = 1, 9  # values of JOBOBJECTINFOCLASS
 _KILL_ON_CLOSE, _BREAKAWAY_OK = 0x2000, 0x800
 
 
@@ -47,7 +47,7 @@ def _checked(result: Any) -> Any:
 
 
 class Job:
-    """Processes, with all that they start, which end when this is closed or its owner dies."""
+    """A Windows job object. Its processes and their children end when it closes or we die."""
 
     def __init__(self) -> None:
         self._handle = c_void_p(_checked(_kernel.CreateJobObjectW(None, None)))
@@ -63,7 +63,7 @@ class Job:
             _winapi.CloseHandle(process)
 
     def count(self) -> int:
-        """The processes that still run."""
+        """Return how many of the job's processes are still running."""
         found = _JobAccounting()
         if self._handle:
             place = ctypes.byref(found), ctypes.sizeof(found)
@@ -80,7 +80,7 @@ class Job:
 
 
 def affinity() -> int:
-    """A bit for each core that this process may use. 0 if those lie in several groups of 64."""
+    """Return a bit mask of this process's cores, or 0 if they span several groups of 64."""
     ours, systems = c_size_t(), c_size_t()
     me = c_void_p(_winapi.GetCurrentProcess())
     _checked(_kernel.GetProcessAffinityMask(me, ctypes.byref(ours), ctypes.byref(systems)))

@@ -1,4 +1,7 @@
-"""The ends of a `Channel` are sockets on loopback, as Windows cannot wait for several pipes."""
+"""The low-level parts of `Channel` and `Poller` on Windows.
+
+A channel's ends are loopback sockets here, because Windows cannot wait for several pipes at once.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 
 End = socket.socket
-ATOMIC = 0  # any write may be cut short
+ATOMIC = 0  # any write may be split
 READABLE, WRITABLE = 1, 2
 
 give_way = functools.partial(time.sleep, 0)
@@ -29,7 +32,7 @@ def is_closed(end: End) -> bool:
 
 
 class Poll:
-    """What `select.poll` is elsewhere."""
+    """A substitute for `select.poll`, which Windows lacks."""
 
     def __init__(self) -> None:
         self._watched: dict[int, int] = {}

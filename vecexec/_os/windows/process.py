@@ -1,4 +1,4 @@
-"""Starting and ending a worker process, and what that process does first."""
+"""Starting and ending a worker process on Windows, and the worker's first steps."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from vecexec._os.windows.shared_memory import Arena
 
 assert sys.platform == "win32"
 
-_STACK, _INTERRUPT = b"s", b"i"  # what the caller may say on the lifeline
+_STACK, _INTERRUPT = b"s", b"i"  # the caller's two requests on the lifeline socket
 
 
 def after_fork(function: Callable[[], None]) -> None:
-    """Windows has no fork."""
+    """Do nothing, since Windows has no fork."""
 
 
 def _connection(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[End, End]:
@@ -40,9 +40,10 @@ def _connection(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tup
 
 
 class Process:
-    """A fresh interpreter in a process group of its own, out of reach of the console's Ctrl-C.
+    """A fresh interpreter in its own process group, which the console's Ctrl-C does not reach.
 
-    It is in a job, with all that it starts. Windows ends those when our handle of the job closes.
+    The worker and all programs that it starts belong to a `Job`, so they end with the caller. The
+    *lifeline* is an extra socket, on which the caller asks for the stack or for an interrupt.
     """
 
     def __init__(
@@ -62,7 +63,8 @@ class Process:
             ours.callback(self._job.close)
             line = command.line([], note, first="pass")
             if line[0] == sys.executable and sys.prefix != sys.base_prefix:
-                # A virtual environment's python.exe would start the real one as its child.
+                # A virtual environment's python.exe is a launcher that would start the real
+                # interpreter as its child. Start the real one directly.
                 environment = {**environment, "__PYVENV_LAUNCHER__": sys.executable}
                 line[0] = vars(sys)["_base_executable"]
             self._popen = subprocess.Popen(
@@ -72,15 +74,15 @@ class Process:
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
             )
             self.pid = self._popen.pid
-            self._job.add(self.pid)  # before its first request, so before any env exists
-            # Sockets cannot be relied on to be inherited. They are copied into a process that runs.
+            self._job.add(self.pid)  # this precedes the first request, so no env exists yet
+            # Inheriting sockets is unreliable, so they are copied into the running process.
             assert self._popen.stdin is not None
             with self._popen.stdin as stdin:
                 pickle.dump([end.share(self.pid) for end in (requests, replies, far_end)], stdin)
             ours.pop_all()
 
     def exit_code(self, seconds: float = 0.0) -> int | None:
-        """None if it still runs after `seconds`."""
+        """Wait up to `seconds` for the exit code, and return None if the process still runs."""
         deadline = time.monotonic() + seconds
         while self._popen.poll() is None and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -94,7 +96,7 @@ class Process:
         return mp_compat.read_report(self._lifeline) or "It is in C code that holds the GIL."
 
     def interrupt(self) -> None:
-        """Have it run the handler of `on_interrupt`."""
+        """Make the worker run the handler that it gave to `on_interrupt`."""
         self._say(_INTERRUPT)
 
     def _say(self, word: bytes) -> None:
@@ -102,13 +104,13 @@ class Process:
             self._lifeline.send(word)
 
     def terminate_descendants(self) -> None:
-        """Windows has no way to ask. They get a moment to end by themselves."""
+        """Do nothing, since Windows has no SIGTERM. The programs get a moment to end unasked."""
 
     def has_descendants(self) -> bool:
         return self._job.count() > 0
 
     def kill(self) -> None:
-        """The worker, and whatever it has started."""
+        """Kill the worker and the programs that it has started."""
         self._job.terminate()
 
     def release(self) -> None:
@@ -121,17 +123,17 @@ class Process:
 
 
 def start_as_worker(inherited: list[int], index: int) -> tuple[End, End]:
-    """The other half of `Process`. Return the ends for requests and for replies."""
+    """Set up a new worker from the inside. Return its sockets for requests and for replies."""
     ends = [socket.fromshare(data) for data in pickle.load(sys.stdin.buffer)]
     requests, replies, lifeline = ends
     for end in ends:
         end.set_inheritable(False)
         end.setblocking(end is not requests)
-    atexit.register(replies.close)  # or Windows drops what the caller has not yet read
+    atexit.register(replies.close)  # otherwise Windows drops what the caller has not read yet
     atexit.register(requests.close)
     caller = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, os.getppid())
     mp_compat.pose_as_child(index, caller)
-    with contextlib.suppress(RuntimeError):  # no stderr
+    with contextlib.suppress(RuntimeError):  # raised if there is no stderr
         faulthandler.enable()
     signals.leave_to_trainer()
     threading.Thread(target=_listen, args=(lifeline,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Shared memory in the paging file, which goes with the last process that has it open."""
+"""Shared memory in the paging file. Windows frees it when the last process closes it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ assert sys.platform == "win32"
 
 
 class Region:
-    """Pickled for a worker, which opens it by its name."""
+    """A block of shared memory. It is pickled as its name, by which a worker opens it."""
 
     def __init__(self, name: str, size: int) -> None:
         self._place = name, size
@@ -20,7 +20,7 @@ class Region:
         return Region, self._place
 
     def release(self) -> None:
-        """Its pages go when the last array over them does."""
+        """Do nothing. The pages are freed with the last array that uses them."""
 
 
 class Arena:
@@ -28,4 +28,4 @@ class Arena:
         return Region(f"vecexec-{os.urandom(16).hex()}", size)
 
     def close(self) -> None:
-        """Each region stands alone."""
+        """Do nothing. On Windows, regions share no file that would need closing."""

@@ -1,4 +1,4 @@
-"""What signals do in a worker. It gets no Ctrl-C, so SIGINT is free for the caller's use."""
+"""How a worker handles signals on Windows. It gets no Ctrl-C, so we use SIGINT to interrupt it."""
 
 from __future__ import annotations
 
@@ -20,5 +20,5 @@ def on_interrupt(handler: Callable[[int, FrameType | None], None]) -> None:
 
 
 def interrupt_main() -> None:
-    """From another thread, have the main one run the handler of `on_interrupt`."""
+    """Make the main thread run the handler of `on_interrupt`. Call it from another thread."""
     signal.raise_signal(signal.SIGINT)
