@@ -1,4 +1,4 @@
-"""The names that one function uses."""
+"""Reading from a function's bytecode which names it uses."""
 
 from __future__ import annotations
 
@@ -10,20 +10,21 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-Chain = tuple[str, ...]  # attributes that are read one from the other
+Chain = tuple[str, ...]  # `config.env.mass` reads the chain ("env", "mass") of `config`
 
 _OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 
 
 class Names(NamedTuple):
-    """What a function and those inside it use. `config.env.mass` has the chain (env, mass)."""
+    """The names that a function and the functions nested in it use."""
 
     globals: dict[str, list[Chain]]
-    variables: dict[str, list[Chain]]  # its own, and those of its closure
+    variables: dict[str, list[Chain]]  # the function's locals and the variables of its closure
     words: set[str]  # every name, attribute and constant string
-    imports: list[str]  # a relative one starts with its dots
-    # The globals, and the attributes of others than `self`, that it both reads and assigns. Each
-    # comes with whether the function has the constant True.
+    imports: list[str]  # the imported modules; a relative name starts with its dots
+    # The globals and attributes that the function both reads and assigns, except attributes of
+    # `self`. The value says whether the function has the constant True, as code that sets a flag
+    # does.
     updated: dict[str, bool]
 
 
@@ -45,7 +46,9 @@ def names_in(function: types.CodeType) -> Names:
                 names.globals[step.argval].append(chain)
             elif step.opname.startswith("LOAD") and step.opname.endswith("DEREF"):
                 names.variables[step.argval].append(chain)
-            elif "LOAD_FAST" in step.opname:  # it may load two. A cell it only passes to a closure.
+            # One instruction may load two locals, and the chain belongs to the last. A cell
+            # variable is loaded this way only to be passed to a closure, so it is skipped.
+            elif "LOAD_FAST" in step.opname:
                 for name, its_chain in zip(reversed(_operands(step)), (chain, ())):
                     if name not in code.co_cellvars + code.co_freevars:
                         names.variables[name].append(its_chain)
@@ -64,7 +67,11 @@ def _operands(step: dis.Instruction) -> tuple[Any, ...]:
 
 
 def _read_and_assigned(steps: list[dis.Instruction]) -> set[str]:
-    """Not so in `a.x = b.x`. But `self`, or what a call returns, may stand for any other name."""
+    """Return the globals and attributes that these instructions both read and assign.
+
+    `a.x = b.x` does not count, because the two objects differ. A read from `self` or from a call's
+    result does count, since either may be the object that is assigned to.
+    """
     owners: dict[tuple[str, str], set[Any]] = collections.defaultdict(set)
     for before, step in itertools.pairwise([steps[0], *steps]):
         is_named = step.opname.endswith("ATTR") and "LOAD" in before.opname

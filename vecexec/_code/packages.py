@@ -1,4 +1,4 @@
-"""Which code is the user's own, and which belongs to some library."""
+"""Telling the user's own code, which a `Walk` reads, from libraries, where it stops."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from pathlib import Path
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
-# These are libraries even if they run from a checkout, or have a class that looks like an env.
+# These count as libraries even if they run from a checkout, or have a class that looks like an env.
 LIBRARIES = {"vecexec", "gymnasium", "gym", "numpy", "scipy", "torch", "jax", "jaxlib"}
 LIBRARIES |= sys.stdlib_module_names
-# But some of them ship envs, which are read as any other env is.
+# Some of those libraries ship envs, whose modules are read like those of any other env.
 _ENVS_OF_LIBRARIES = ("vecexec.envs.", "vecexec.adapters.", "gymnasium.envs.", "gym.envs.")
 
 
@@ -25,7 +25,7 @@ def package_of(module: object) -> str:
 
 
 def find_unimported(module: str) -> ModuleSpec | None:
-    """Where a module is, without running it or the packages that it lies in."""
+    """Return a module's spec, without importing the module or its parent packages."""
     parent, _, _ = module.rpartition(".")
     if not parent:
         return importlib.util.find_spec(module)
@@ -36,9 +36,10 @@ def find_unimported(module: str) -> ModuleSpec | None:
 
 
 def is_followed(module: str, file: object, packages: Container[str]) -> bool:
-    """Whether a module is the script, one of the user's own, or a part of one of these `packages`.
+    """Return whether a walk should read a module's code.
 
-    `file` is the module's `__file__`, if it has one.
+    It reads the script, the user's own modules, the modules of `packages`, and the envs that
+    libraries ship. `file` is the module's `__file__`, if it has one.
     """
     if package_of(module) in LIBRARIES:
         return module.startswith(_ENVS_OF_LIBRARIES) and not module.endswith(".registration")
@@ -49,7 +50,7 @@ def is_followed(module: str, file: object, packages: Container[str]) -> bool:
 
 @functools.lru_cache(4096)
 def _is_own_file(file: str, module: str) -> bool:
-    """Whether it neither came with Python nor was installed by pip."""
+    """Return whether a module's file neither came with Python nor was installed by pip."""
     path = Path(file)
     is_standard = file.startswith(os.path.join(sysconfig.get_path("stdlib"), ""))
     if is_standard or not _PACKAGE_FOLDERS.isdisjoint(path.parts):
@@ -62,6 +63,6 @@ def _is_own_file(file: str, module: str) -> bool:
 
 @functools.cache
 def _installed(folder: Path) -> set[str]:
-    """The files and packages that pip has put into a folder, as with `--target`."""
+    """Return the files and packages that pip has installed into a folder, as with `--target`."""
     records = (file.read_text(encoding="utf-8") for file in folder.glob("*.dist-info/RECORD"))
     return {line.split(",")[0].split("/")[0] for text in records for line in text.splitlines()}

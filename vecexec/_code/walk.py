@@ -23,31 +23,34 @@ from vecexec._code.packages import LIBRARIES, find_unimported, is_followed, pack
 from vecexec._util.gym_compat import is_env
 from vecexec._util.trees import IMMUTABLE
 
-NOTHING: Chain = ("",)  # it names an object, and uses no attribute of it
+NOTHING: Chain = ("",)  # the chain of code that names an object but uses none of its attributes
 
-# Data may hold code, as a table of functions does. But it may also be a dataset, so the walk reads
-# only so many items of a container, of a container in that, and of one in that.
+# Data may hold code, as a table of functions does, but it may also be a large dataset. So the walk
+# reads only this many items of a container at each level of nesting, and nothing below.
 _MOST_ITEMS = (200, 30, 10)
-_MOST_INSTANCES = 10  # of one class. Any further ones count as containers.
-_UNOPENED = len(_MOST_ITEMS)  # a depth
+_MOST_INSTANCES = 10  # of each class; further ones are read with the limits for containers
+_UNOPENED = len(_MOST_ITEMS)  # the depth at which an object's parts are no longer read
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-_DYNAMIC = ("getattr", "vars", "globals", "__dict__")  # with these, code may use any name
+_DYNAMIC = ("getattr", "vars", "globals", "__dict__")  # code with these words may use any name
 
 
 class Walk:
-    """All that the `roots` can reach, in a time that does not grow with the data that they hold.
+    """Finds all objects that the code in `roots` can reach. The constructor does the work.
 
-    It reads the script, the user's own modules, and the whole package of each root and of each env
-    that it meets. It stops at other packages. Where code only names `args.gravity`, the rest of
-    `args` does not count.
+    The walk reads the script, the user's own modules, and the whole package of each root and of
+    each env that it meets. Such code is *followed*. The walk stops at other packages. If code names
+    only `args.gravity`, the rest of `args` is not reached. Only the first items of a container are
+    read, so the time does not grow with the amount of data.
 
     Attributes:
-        reached: by id, the name of the variable under which each object was found, and the object.
+        reached: for each object's id, the name of the variable where it was found, and the object.
         modules: the names of the modules from which the code uses or imports something.
-        words, updated: those of `Names`, for all the code.
+        words: every name, attribute and string constant in the code.
+        updated: the variables that the code both reads and assigns, as in `Names`.
     """
 
-    optional_methods = {"sample_tasks"}  # they are no part of an episode, unless code names them
+    # These methods do not run in an episode, so they are read only if other code names them.
+    optional_methods = {"sample_tasks"}
 
     def __init__(self, *roots: Any) -> None:
         self.reached: dict[int, tuple[str, Any]] = {}
@@ -59,7 +62,7 @@ class Walk:
         self._queued: dict[tuple[int, Chain, int], Any] = {}
         self._instances: collections.Counter[type] = collections.Counter()
         self._unimported: set[str] = set()
-        self._if_named: list[Mapping[str, Any]] = []  # members that count once a word names them
+        self._if_named: list[Mapping[str, Any]] = []  # their members count once the code names them
         for root in roots:
             self._add(root, "env")
         while self._queue:
@@ -71,10 +74,11 @@ class Walk:
         return [value for _, value in self.reached.values()]
 
     def is_followed(self, code: Any) -> bool:
-        """Of a class or a function."""
+        """Return whether the walk reads the code of this class or function."""
         if type(code) is types.FunctionType:
             return self._follows(code.__globals__)
-        module = sys.modules.get(str(code.__module__))  # a class may have come without it
+        # A class that was pickled by value may come from a module that is not imported here.
+        module = sys.modules.get(str(code.__module__))
         return self._follows(getattr(module, "__dict__", None) or {"__name__": code.__module__})
 
     def _follows(self, namespace: Mapping[str, Any]) -> bool:
@@ -83,14 +87,14 @@ class Walk:
         return is_followed(module, namespace.get("__file__"), self._packages)
 
     def _add(self, value: Any, name: str, chain: Chain = (), depth: int = 0) -> None:
-        """The code reads the attributes `chain` of `value`, or without any, all of it."""
+        """Queue a value. The code reads its attributes `chain`, or all of it if that is empty."""
         value = gymnasium.registry.get(value) if type(value) is str else value
         if type(value) not in IMMUTABLE and (key := (id(value), chain, depth)) not in self._queued:
             self._queued[key] = value
             self._queue.append((value, name, chain, depth))
 
     def _note_part(self, owner: Any, key: str, name: str) -> None:
-        """For a subclass: the code names this part of a module's globals, a class or an object."""
+        """Tell a subclass that the code names the part `key` of a namespace, class or object."""
 
     def _add_named(self) -> None:
         is_dynamic = not self.words.isdisjoint(_DYNAMIC)
@@ -128,9 +132,10 @@ class Walk:
     def _visit_global(self, module: types.ModuleType, name: str, chain: Chain) -> None:
         namespace, key = vars(module), chain[0]
         is_read, member = self._follows(namespace), namespace.get(key)
-        self.modules.add(f"{module.__name__}.{key}")  # which it may import on first use
+        self.modules.add(f"{module.__name__}.{key}")  # it may be a submodule that loads lazily
         is_library = package_of(module.__name__) in LIBRARIES
-        if is_read or (type(member) in (bool, int, float) and not is_library):  # that is a setting
+        # A number in another package may be a setting that the user changes, so it counts too.
+        if is_read or (type(member) in (bool, int, float) and not is_library):
             self._note_part(namespace, key, "")
         self._add(member, f"{name}.{key}", chain[1:], 0 if is_read else _UNOPENED)
 
@@ -139,7 +144,7 @@ class Walk:
             self._packages.add(package_of(cls.__module__))
         for base in cls.__bases__:
             self._add(base, base.__name__)
-        # In the order of their names, as a worker's copy of a class has them in another.
+        # Sort the members, because a worker's copy of the class has them in a different order.
         for key, member in sorted(vars(cls).items()) if self.is_followed(cls) else ():
             if key in self.optional_methods:
                 self._if_named.append({key: member})
@@ -148,7 +153,8 @@ class Walk:
 
     def _visit_function(self, function: types.FunctionType, name: str, depth: int) -> None:
         namespace, code = function.__globals__, function.__code__
-        if not self._follows(namespace):  # it may be a decorator around the user's function
+        # A library's function may be a decorator around the user's, so look at what it holds.
+        if not self._follows(namespace):
             for part in _parts(function, 0) if depth < _UNOPENED else ():
                 self._add(part, name, depth=depth + 1)
             return
@@ -162,17 +168,18 @@ class Walk:
                 self._add(namespace.get(variable), variable, chain)
         for variable, cell in zip(code.co_freevars, function.__closure__ or ()):
             for chain in names.variables.get(variable) or [()]:
-                with contextlib.suppress(ValueError):  # it has no value yet
+                with contextlib.suppress(ValueError):  # the cell is still empty
                     self._add(cell.cell_contents, variable, chain)
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        for value in (*defaults, *vars(function).values(), *sorted(names.words)):  # or an env's id
+        # Any word may be the id of a registered env, which `_add` looks up.
+        for value in (*defaults, *vars(function).values(), *sorted(names.words)):
             self._add(value, function.__name__)
         for imported in names.imports:
             self._visit_import(imported, namespace.get("__package__"), names.words)
 
     def _visit_import(self, name: str, package: str | None, words: set[str]) -> None:
-        """An import within a function, which may take any of the function's `words` from there."""
-        with contextlib.suppress(ImportError, SyntaxError):  # as the code itself will find
+        """Follow an import inside a function. Any of the function's `words` may be imported."""
+        with contextlib.suppress(ImportError, SyntaxError):  # the code will meet the error too
             full = importlib.util.resolve_name(name, package)
             parts = (f"{full}.{word}" for word in sorted(words) if word.isidentifier())
             for module in (package_of(full), full, *parts):
@@ -183,7 +190,11 @@ class Walk:
                     self._visit_unimported(module)
 
     def _visit_unimported(self, module: str) -> None:
-        """To run it might open a window. So only its words count, and what it imports."""
+        """Collect the words and imports of a module that is not imported yet.
+
+        The module is read but not run, since importing it might have effects, such as opening a
+        window.
+        """
         self._unimported.add(module)
         spec = find_unimported(module)
         if spec and isinstance(spec.loader, SourceFileLoader):
@@ -195,18 +206,22 @@ class Walk:
                     self._visit_import(imported, spec.parent, names.words)
 
     def _visit_method(self, function: Any, instance: Any, name: str) -> None:
-        """A trainer's method that builds an env uses some of the trainer, and not all."""
+        """Follow a method, and only those attributes of `instance` that the method uses.
+
+        For example, a factory that is a method of a trainer does not reach the whole trainer.
+        """
         self._add(function, name)
         chains: list[Chain] = [()]
         if type(function) is types.FunctionType and self.is_followed(function):
             code = function.__code__
-            if code.co_argcount and "__class__" not in code.co_freevars:  # as `super()` has it
+            # A method that calls `super()` has `__class__`, and may use any attribute.
+            if code.co_argcount and "__class__" not in code.co_freevars:
                 chains = names_in(code).variables.get(code.co_varnames[0]) or [NOTHING]
         for chain in chains:
             self._add(instance, name, chain)
 
     def _visit_spec(self, spec: EnvSpec) -> None:
-        """Its entry point counts once this process has imported it."""
+        """Follow an env id's keywords, and its entry point if this process has imported that."""
         creator: Any = spec.entry_point
         if isinstance(creator, str):
             module, _, attribute = creator.partition(":")
@@ -216,7 +231,7 @@ class Walk:
         self._add(spec.kwargs, spec.id)
 
     def _visit_attribute(self, instance: Any, name: str, chain: Chain) -> bool:
-        """Return False if there is no telling which parts of the object that needs."""
+        """Follow a chain of attributes. Return False if the whole object must be read instead."""
         key, is_class = chain[0], issubclass(type(instance), type)
         if issubclass(type(instance), _CONTAINERS) or key.startswith("__"):
             return False
@@ -240,20 +255,22 @@ class Walk:
         kind = type(value)
         if kind is types.BuiltinFunctionType:
             self.modules.add(str(value.__module__))
-            if not issubclass(type(value.__self__), types.ModuleType):  # as for `random.random`
+            # A built-in method, such as `random.random`, leads to the object that it is bound to.
+            if not issubclass(type(value.__self__), types.ModuleType):
                 self._add(value.__self__, name, depth=depth)
             return
         self._instances[kind] += 1
         if self._instances[kind] <= _MOST_INSTANCES and (is_env(kind) or self.is_followed(kind)):
-            depth = -1  # its attributes count as variables
+            depth = -1  # each attribute is read as fully as a variable is
         for part in _parts(value, _MOST_ITEMS[max(depth, 0)]) if depth < _UNOPENED else ():
             self._add(part, name, depth=depth + 1)
 
 
 def _parts(value: Any, most: int) -> list[Any]:
-    """Some items of a container, or the attributes of any other object.
+    """Return up to `most` items of a container, or the attributes of any other object.
 
-    Not through `__dict__`: once that is touched, CPython reads an env's attributes more slowly.
+    Attributes come from the garbage collector. Touching an object's `__dict__` would make CPython
+    read its attributes more slowly from then on, which would slow down the user's env.
     """
     if issubclass(type(value), _CONTAINERS):
         items = dict.values(value) if issubclass(type(value), dict) else value

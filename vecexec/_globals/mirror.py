@@ -1,9 +1,10 @@
-"""A worker's side: making its objects like those that the caller has described.
+"""A worker's side: making its objects equal to those that the caller has described.
 
-The worker has a *counterpart* of each of the caller's objects: what its own import has made, or an
-unpickled copy. At first a counterpart takes all of the caller's parts. Later it takes only those
-that the user has edited, so that what envs have done to the others stays. It changes in place, as
-envs keep references to it.
+The caller sends a `Blueprint`, with a `Node` for each object. For each node, the worker has a
+*counterpart*: an object that its own imports have made, or else an unpickled copy. At first, a
+counterpart *takes*, or copies, all of the caller's parts. Later it takes only those that the user
+has edited, so what envs have done to the other parts stays. Counterparts change in place, because
+envs keep references to them. "Our" and "ours" refer to this worker.
 """
 
 from __future__ import annotations
@@ -29,13 +30,15 @@ from vecexec._util import pickling
 from vecexec._util.digest import digest, is_tensor
 from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 
-_LACKING = object()  # in place of a value whose pickle the caller has yet to send
+_LACKING = object()  # stands for a value whose pickle the caller has not sent yet
 
 
 class _Taken(NamedTuple):
+    """A part that a counterpart has taken: the caller's description of it, and its stamp."""
+
     item: Any
     stamp: int
-    ours: Any  # the part as we have left it
+    ours: Any  # our value of the part, just after we took it
 
 
 class _Counterpart:
@@ -43,37 +46,39 @@ class _Counterpart:
         self.value = value
         self.began_empty = values.is_container(value) and not value
         self.taken: dict[Any, _Taken] = {}
-        self.node: Node | None = None  # the last one that it has fully taken
+        self.node: Node | None = None  # the last node of which it has taken all parts
 
     def has_taken(self, key: Any, item: Any, stamp: int) -> bool:
-        """Another user of this worker may have sent the same edit with a later stamp."""
+        """Return whether we have this edit. Another sampler may have sent it with a later stamp."""
         old = self.taken.get(key)
         if old is None or abs(stamp) > old.stamp:
             return False
         return type(item) is type(old.item) and bool(item == old.item)
 
     def is_written(self, key: Any) -> bool:
-        """Whether our envs have changed this part, or if it is new, have added any."""
+        """Return whether our envs have changed this part, or for a new key, have added any key."""
         key = key if key in self.taken else ORDER
         old = self.taken.get(key)
         return old is not None and not values.is_same(key, old.ours, values.get(self.value, key))
 
 
 class Answer(NamedTuple):
-    wanted: set[int]  # the nodes whose pickles are needed, after which `update` is called again
+    wanted: set[int]  # the nodes whose pickles we need; the caller then calls `update` again
     refusals: list[str]
-    changed: set[Any]  # the ids of the objects, and the keys
-    written: set[tuple[int, Any]]  # for `Tracked.written`
+    changed: set[Any]  # the ids of the changed objects, and the changed keys
+    # The (node, key) pairs that our envs write, for the caller's `Tracked.written`.
+    written: set[tuple[int, Any]]
 
 
 _blueprints: dict[int, Blueprint] = {}  # the latest of each watch
-_factories: dict[int, list[Any]] = {}  # likewise
-_counterparts: dict[int, list[_Counterpart]] = {}  # by node. A module may have a copy beside it.
-_claimed: set[int] = set()  # the ids of their values
+_factories: dict[int, list[Any]] = {}  # the factory of each watch
+# By node. A module's globals may have two counterparts: the imported ones and a by-value copy.
+_counterparts: dict[int, list[_Counterpart]] = {}
+_claimed: set[int] = set()  # the ids of all objects that are counterparts
 
 
 def update(news: Blueprint, pickles: dict[int, Any], watches: set[int]) -> Answer:
-    """`watches` are all that are still in use."""
+    """Apply a blueprint. Forget every watch that is not among `watches`, the ones still in use."""
     vars(sys.modules[pickling.SCRIPT])["__getattr__"] = pickling.script_attribute
     nodes = {n: node or _blueprints[news.watch].nodes[n] for n, node in news.nodes.items()}
     _blueprints[news.watch] = blueprint = news._replace(nodes=nodes)
@@ -88,7 +93,10 @@ def update(news: Blueprint, pickles: dict[int, Any], watches: set[int]) -> Answe
 
 
 def load(data: bytes, watch: int | None = None) -> Any:
-    """Unpickle something for envs. With `watch`, it is the factory of that one."""
+    """Unpickle something that envs will use, and bring any code that comes with it up to date.
+
+    If `watch` is given, the value is the factory of that watch.
+    """
     if not in_worker():
         return pickling.loads(data)
     with HEARTBEAT.marked(STARTING):
@@ -97,20 +105,21 @@ def load(data: bytes, watch: int | None = None) -> Any:
         if watch is not None:
             _factories[watch] = value
         if watch is not None or pickling.count_residents() != before:
-            for blueprint in _blueprints.values():  # before envs can change what has come
+            # Do this now, before envs can change what has just arrived.
+            for blueprint in _blueprints.values():
                 _Update(blueprint, {}).run()
     return value
 
 
 @functools.cache
 def _import(name: str) -> None:
-    """If the module is needed after all, unpickling what needs it will report the error."""
+    """Try to import a module. If it fails and is needed, unpickling reports the error later."""
     with contextlib.suppress(Exception, SystemExit):
         importlib.import_module(name)
 
 
 def _own_roots(blueprint: Blueprint) -> Iterator[tuple[Any, Any]]:
-    """The number of each node that we can find by ourselves, and our object or None."""
+    """Yield the number of each node that we can find by ourselves, with our object or None."""
     for name in blueprint.imported:
         _import(name)
     for name, number in blueprint.modules.items():
@@ -123,7 +132,7 @@ def _own_roots(blueprint: Blueprint) -> Iterator[tuple[Any, Any]]:
 
 
 class _Uncopyable(Exception):
-    """The argument is the reason."""
+    """An object could not be pickled or unpickled. The argument says why."""
 
 
 class _Update:
@@ -148,7 +157,7 @@ class _Update:
         return self._answer
 
     def _bind(self, number: int, value: Any) -> None:
-        """Make `value` a counterpart."""
+        """Make `value` a counterpart of the node `number`, and queue it to take its parts."""
         known = _counterparts.setdefault(number, [])
         if not any(each.value is value for each in known):
             known.append(counterpart := _Counterpart(value))
@@ -156,10 +165,12 @@ class _Update:
             self._queue.append((number, counterpart))
 
     def _take(self, number: int, counterpart: _Counterpart) -> None:
-        """Take the parts that we have not taken yet. Those that are gone come first."""
+        """Take the node's parts that this counterpart lacks. Deletions come first."""
         node, value, taken = self._nodes[number], counterpart.value, counterpart.taken
-        # An object is opaque for one watch, and has parts for another that reads its package.
-        if digested := node.parts.get(DIGEST):  # a copy's may differ, if it lacks a cache
+        # One object may be opaque for one watch, and have parts for another that reads its package.
+        # The first digest counts as taken, because a copy's own may differ, as when pickling drops
+        # a cache.
+        if digested := node.parts.get(DIGEST):
             taken.setdefault(DIGEST, _Taken(digested, abs(node.stamps.get(DIGEST, 0)), digested))
         has_parts = node.is_whole and not digested
         keys = (taken.keys() - {DIGEST} or values.parts(value)) if has_parts else ()
@@ -181,7 +192,7 @@ class _Update:
         counterpart.node = node if is_done else None
 
     def _take_part(self, number: int, counterpart: _Counterpart, key: Any, item: Any) -> bool:
-        """Return False if that needs a pickle, or is refused."""
+        """Take one part. Return False if that needs a pickle first, or is refused."""
         owner, node, watch = counterpart.value, self._nodes[number], self._blueprint.watch
         name, is_first = values.part_name(node.name, owner, key), key not in counterpart.taken
         ours = ABSENT if key is DIGEST else values.get(owner, key)
@@ -190,13 +201,13 @@ class _Update:
             self._bind(item, ours)
             return True
         if item is ABSENT and isinstance(ours, types.ModuleType):
-            return True  # a package's part that the caller has not imported
+            return True  # it is a submodule that we have imported and the caller has not
         updated = self._blueprint.updated
         if is_first and key not in node.stamps and set_up.is_flag(owner, key, item, updated):
             set_up.leave_to_envs(watch, name, owner, key, item)
             return True
         try:
-            # A member that is hashed must not be made like another one.
+            # Editing a set's member or a dict's key to match the caller's would change its hash.
             may_serve = is_first and not (key is MEMBERS and isinstance(owner, set | dict))
             new = self._load(number) if key is DIGEST else self._resolve(item, ours, may_serve)
         except _Uncopyable as reason:
@@ -229,7 +240,11 @@ class _Update:
         return False
 
     def _resolve(self, item: Any, ours: Any, may_serve: bool) -> Any:
-        """Our value for an item. `ours` stands in its place, and `may_serve` if it fits."""
+        """Return our value for the caller's `item`, or `_LACKING` if that needs a pickle.
+
+        `ours` is what we now have in that place. With `may_serve`, it becomes the item's
+        counterpart if it fits, so that no copy is needed.
+        """
         if type(item) is Group:
             old = type(ours), *(values.group_parts(ours) or ())
             in_place = iter(old if type(ours) is not frozenset else ())
@@ -256,7 +271,7 @@ class _Update:
         return is_free and digest(ours) == node.parts[DIGEST]
 
     def _load(self, number: int) -> Any:
-        """A copy of the caller's object."""
+        """Return a copy of the caller's object, or ask for its pickle and return `_LACKING`."""
         data = self._pickles.get(number)
         if data is None:
             self._answer.wanted.add(int(number))
@@ -271,7 +286,7 @@ class _Update:
         return value
 
     def _clear_caches(self) -> None:
-        """Of functions under `functools.cache` that use something which has changed."""
+        """Clear the cache of each `functools.cache` function that uses something that changed."""
         changed = self._answer.changed
         for number in self._nodes if changed else ():
             for function in (each.value for each in _counterparts.get(number, ())):
@@ -282,7 +297,7 @@ class _Update:
 
 
 def _overwrite(old: Any, new: Any, is_of_policy: bool) -> bool:
-    """Give an opaque object the content of another, if that can be done. Return whether it can."""
+    """Copy the content of the opaque object `new` into `old`. Return whether that was possible."""
     if is_tensor(old):
         old.data = new.data
     elif type(old) is bytearray:
@@ -290,7 +305,8 @@ def _overwrite(old: Any, new: Any, is_of_policy: bool) -> bool:
     elif isinstance(old, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
         old.flags.writeable = True
         old[...] = new
-    elif is_of_policy and hasattr(old, "__dict__"):  # an env might hold one of the old attributes
+    # This is only safe for a policy. An env might hold a reference to one of the old attributes.
+    elif is_of_policy and hasattr(old, "__dict__"):
         vars(old).clear()
         vars(old).update(vars(new))
         return digest(old) == digest(new)

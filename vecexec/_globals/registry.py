@@ -1,4 +1,4 @@
-"""A worker's copy of the caller's registry of Gymnasium ids."""
+"""Keeping each worker's registry of Gymnasium ids equal to the caller's."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ from vecexec._util.gym_compat import portable_spec
 
 # In the caller
 
-Specs = dict[str, tuple[str, bytes]]  # the digest and the pickle of each id's spec
+Specs = dict[str, tuple[str, bytes]]  # by id: the digest and the pickle of its spec
 
 
 class _Registry:
-    """Specs can be changed in place, so each look compares their fields with copies."""
+    """Reads the caller's registry. A spec can be edited in place, so its fields are compared."""
 
     def __init__(self) -> None:
         self._fields: dict[str, dict[str, Any]] = {}
         self._last: Specs = {}
 
     def read(self) -> Specs:
-        """Without the specs that cannot be pickled. The same object, if nothing has changed."""
+        """Return the specs that can be pickled. If nothing has changed, return the same dict."""
         specs = dict(gymnasium.registry)
         fields = dict(zip(specs, map(vars, specs.values())))
         if not is_equal(fields, self._fields):
@@ -47,7 +47,11 @@ class _Registry:
 
 
 def _frozen(spec: registration.EnvSpec) -> tuple[str, bytes]:
-    """It has no digest if its code travels by value, as a worker cannot have the same."""
+    """Return a spec's digest and pickle.
+
+    The digest is empty if the spec's code travels by value, since no spec that a worker has
+    registered by itself can then be the same.
+    """
     scan = Scan(spec)
     is_by_name = all(pickling.is_importable(each) for each in filter(callable, scan.code))
     return scan.digest if is_by_name else "", pickling.dumps(spec)
@@ -56,10 +60,10 @@ def _frozen(spec: registration.EnvSpec) -> tuple[str, bytes]:
 specs = _Registry().read
 
 
-# In a worker. Unpickling a spec can import a large package, so it waits until there is a reason.
+# In a worker. Unpickling a spec can import a large package, so that is put off until it is needed.
 
 _callers: Specs = {}
-_taken: dict[str, bytes] = {}  # the caller's spec when we last followed it
+_taken: dict[str, bytes] = {}  # by id: the caller's pickle that we last applied
 
 
 def follow(callers: Specs) -> None:
@@ -73,7 +77,7 @@ def _stem(name: str) -> str:
 
 
 def _take_changes() -> list[str]:
-    """Follow the caller in the ids of which we have some version. Return those that changed."""
+    """Apply the caller's specs for ids that we have in some version. Return the changed ids."""
     stems = set(map(_stem, gymnasium.registry))
     changed = []
     for name, (its_digest, data) in _callers.items():
@@ -101,7 +105,7 @@ def is_id(text: str) -> bool:
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a factory or a hook, and again with all of the caller's ids if it misses one."""
+    """Call a factory or a hook. If it misses an id, take all the caller's ids and call it again."""
     try:
         return function(*args)
     except gymnasium.error.UnregisteredEnv:
@@ -109,7 +113,7 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
         if not missing:
             raise
     with warnings.catch_warnings():
-        # Importing an entry point may register its ids once more, and otherwise.
+        # Importing an entry point may register its ids again, with other specs than the caller's.
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for name in missing:
             _take(name)
@@ -121,7 +125,11 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def build(factory: Callable[[], Any]) -> Any:
-    """A factory may import a package that registers an id, which the caller has since changed."""
+    """Call a factory, and call it again if it used a spec that differs from the caller's.
+
+    That happens if the factory imports a package that registers an id, and the user has changed
+    that id's spec in the caller.
+    """
     before = len(gymnasium.registry), len(sys.modules)
     env = call(factory)
     has_imported_ids = len(gymnasium.registry) > before[0] and len(sys.modules) > before[1]

@@ -1,8 +1,10 @@
-"""What each process sets up for itself, and a worker therefore does not take from the caller.
+"""Variables that each process must set up for itself, so that a worker does not copy them.
 
-An env in the caller may have run `if not ready: set_up(); ready = True` before anything was
-watched, so nobody there knows who has set `ready`. A worker finds out: it leaves such a flag or
-handle to its envs. If those have not set it in their first step, it was the user, who is told.
+Say that an env runs `if not ready: set_up(); ready = True`, and did so in the caller before any
+watch existed. Copying `ready = True` to a worker would make the envs there skip their set-up. But
+the caller cannot tell whether an env or the user has set `ready`. So the worker leaves such a flag,
+or a handle such as a connection's id, to its own envs. If they have not set it by the end of their
+first step, the user must have set it, and `check` raises an error that says so.
 """
 
 from __future__ import annotations
@@ -14,24 +16,30 @@ from vecexec._globals import values
 from vecexec._util import pickling
 from vecexec._util.digest import digest
 
-# By watch and name: a test of whether the envs have done their part.
+# By watch and variable name: a function that returns whether the envs have set the variable.
 AWAITED: dict[int, dict[str, Callable[[], bool]]] = {}
-COPIED_LISTS: dict[int, dict[str, tuple[list[Any], int]]] = {}  # likewise, with their lengths
+# By watch and variable name: each list that came filled from the caller, and its length then.
+COPIED_LISTS: dict[int, dict[str, tuple[list[Any], int]]] = {}
 
 
 def is_flag(owner: Any, key: Any, callers: Any, updated: dict[str, bool]) -> bool:
-    """Whether the code tests and sets this variable, and the caller has set it and we have not."""
+    """Return whether the part `key` of `owner` is a flag or handle that our envs should set.
+
+    It is one if the code both reads and assigns it, and the caller has set it while this worker has
+    not. `callers` is the caller's value.
+    """
     if key not in updated or (values.is_container(owner) and "__name__" not in owner):
         return False
     ours = values.get(owner, key)
     if ours is callers is True and updated[key] and pickling.is_resident(owner):
-        values.put(owner, key, ours := False)  # our copy of the script has come with it set
+        # The script's globals arrived in a pickle with the flag already set, so clear it.
+        values.put(owner, key, ours := False)
     is_handle = ours is None and type(callers) is int
     return is_handle or (type(callers) is bool and ours is (not callers))
 
 
 def leave_to_envs(watch: int, name: str, owner: Any, key: Any, callers: Any = None) -> None:
-    """If the `callers` value is known, they must come to the same one."""
+    """Leave a variable for the envs to set. If `callers` is given, they must set that value."""
     before, is_empty = values.get(owner, key), values.is_container(owner) and not owner
 
     def is_done() -> bool:
@@ -44,7 +52,7 @@ def leave_to_envs(watch: int, name: str, owner: Any, key: Any, callers: Any = No
 
 
 def check(watch: int) -> None:
-    """After a step of the envs of this watch."""
+    """After a step, raise if the envs have not set what was left to them, or refilled a list."""
     awaited = AWAITED.get(watch, {})
     if names := [name for name, is_written in awaited.items() if not is_written()]:
         raise ValueError(

@@ -1,7 +1,8 @@
-"""The rule: workers start with the values that the envs' code reads, and follow the user's edits.
+"""Deciding when to look for the user's edits, and delivering them to workers.
 
-An edit that they cannot follow raises at the next call. What envs write stays in their process.
-A `Watch` notices the edits, `mirror.py` repeats them in a worker, and `Sync` carries the messages.
+The rule is that workers start with the values that the envs' code reads, and follow the user's
+edits. An edit that they cannot follow raises at the next call. What envs write stays in their
+process. A `Watch` notices the edits, `Sync` carries them, and `mirror.py` repeats them in a worker.
 """
 
 from __future__ import annotations
@@ -22,18 +23,19 @@ from vecexec._workers.transport import Workers, are_threads, count_processes
 from vecexec._workers.worker import Limits, Worker
 
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
-# The watches whose latest state a worker has. Another user of its pool may undo those.
+# For each worker, the watches whose latest state it has. On a shared pool, a delivery for another
+# sampler may overwrite that state, which must then be sent again.
 _current: MutableMapping[Worker, set[int]] = weakref.WeakKeyDictionary()
 
 
 def code_in(value: Any) -> list[Any]:
-    """The classes, functions and modules that a value holds, and the ids of envs."""
+    """Return the classes, functions and modules that a value holds, and the env ids in it."""
     scan = Scan(value, contents=False)
     return [*scan.code, *sorted(scan.texts & gymnasium.registry.keys())]
 
 
 class State(NamedTuple):
-    """How things stood in the caller at one moment."""
+    """The caller's globals, Gymnasium registry and interpreter settings at one moment."""
 
     globals: Snapshot
     registry: registry.Specs
@@ -41,7 +43,7 @@ class State(NamedTuple):
 
 
 class Sync:
-    """For one supervisor's workers. Without other processes it has no `watch`, and does nothing."""
+    """Keeps one supervisor's workers up to date. Without worker processes, it does nothing."""
 
     def __init__(self, supervisor: Supervisor, watch: Watch | None) -> None:
         self._supervisor = supervisor
@@ -53,17 +55,17 @@ class Sync:
     def _release(self) -> None:
         self._watch = None
         self._policy_watch: Watch | None = None
-        self._first: State | None = None  # under which envs are built
+        self._first: State | None = None  # the state under which all envs are built
         self._latest: State | None = None
-        self._next_policy: State | None = None  # as of `follow_policy`
-        self._policy: State | None = None  # as of the last `update`
+        self._next_policy: State | None = None  # the policy's state as of `follow_policy`
+        self._policy: State | None = None  # the policy's state as of the last `update`
         self._held: MutableMapping[Worker, dict[int, State]] = weakref.WeakKeyDictionary()
-        self._is_delivered = False  # the latest, to all workers
+        self._is_delivered = False  # whether all workers have the latest state
 
     def update(self, sent: Sequence[Any] = (), is_step: bool = False) -> None:
-        """Before a call, give the workers all edits, and what the values to be `sent` use.
+        """Before a call, send the workers all edits, and the globals that the values `sent` use.
 
-        Before a step, it gives them what `is_current` has found, and reads nothing else.
+        With `is_step`, send only what `is_current` has found, and read nothing again.
         """
         if (watch := self._watch) is None:
             return
@@ -78,18 +80,24 @@ class Sync:
         self._is_delivered = True
 
     def is_current(self) -> bool:
-        """Before a step, look at what is small. Return False if there is need for an `update`."""
+        """Before a step, check the small objects. Return False if an `update` is needed."""
         if self._watch is None:
             return True
         self._watch.look_quickly()
         return self._is_delivered and not self._watch.has_news
 
     def is_new_code(self, sent: Iterable[Any]) -> bool:
-        """Whether these values, which are drawn within a call, need an `update` before they go."""
+        """Watch the code in these values too. Return whether an `update` must precede them.
+
+        This is for tasks that are drawn in the middle of a call.
+        """
         return self._watch is not None and self._watch.follow(code_in(list(sent)))
 
     def follow_policy(self, policy: Any, for_later: bool = False) -> None:
-        """Note what a policy in workers uses, for the next `update`."""
+        """Record the globals that a policy in workers uses, for the next `update` to send.
+
+        With `for_later`, arrays are pickled now, so the user's changes until then do not count.
+        """
         if self._watch is not None:
             watch = self._policy_watch = self._policy_watch or Watch()
             _watches.add(watch)
@@ -100,9 +108,10 @@ class Sync:
                 self._next_policy.globals.freeze()
 
     def build(self, handles: Sequence[Handle], create: Callable[[], list[Any]]) -> list[Any]:
-        """Have `create` build envs in these handles, under the state in which the first were built.
+        """Build the envs of these handles through `create`, and return its descriptions of them.
 
-        Return what it does: a description of each one's envs. They then have the latest state.
+        A replacement for a lost worker must build the same envs as the original. So envs are always
+        built under the state of the first build, and the workers get the latest state afterwards.
         """
         remote = [handle for handle in handles if isinstance(handle, RemoteHandle)]
         for handle in remote:
@@ -113,14 +122,15 @@ class Sync:
         self._deliver(state, remote)
         try:
             descriptions = create()
-        except TypeError as error:  # from pickling the factory
+        except TypeError as error:  # the factory could not be pickled
             names = ", ".join(state.globals.freeze()[:3])
             remedy = "Create it in the env's constructor"
             raise TypeError(
                 f"{error}. The cause may be {names or 'a closure'}. {remedy}."
             ) from error
         if self._first is None:
-            # A factory may find its class in a way that reading its code does not show.
+            # A factory may find its class in a way that its code does not show. So watch the
+            # classes that it really built, and build again if that changes a value in a worker.
             watch.follow(ClassName(name) for each in descriptions for name in each.classes)
             self._latest = self._state(watch, state)
             if self._deliver(self._latest, remote):
@@ -131,7 +141,7 @@ class Sync:
         return descriptions
 
     def _state(self, watch: Watch, old: State | None, is_step: bool = False) -> State:
-        """As of the last look. It is the `old` one if nothing has changed."""
+        """Return the state as of the last look, which is `old` itself if nothing has changed."""
         if old and is_step:
             new = old._replace(globals=watch.snapshot())
         else:
@@ -140,7 +150,7 @@ class Sync:
         return old if old and is_same and old.interpreter == new.interpreter else new
 
     def _deliver(self, state: State | None, handles: list[RemoteHandle]) -> bool:
-        """Bring some workers to a `state`. Return whether any of their values has changed."""
+        """Bring these handles' workers to `state`. Return whether any value there has changed."""
         if state is None:
             return False
         watch = state.globals.blueprint.watch
@@ -160,7 +170,10 @@ class Sync:
         return has_changed
 
     def _send(self, state: State, old: State | None, due: list[RemoteHandle]) -> bool:
-        """The workers hold the `old` state. They ask for the pickles that they need."""
+        """Send `state` to workers that hold `old`, and then the pickles that they ask for.
+
+        Return whether any value there has changed.
+        """
         snapshot, has_changed = state.globals, False
         pickles: dict[int, Any] = {}
         while due:
@@ -183,7 +196,7 @@ class Sync:
 def _update(
     news: Blueprint, pickles: dict[int, Any], watches: set[int], specs: registry.Specs | None
 ) -> mirror.Answer:
-    """In a worker. The registry comes last, as importing the user's modules may add to it."""
+    """Apply news in a worker. The registry is last, as importing modules may add ids to it."""
     answer = mirror.update(news, pickles, watches)
     if specs is not None:
         registry.follow(specs)
@@ -197,10 +210,10 @@ def supervise(
     limits: Limits,
     set_up: Callable[[list[Handle]], None],
 ) -> tuple[Supervisor, Sync]:
-    """A supervisor for `size` envs, and its sync.
+    """Return a `Supervisor` for `size` envs, and the `Sync` for its workers.
 
-    Under "auto", the caller steps envs too, unless they use large values. Those are not read at
-    each step, so envs in the caller would see an edit of them before the others do.
+    With "auto", the caller steps some envs too, unless they use large variables. Those are not read
+    at each step, so envs in the caller would see an edit of one before the other envs do.
     """
     processes = min(count_processes(workers), size)
     has_others = processes > caller_takes_part(workers, limits) and not are_threads(workers)

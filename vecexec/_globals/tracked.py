@@ -1,4 +1,8 @@
-"""One object in the caller: noticing its changes, and describing the user's for workers."""
+"""Tracking one object in the caller: noticing its changes, and describing it for workers.
+
+A `Watch` has a `Tracked` for each object. `values.py` explains parts, atoms, groups and opaque
+objects.
+"""
 
 from __future__ import annotations
 
@@ -17,38 +21,41 @@ from vecexec._globals import values
 from vecexec._globals.values import ABSENT, DIGEST, MEMBERS, ORDER
 from vecexec._util.digest import Scan
 
-_call = getattr(operator, "call", operator.methodcaller("__call__"))  # the first needs Python 3.11
+# `operator.call` needs Python 3.11.
+_call = getattr(operator, "call", operator.methodcaller("__call__"))
 _counter = itertools.count(1)
 
 
 class Author(enum.Enum):
-    """Who has made a change in this process."""
+    """Who has made a change in the caller's process."""
 
-    USER = enum.auto()  # workers get it
-    ENVS = enum.auto()  # it stays here
-    UNKNOWN = enum.auto()  # a worker takes it unless its own envs write that part too
+    USER = enum.auto()  # the change is sent to workers
+    ENVS = enum.auto()  # the change stays in this process
+    UNKNOWN = enum.auto()  # a worker takes the change, unless its own envs write that part too
 
 
 class Ref(int):
-    """In place of an object: its number."""
+    """The number of a tracked object, which stands for that object in a `Node`."""
 
 
 class Group(tuple[Any, ...]):
-    """In place of a group: its type, and its parts."""
+    """A group's type followed by its parts, which stand for that group in a `Node`."""
 
 
 class Node(NamedTuple):
-    """One object, as a worker is told of it."""
+    """The description of one object that a worker receives."""
 
     name: str
     outline: str
     parts: dict[Any, Any]  # each is an atom, a `Ref` or a `Group`
-    is_whole: bool  # it has no other parts
-    stamps: dict[Any, int]  # of the edited parts. They ascend, and are negative for UNKNOWN.
+    is_whole: bool  # whether `parts` has all of the object's parts
+    # A number for each edited part, whose size grows with each edit. It is negative if the author
+    # is UNKNOWN.
+    stamps: dict[Any, int]
 
 
 class _Number:
-    """What an object is known by, for as long as any executor or sampler tracks it."""
+    """Keeps an object's number the same for all executors and samplers that track the object."""
 
     given: weakref.WeakValueDictionary[int, _Number] = weakref.WeakValueDictionary()
 
@@ -57,20 +64,20 @@ class _Number:
 
 
 class Tracked:
-    """An object of which the code uses some parts, or all if it `is_whole`.
+    """An object of which the code uses some parts, or all parts if `is_whole`.
 
     Attributes:
-        given: its parts as they were at first, or as the user has set them since.
+        given: its parts as they were at first, with the user's edits applied. Workers get these.
         written: the keys under which envs are known to write. ORDER stands for all new keys.
-        size: in parts, where 64 bytes of an opaque object count as one.
-        code: the classes and functions in an opaque object.
-        node: its description, until there is another edit.
+        size: the number of its parts. For an opaque object, 64 bytes count as one part.
+        code: the classes and functions inside an opaque object.
+        node: its cached description for workers. An edit resets this to None.
     """
 
     def __init__(self, value: Any, name: str, is_opaque: bool) -> None:
         self.value, self.name = value, name
         self.is_opaque = self.is_whole = is_opaque
-        self.is_namespace = False  # a module's globals, which are never used whole
+        self.is_namespace = False  # whether it is a module's globals, which are never used whole
         self._keys: list[str] = []
         self._number = _Number.given.setdefault(id(value), _Number())
         self.ref = self._number.ref
@@ -83,7 +90,7 @@ class Tracked:
 
     @property
     def is_data(self) -> bool:
-        """Otherwise its parts are variables."""
+        """Whether the object is data inside one variable. Otherwise, each part is a variable."""
         return self.is_whole and not isinstance(self.value, type | types.FunctionType)
 
     def _read(self) -> dict[Any, Any]:
@@ -99,7 +106,7 @@ class Tracked:
         return parts
 
     def use(self, key: str) -> bool:
-        """Track this part too. Return whether it is new."""
+        """Track the part `key` too. Return whether it was not tracked before."""
         is_new = not self.is_whole and key not in self._keys
         if is_new:
             self._keys.append(key)
@@ -117,13 +124,18 @@ class Tracked:
         self.node, self.given, self._seen = None, parts | self.given, parts | self._seen
 
     def look(self, author: Author, of_envs: Container[Any], note: Callable[[bool], None]) -> None:
-        """Take what has changed for the work of `author`, who may be unknown but for `of_envs`.
+        """Read the object again, and record what has changed as the work of `author`.
 
-        It calls `note(is_relinked)` before it forgets an edit, so Ctrl-C cannot lose one.
+        Changes by envs are not recorded. If the author is UNKNOWN, a change under a key in
+        `of_envs` or in `written` counts as the envs' too.
+
+        If there is an edit, `note(is_relinked)` is called before the new reading replaces the old,
+        so Ctrl-C cannot lose the edit. `is_relinked` says that the edit involves more than atoms,
+        so that the code may now reach other objects.
         """
         before, now, edits = self._seen, self._read(), {}
         keys: Any = () if author is Author.ENVS else before | now
-        if author is Author.UNKNOWN and ORDER in self.written:  # as in a cache
+        if author is Author.UNKNOWN and ORDER in self.written:  # envs add keys, as to a cache
             keys = self.given
         for key in keys:
             is_envs = author is Author.UNKNOWN and (key in of_envs or key in self.written)
@@ -133,10 +145,13 @@ class Tracked:
         if edits:
             stamp = next(_counter) * (1 if author is Author.USER else -1)
             note(not all(map(values.is_atom, [*map(self.given.get, edits), *edits.values()])))
-            # A key that envs have added stays as ABSENT, unless workers clear the whole dict.
+            # `gone` are the deleted keys that can be forgotten. A deleted key that envs had added
+            # stays as ABSENT, so that workers delete it too. If the dict was cleared, workers clear
+            # theirs.
             is_cleared = now.get(ORDER) == ()
             gone = {k for k in edits if k not in now and self.given.get(k, ABSENT) is not ABSENT}
-            gone -= {k for k in gone if self.stamps.get(k, 0) < 0 < stamp}  # or may have added
+            # A key that envs may have added, since its author was UNKNOWN, stays too.
+            gone -= {k for k in gone if self.stamps.get(k, 0) < 0 < stamp}
             gone |= (self.given | edits).keys() - {ORDER} if is_cleared else set()
             stamps = self.stamps | dict.fromkeys(edits, stamp)
             self.node = None
@@ -147,12 +162,16 @@ class Tracked:
         self._seen = now
 
     def reader(self) -> Callable[[], Any]:
-        """The quickest function whose result is another after a change, or for an equal object."""
+        """Return a quick function whose result changes whenever this object does.
+
+        The result also changes if a part that is not an atom is replaced by an equal object.
+        """
         read = self._reader()
         kinds: set[Any] = {type(part) for part in self._seen.values() if not values.is_atom(part)}
         if self.is_opaque or all(kind.__eq__ is object.__eq__ for kind in kinds):
             return read
-        if self.is_whole and type(value := self.value) is dict:  # the most common, in one call
+        # A shortcut for the most common case.
+        if self.is_whole and type(value := self.value) is dict:
             return lambda: [*value, *value.values(), *map(id, value.values())]
         return lambda: ([*map(id, parts := read())], parts)
 
@@ -173,7 +192,10 @@ class Tracked:
 
 
 class Probe:
-    """Finds which of some objects have changed, mostly in one loop in C."""
+    """Finds out quickly which objects have changed, by comparing their readers' results.
+
+    Most of that work is one loop in C, so it is cheap enough to run at every step.
+    """
 
     def __init__(self, readers: dict[Tracked, Callable[[], Any]]) -> None:
         self._objects, self._readers = list(readers), list(readers.values())
@@ -182,7 +204,7 @@ class Probe:
     def is_quiet(self) -> bool:
         try:
             return [*map(_call, self._readers)] == self._last
-        except Exception:  # an array has taken the place of another
+        except Exception:  # comparing two arrays raises, so one was replaced
             return False
 
     def check(self, look: Callable[[Tracked], None]) -> None:

@@ -1,4 +1,4 @@
-"""The walk that goes through all the data, and tracks each object that the code uses."""
+"""Finding the objects that a `Watch` must track: all that the envs' code uses."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ from vecexec._util import pickling
 
 
 class Usage(Walk):
-    """It goes on with what was tracked `before`, and so sees each object as the user gave it.
+    """A `Walk` that reads all data, without limits, and makes a `Tracked` for each object.
+
+    It reuses the `Tracked` objects of the previous walk, `before`. It thus follows each object's
+    parts as the user gave them, and not what envs have put there since.
 
     Attributes:
-        tracked: by the ids of their values.
-        namespaces, classes: those that a worker can find by a module's name, and by a token.
+        tracked: the `Tracked` of each object, by the object's id.
+        namespaces: the globals of each module, by the name under which a worker finds them.
+        classes: the classes that travel by value, by the token under which a worker finds them.
     """
 
     optional_methods = set()
@@ -30,7 +34,8 @@ class Usage(Walk):
         self.namespaces: dict[str, Any] = {}
         self.classes: dict[str, type] = {}
         self._before = before
-        self._variables: dict[int, int] = {}  # for what is inside a variable's value, its id
+        # Maps the id of each nested object to the id of the variable's value that contains it.
+        self._variables: dict[int, int] = {}
         super().__init__(*roots)
         self._sizes = self._count_names()
 
@@ -38,7 +43,7 @@ class Usage(Walk):
         return [len(sys.modules), *map(len, self._if_named)]
 
     def is_outdated(self) -> bool:
-        """Whether the code could reach more now, through a new module or a new name in one."""
+        """Return whether the code may reach more now, because a module or a name was added."""
         return self._count_names() != self._sizes
 
     def variable_of(self, tracked: Tracked) -> int:
@@ -67,7 +72,10 @@ class Usage(Walk):
             self.classes[pickling.class_token(code)] = code
 
     def _add_parts(self, tracked: Tracked, *keys: str) -> None:
-        """Those of `keys`, or all that it has so far. `Walk` says how much of a variable counts."""
+        """Queue the parts `keys` of an object, or all of its tracked parts.
+
+        A part of data is used whole. For a variable, `Walk` decides from the code how much is used.
+        """
         value, is_data = tracked.value, tracked.is_data
         for key in keys or tracked.given:
             part = tracked.given[key]
@@ -96,7 +104,7 @@ class Usage(Walk):
 
     def _visit(self, value: Any, name: str, chain: Chain, depth: int) -> None:
         if depth and not callable(value) and not isinstance(value, types.ModuleType):
-            return  # it is another package's data, such as `os.environ`
+            return  # this is another package's data, such as `os.environ`
         parts = values.group_parts(value)
         if parts is None:
             is_opaque = self._track(value, name).is_opaque
@@ -105,7 +113,8 @@ class Usage(Walk):
         elif type(value) is types.MethodType:
             self._add(type(value), name)
             self._visit_method(value.__func__, value.__self__, name)
-        elif len(parts) < 100 or not values.is_atom(value):  # a short one may hold the ids of envs
+        # Skip a long tuple of atoms. A short one may hold the ids of envs.
+        elif len(parts) < 100 or not values.is_atom(value):
             for part in (type(value), *parts):
                 self._variables.setdefault(id(part), self._variables.get(id(value), id(value)))
                 self._add(part, name)
@@ -117,4 +126,4 @@ class Usage(Walk):
             self._add_parts(tracked)
 
     def _visit_object(self, value: Any, name: str, depth: int) -> None:
-        """`_add_parts` does that, without a limit."""
+        """Do nothing. `_add_parts` queues an object's parts instead, without `Walk`'s limits."""

@@ -1,8 +1,13 @@
 """Reading and writing the parts of any value, in the same way in the caller and in a worker.
 
-An *atom* is a number, a text, or a tuple of atoms. A *group* has other parts but cannot change, as
-a tuple of lists or a `partial`. Anything else is an *object*, which has parts under keys. An array
-or a library's object is *opaque*: its one part is a digest of its content.
+There are three kinds of value:
+
+- An *atom* is a number, a string, bytes, None, or a tuple of atoms.
+- A *group* cannot change itself, but holds other values, as a tuple of lists or a `partial` does.
+- Anything else is an *object*. Its *parts* are its attributes or items, each under a *key*.
+
+An object that we do not take apart, such as an array or most objects of libraries, is *opaque*. Its
+only part is a digest of its content.
 """
 
 from __future__ import annotations
@@ -25,10 +30,10 @@ from vecexec._util.trees import IMMUTABLE
 
 
 class Special(enum.Enum):
-    ABSENT = enum.auto()  # in place of a part. The others are keys.
-    MEMBERS = enum.auto()  # of a list, a set, or a dict whose keys are no atoms
-    ORDER = enum.auto()  # of any other dict's keys
-    DIGEST = enum.auto()  # the one part of an opaque object
+    ABSENT = enum.auto()  # the value of a part that does not exist; the other three are keys
+    MEMBERS = enum.auto()  # all members of a list, a set, or a dict with keys that are not atoms
+    ORDER = enum.auto()  # the order of the keys of any other dict
+    DIGEST = enum.auto()  # the only part of an opaque object
 
 
 ABSENT, MEMBERS, ORDER, DIGEST = Special
@@ -61,7 +66,7 @@ def is_container(value: Any) -> bool:
 
 
 def group_parts(value: Any) -> Sequence[Any] | None:
-    """None if it is no group."""
+    """Return the values that a group holds, or None if `value` is not a group."""
     kind = type(value)
     if kind in (tuple, frozenset) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return tuple(value)
@@ -73,13 +78,17 @@ def group_parts(value: Any) -> Sequence[Any] | None:
 def make_group(kind: Any, parts: Sequence[Any]) -> Any:
     if kind is functools.partial:
         group: Any = kind(parts[0])
-        group.__setstate__((parts[0], tuple(parts[2:]), parts[1], None))  # with that very dict
+        # The constructor would copy the dict of keywords. This keeps the same object.
+        group.__setstate__((parts[0], tuple(parts[2:]), parts[1], None))
         return group
     return kind(*parts) if kind in _GROUPS else getattr(kind, "_make", kind)(parts)
 
 
 def is_opaque(value: Any, is_followed: Callable[[Any], bool]) -> bool:
-    """`is_followed` tells whether we read the code of a class or a function."""
+    """Return whether an object is compared by its digest, and not part by part.
+
+    `is_followed` says whether the walk reads the code of a class or a function.
+    """
     kind = type(value)
     if issubclass(kind, type | types.FunctionType):
         return issubclass(kind, enum.EnumMeta) or not is_followed(value)
@@ -91,7 +100,7 @@ def is_opaque(value: Any, is_followed: Callable[[Any], bool]) -> bool:
 
 
 def _is_record(cls: Any, is_users: bool) -> bool:
-    """Whether an instance is nothing but its attributes, which may be set one by one."""
+    """Return whether an instance consists only of attributes, which can be set one by one."""
     modules = [str(base.__module__) for base in cls.__mro__]
     if cls is types.SimpleNamespace or "torch.nn.modules.module" in modules:
         return True
@@ -103,7 +112,11 @@ def _is_record(cls: Any, is_users: bool) -> bool:
 
 
 def is_constant(value: Any) -> bool:
-    """Whether an opaque object needs no second look. A generator's state is each process's own."""
+    """Return whether an opaque object need not be checked for changes.
+
+    That is so for code, read-only arrays and other immutable values. A memory map is shared through
+    its file, and a generator is meant to have its own state in each process.
+    """
     kind = type(value)
     if issubclass(kind, np.ndarray):
         is_view = isinstance(value.base, np.ndarray)
@@ -116,21 +129,24 @@ def is_constant(value: Any) -> bool:
 
 
 def outline(value: Any) -> str:
-    """What two objects must agree in, for one to be made like the other."""
+    """Return a description of an object's kind, such as its class.
+
+    A worker's object can stand for one of the caller's only if their outlines are equal.
+    """
     if type(value) is types.FunctionType:
         module = value.__globals__.get("__name__")
         return f"function {module}.{value.__qualname__}{value.__code__.co_freevars}"
     cls = value if issubclass(type(value), type) else type(value)
-    # A notebook may define a class of one name many times.
+    # A notebook may define several classes of the same name, so add the class's token.
     token = pickling.class_token(cls) if cls.__module__ == pickling.SCRIPT else ""
     wrapped = getattr(digest.wrapped_function(value), "__qualname__", "")
     return f"{cls is value} {cls.__module__}.{cls.__qualname__} {token} {wrapped}"
 
 
 def parts(value: Any) -> dict[Any, Any]:
-    """All those of an object that is not opaque. A closure's cells are under their numbers.
+    """Return all parts of an object that is not opaque. A closure cell's key is its index.
 
-    Another thread may be editing it, so each container is read in one call.
+    Another thread may be editing the object, so each container is read in a single call.
     """
     if isinstance(value, COLLECTIONS):
         return {MEMBERS: tuple(value)}
@@ -151,7 +167,7 @@ def parts(value: Any) -> dict[Any, Any]:
 
 
 def _counts(name: str, member: Any) -> bool:
-    """Of a class's members, those that Python has not put there for itself."""
+    """Return whether a class's member is the user's, and not one that Python has added."""
     if name.startswith("__annotate") or name == "_abc_impl" or isinstance(member, _SLOTS):
         return False
     is_special = name.startswith("_") and name.endswith("_")
@@ -169,7 +185,7 @@ def _is_slot(value: Any, key: str) -> bool:
 
 
 def get(value: Any, key: Any) -> Any:
-    """One part, or ABSENT."""
+    """Return the part of `value` under `key`, or ABSENT."""
     if type(key) is Special:
         return digest.digest(value) if key is DIGEST else parts(value).get(key, ABSENT)
     if isinstance(value, dict):
@@ -177,7 +193,7 @@ def get(value: Any, key: Any) -> Any:
     if type(key) is int:
         try:
             return value.__closure__[key].cell_contents
-        except ValueError:  # it has no value yet
+        except ValueError:  # the cell is still empty
             return ABSENT
     if _is_slot(value, key):
         return getattr(value, key, ABSENT)
@@ -186,7 +202,11 @@ def get(value: Any, key: Any) -> Any:
 
 
 def is_same(key: Any, old: Any, new: Any) -> bool:
-    """Of two parts. Those under special keys are made anew each time that they are read."""
+    """Return whether two readings of the part `key` are the same.
+
+    Ordinary parts are compared by identity. Those under special keys are rebuilt at each reading,
+    so their contents are compared.
+    """
     if old is new or type(key) is not Special or old is ABSENT or new is ABSENT:
         return old is new
     return bool(old == new) if key is DIGEST else are_identical(old, new)
@@ -197,9 +217,9 @@ def are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def put(value: Any, key: Any, part: Any) -> None:
-    """ABSENT removes the part."""
+    """Set the part of `value` under `key`. If `part` is ABSENT, remove it."""
     if key is ORDER and part == ():
-        value.clear()  # also of the keys that only our envs have added
+        value.clear()  # this also removes the keys that only this worker's envs have added
     elif key is ORDER:
         for name in () if part is ABSENT else filter(value.__contains__, part):
             value[name] = value.pop(name)
@@ -213,7 +233,8 @@ def put(value: Any, key: Any, part: Any) -> None:
         object.__delattr__(value, key) if part is ABSENT else object.__setattr__(value, key, part)
     else:
         mapping = value if isinstance(value, dict) else vars(value)
-        attributes = getattr(mapping, "__dict__", None)  # pickle undoes `self.__dict__ = self`
+        # Some dicts set `self.__dict__ = self`. Unpickling separates the two, so write both.
+        attributes = getattr(mapping, "__dict__", None)
         if attributes and attributes is not mapping and attributes.keys() == mapping.keys():
             put(attributes, key, part)
         mapping.pop(key) if part is ABSENT else mapping.__setitem__(key, part)
@@ -228,7 +249,7 @@ def _refill(value: Any, members: Sequence[Any]) -> None:
 
 
 def part_name(name: str, value: Any, key: Any) -> str:
-    """For messages. `name` is that of `value`."""
+    """Return a part's name for messages, such as `config['mass']`. `name` is that of `value`."""
     if type(key) is Special:
         return name
     if isinstance(value, dict) and dict.get(value, "__name__") == name:  # a module's globals

@@ -1,8 +1,13 @@
-"""The caller's side: finding all that some code uses, and telling who has changed it.
+"""The caller's side: watching all objects that some code uses, and telling who has changed them.
 
-*When* a value changes tells who has changed it. Every watch looks before and after any envs run in
-this process, whoever they belong to. That leaves a doubt if there are other threads, which workers
-settle, as nobody but envs runs there. Of a large value, only the length is read that often.
+The time of a change tells who made it. Every watch *looks*, or reads its objects again, before and
+after any envs run in this process, even those of another sampler. A change in between is the envs',
+and any other change is the user's.
+
+If the process has other threads, the time proves nothing, and the author is UNKNOWN. A worker then
+decides: only envs run there, so it knows whether envs write that part.
+
+A large variable is too slow to read at every step. Only its length is read that often.
 """
 
 from __future__ import annotations
@@ -25,29 +30,31 @@ from vecexec._util import pickling
 
 T = TypeVar("T")
 
-SMALL = 2048  # so many parts of each variable are read at every step. The others are *large*.
+# Up to this many parts of each variable are *small*, and are read at every step. The rest is
+# *large*.
+SMALL = 2048
 
 _numbers = itertools.count()
-_lock = threading.RLock()  # over all looks, never over an env
+_lock = threading.RLock()  # held during every look, but never while envs run
 _threads_in_envs: set[int] = set()
-OF_ENVS: dict[int, weakref.ref[Watch]] = {}  # the watches that are in use, but for policies'
+OF_ENVS: dict[int, weakref.ref[Watch]] = {}  # the live watches, except those of policies
 
 
 class ClassName(str):
-    """The "module:name" of an env's class, which counts once this process has imported it."""
+    """The "module:name" of an env's class. The class is watched if this process has imported it."""
 
 
 class Blueprint(NamedTuple):
-    """All that a worker needs to make its objects like the caller's, but for pickles."""
+    """All that a worker needs to make its objects equal to the caller's, except for pickles."""
 
     watch: int
-    nodes: dict[int, Any]  # in a message, None stands for a node that the worker has
-    # The numbers of those that a worker can find by itself:
+    nodes: dict[int, Any]  # by number; in a message, None stands for a node that the worker has
+    # The next three give the numbers of the objects that a worker can find by itself.
     modules: dict[str, int]
-    classes: dict[str, int]  # that have come by value, by their tokens
-    factory: int | None  # a policy has none
-    imported: list[str]  # the modules that it must import. Of the others it has copies.
-    updated: dict[str, bool]  # as in `Walk`
+    classes: dict[str, int]  # the classes that travel by value, by token
+    factory: int | None  # None for a policy's watch
+    imported: list[str]  # the modules that a worker must import; it has copies of the others
+    updated: dict[str, bool]  # the variables that the code both reads and assigns
 
     def since(self, old: Blueprint) -> Blueprint:
         nodes = {n: None if old.nodes.get(n) is node else node for n, node in self.nodes.items()}
@@ -55,17 +62,19 @@ class Blueprint(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A blueprint, and the objects behind it."""
+    """A blueprint, together with the caller's objects that it describes."""
 
     blueprint: Blueprint
     tracked: dict[int, Tracked]
-    pickles: dict[int, bytes | str]  # of those that workers have asked for, or why there is none
+    # Each object that a worker has asked for: its pickle, or the reason why it has none.
+    pickles: dict[int, bytes | str]
 
     def pickle(self, number: int) -> bytes | str:
         if number not in self.pickles:
             value = self.tracked[number].value
             if type(value) is types.FunctionType and not self.tracked[number].is_opaque:
-                value = _copy_of(value)  # by its name, a worker would get its own
+                # The original would be pickled by name, and a worker would get its own version.
+                value = _copy_of(value)
             try:
                 self.pickles[number] = pickling.ForWorkers.dumps(value, self.blueprint.imported)
             except Exception as error:
@@ -73,7 +82,10 @@ class Snapshot(NamedTuple):
         return self.pickles[number]
 
     def freeze(self) -> list[str]:
-        """Have it keep what its arrays hold now. Return the names of what cannot be pickled."""
+        """Pickle the opaque objects, such as arrays, now, so that later changes do not count.
+
+        Return the names of those that cannot be pickled.
+        """
         opaque = (n for n, each in self.tracked.items() if each.is_opaque and not each.is_constant)
         return [self.tracked[n].name for n in opaque if isinstance(self.pickle(n), str)]
 
@@ -85,11 +97,13 @@ def _copy_of(old: types.FunctionType) -> types.FunctionType:
 
 
 class Watch:
-    """It watches `factory`, with all that it holds. A watch without one is a policy's.
+    """Watches all objects that an env factory or some other `code` uses.
+
+    A watch without a `factory` is for a policy, and counts every change as the user's.
 
     Attributes:
-        has_news: there may be edits since the last `snapshot`.
-        has_large: some variables are too large to be read at each step.
+        has_news: whether there may be edits since the last `snapshot`.
+        has_large: whether some variables are too large to be read at each step.
     """
 
     def __init__(self, factory: list[Any] | None = None, code: Iterable[Any] = ()) -> None:
@@ -97,16 +111,19 @@ class Watch:
         self.has_news = self._is_outdated = True
         self._factory = factory
         self._code = _distinct(code)
-        self._tracked: dict[int, Tracked] = {}  # by the ids of their values
+        self._tracked: dict[int, Tracked] = {}  # by the id of each object
         self._snapshot: Snapshot | None = None
-        self._ran_envs: set[int] = set()  # the threads that have, since the last look at everything
-        self._resizers: dict[Tracked, Author] = {}  # of large containers
+        self._ran_envs: set[int] = set()  # the threads that have run envs since the last `look`
+        self._resizers: dict[Tracked, Author] = {}  # who has changed each large container's length
         self.snapshot()
         if factory is not None:
             OF_ENVS[number] = weakref.ref(self, lambda _: OF_ENVS.pop(number, None))
 
     def follow(self, code: Iterable[Any]) -> bool:
-        """Watch what this uses too, or for a policy instead. Return whether that is any change."""
+        """Watch what `code` uses too, and return whether that changes anything.
+
+        In a policy's watch, `code` replaces the earlier code instead.
+        """
         found = _distinct(code) | ({} if self._factory is None else self._code)
         if is_new := found.keys() != self._code.keys():
             self._note(is_relinked=True)
@@ -120,7 +137,7 @@ class Watch:
     # Looking
 
     def look(self, after_envs: bool = False) -> None:
-        """At everything."""
+        """Check all objects for changes, including the large ones."""
         with _lock:
             author = Author.USER if self._factory is None else _author()
             for tracked in self._small:
@@ -133,7 +150,7 @@ class Watch:
                 self._note(is_relinked=True)
 
     def look_quickly(self, after_envs: bool = False) -> None:
-        """At what is small."""
+        """Check the small objects and the lengths of large containers for changes."""
         if after_envs:
             self._ran_envs.add(threading.get_ident())
         if self._lengths:
@@ -152,9 +169,15 @@ class Watch:
             self._lengths[tracked] = len(tracked.value)
 
     def _look_at_large(self, author: Author, after_envs: bool, tracked: Tracked) -> None:
-        """If the user and envs have taken turns, a change of data is sent: no edit may be lost."""
+        """Decide who has changed a large object, and record the change.
+
+        Envs may have run since it was last read. If they ran only in this thread, in turns with the
+        user's code, a change of data counts as the user's, so that no edit is lost. A change of a
+        container's length overrides that, because its time is known.
+        """
         took_turns = not after_envs and self._ran_envs == {threading.get_ident()}
-        is_data = not tracked.is_opaque or hasattr(tracked.value, "__dlpack__")  # an array
+        # An array or tensor.
+        is_data = not tracked.is_opaque or hasattr(tracked.value, "__dlpack__")
         guess = author if not self._ran_envs or (took_turns and is_data) else Author.UNKNOWN
         resizer = self._resizers.get(tracked) if self._ran_envs else None
         self._look_at(Author.UNKNOWN if resizer is Author.ENVS else resizer or guess, tracked)
@@ -179,17 +202,18 @@ class Watch:
             left[variable] -= tracked.size + 1 if tracked.is_data else 0
             small[tracked] = True
             is_bare = type(value) is types.FunctionType and len(tracked.given) == len(OF_FUNCTIONS)
-            if not is_bare and (tracked.given or tracked.is_whole):  # only a reload changes those
+            # A function without a closure or attributes changes only in a reload, so steps skip it.
+            if not is_bare and (tracked.given or tracked.is_whole):
                 in_step[tracked] = tracked.reader()
         self._step_probe, self._large_probe = Probe(in_step), Probe(large)
         long = (each for each in large if each.size >= SMALL and not each.is_opaque)
         self._lengths = {each: len(each.value) for each in long if values.is_container(each.value)}
         self._small, self.has_large, self._has_grown = small, bool(large), False
 
-    # Describing
+    # Describing the objects for workers
 
     def snapshot(self) -> Snapshot:
-        """As of the last look. It is the same object until there is news for workers."""
+        """Return the state as of the last look. It is the same object until there is news."""
         with _lock:
             old = self._snapshot
             if old is not None and not self.has_news:
@@ -229,7 +253,7 @@ class Watch:
 
 
 def _distinct(code: Iterable[Any]) -> dict[Any, Any]:
-    """A lambda that is made anew for each call, or unpickled for each task, is the same code."""
+    """Key the code by code object, so that new copies of one lambda do not count as new code."""
     return {getattr(each, "__code__", each): each for each in code}
 
 
@@ -249,14 +273,15 @@ def _watches() -> list[Watch]:
 
 
 def run_envs(function: Callable[..., T], *args: Any) -> T:
-    """Call a function that runs envs. Their changes of globals are no edits of the user's."""
+    """Call a function that runs envs, so that their changes of globals do not count as edits."""
     if not OF_ENVS:
         return function(*args)
     watches, thread = _watches(), threading.get_ident()
     for watch in watches:
         watch.look_quickly()
     try:
-        with _lock:  # or a look that is under way would take what envs write for the user's
+        # A look that is under way must end first, or it would take the envs' writes for edits.
+        with _lock:
             _threads_in_envs.add(thread)
         return function(*args)
     finally:
@@ -268,7 +293,10 @@ def run_envs(function: Callable[..., T], *args: Any) -> T:
 
 
 def look_at_large(class_names: Sequence[str], after_envs: bool = False) -> None:
-    """Before and after a sampler runs envs of these classes here, so that no doubt is left."""
+    """Check the large objects too, before or after a sampler runs envs of these classes here.
+
+    The time of a change then tells its author, as it does for small objects.
+    """
     for watch in _watches():
         if watch.has_large and watch.uses_any(class_names):
             watch.look(after_envs)

@@ -1,4 +1,10 @@
-"""Streams that stand in for `np.random`, `random` and torch's generators while some code runs."""
+"""Swapping the generators behind `np.random`, `random` and torch while some code runs.
+
+A *stream* is a separate sequence of random numbers that takes the place of one such generator. For
+example, an env that calls `np.random.uniform` draws from its own NumPy stream, so its episodes
+follow from their seeds, and the user's `np.random` does not move. `Streams` holds the streams of
+one env or function. A `Borrower` saves the user's generators before, and restores them afterwards.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +25,25 @@ from vecexec._util import generators
 
 T = TypeVar("T")
 
-_numpy: Any = np.random  # whose stubs lack some of its functions
+_numpy: Any = np.random  # NumPy's type stubs lack some functions of this module
 
 
 class Source(enum.Flag):
-    """What some code draws from."""
+    """The kinds of generator that some code draws from."""
 
     NOTHING = 0
     NUMPY = enum.auto()
     RANDOM = enum.auto()
     TORCH = enum.auto()
-    SPACES = enum.auto()  # it calls `sample`. Those have generators of their own.
+    SPACES = enum.auto()  # the code calls `sample`, and each space has its own generator
     ALL = NUMPY | RANDOM | TORCH | SPACES
 
 
 def process_wide(sources: Source) -> list[Any]:
-    """The generators behind these. Torch has some once it is imported, and one for each GPU."""
+    """Return the process-wide generators of these sources.
+
+    Torch's are included only if it is imported: one for the CPU, and one for each GPU in use.
+    """
     names = {Source.NUMPY: "np.random", Source.RANDOM: "random"}
     found = [generators.process_wide(name) for source, name in names.items() if source in sources]
     return found + _of_torch() if Source.TORCH in sources else found
@@ -49,28 +58,31 @@ def _key(seed: int, library: int) -> int:
     return seeding.child(seed, zlib.crc32(b"%d" % library))
 
 
-# A class for each library. `save` and `restore` are about the user's generator. An instance is one
-# stream: `install` puts it in that one's place, and `keep` notes how far the draws have moved it.
+# There is a stream class for each library. Its static methods `save` and `restore` act on the
+# user's generator. An instance is one stream: `install` puts it in the place of the user's
+# generator, and `keep` records how far a call has advanced it.
 
 
 class MT19937(np.random.MT19937):
-    """NumPy's, but with the lock of the user's bit generator. NumPy checks the class's name.
+    """NumPy's MT19937, but sharing the lock of the user's bit generator.
 
-    A thread that draws from `np.random` takes the lock of the bit generator that it finds there,
-    and draws from whichever is there once it has that lock. With two locks, it and an env could
-    draw from one generator at once, which crashes NumPy.
+    A thread that draws from `np.random` first takes the lock of the current bit generator, and then
+    draws from whichever one is current by that time. With separate locks, that thread and an env
+    could draw from one generator at once, which crashes NumPy. The class must keep this name,
+    because NumPy checks it.
     """
 
     lock = _numpy.get_bit_generator().lock
 
 
 class _Vacancy(MT19937):
-    """It takes the place of the user's bit generator until a stream does, and notes their `spare`.
+    """A placeholder bit generator, which captures the user's `spare` as it is installed.
 
-    `np.random` makes normal numbers in pairs, and `set_bit_generator` drops the one that is left
-    over. Only `get_state` shows that number, and it takes 45 µs to copy the user's state along with
-    it, which would add half to a step of four CartPoles. So we ask at the moment when NumPy reads
-    our `capsule`. The number is still there then, but the state is ours, and is nothing to copy.
+    `np.random` makes normal numbers in pairs and keeps the second, the *spare*, for the next call.
+    `set_bit_generator` drops the spare, so we must save it. Only `get_state` shows it, and that
+    takes 45 µs to copy the user's whole state, which would add half to a step of four CartPoles. So
+    we call `get_state` from inside `set_bit_generator`, when NumPy reads our `capsule`. At that
+    moment the spare is still there, but the state is this class's, which is empty.
     """
 
     spare: float | None = None
@@ -92,7 +104,7 @@ class _NumPyStream:
         self.install = functools.partial(_numpy.set_bit_generator, self.bits)
 
     def seed(self, seed: int) -> None:
-        """From a child of `seed`, so as to differ from any stream that an env makes from that."""
+        """Seed the stream with a child of `seed`, to differ from an env's `RandomState(seed)`."""
         np.random.RandomState(self.bits).seed(seeding.env_seed(seeding.child(seed, 0)))
 
     @staticmethod
@@ -104,7 +116,7 @@ class _NumPyStream:
 
     @staticmethod
     def vacate(saved: Any) -> None:
-        with MT19937.lock:  # no thread may be drawing while the kind of bit generator changes
+        with MT19937.lock:  # no thread may draw while the bit generator is being swapped
             _numpy.set_bit_generator(_VACANCY)
             saved[1] = _VACANCY.spare
 
@@ -118,9 +130,10 @@ class _NumPyStream:
 
 
 class _RandomStream:
-    """Seeding `random` takes a third of the time of saving and restoring its state.
+    """A stream for Python's `random`, which keeps a seed and not a state.
 
-    So the stream is a chain: each call begins from a seed that was drawn at the end of the last.
+    Seeding takes a third of the time of saving and restoring a state. So each call starts from a
+    seed that was drawn at the end of the previous call.
     """
 
     save = staticmethod(random.getstate)
@@ -136,7 +149,11 @@ class _RandomStream:
         random.seed(self._next)
 
     def keep(self, is_step: bool) -> None:
-        """A call that is no step or reset, such as `render`, moves it only by drawing."""
+        """Draw the seed for the next call.
+
+        A call that is not a step or a reset, such as `render`, advances the stream only if it has
+        drawn from it. Otherwise, rendering would change the episode.
+        """
         following = random.getrandbits(64)
         if is_step or following != random.Random(self._next).getrandbits(64):
             self._next = following
@@ -175,11 +192,11 @@ _KINDS: dict[Source, Any] = {
     Source.TORCH: _TorchStream,
 }
 
-_turn = threading.RLock()  # threads take turns, as the process has each generator only once
+_turn = threading.RLock()  # threads take turns, since they share the process-wide generators
 
 
 def turn() -> threading.RLock:
-    """Whoever holds it finds the user's own generators in place."""
+    """Return the lock under which streams run. Its holder sees no other thread's streams."""
     return _turn
 
 
@@ -192,7 +209,11 @@ _os.after_fork(_forget_turn)
 
 
 class Borrower:
-    """Saves and restores the user's generators, once for any number of streams in between."""
+    """Saves the user's generators, calls a function, and restores them.
+
+    The function may run any number of `Streams`. Saving and restoring is most of the cost, so a
+    shard pays it once for all of its envs.
+    """
 
     def __init__(self, sources: Source) -> None:
         self.sources = sources
@@ -210,7 +231,7 @@ class Borrower:
             finally:
                 try:
                     self._give_back(saved)
-                except BaseException:  # Ctrl-C must not cost the user's generators
+                except BaseException:  # Ctrl-C must not leave a stream installed
                     self._give_back(saved)
                     raise
 
@@ -220,7 +241,7 @@ class Borrower:
 
 
 class Streams:
-    """The streams of one env, function or policy, for just the `sources` that it draws from."""
+    """The streams of one env, function or policy: one for each of the `sources` that it uses."""
 
     def __init__(self, sources: Source, key: int = 0) -> None:
         self._key = key
@@ -228,7 +249,7 @@ class Streams:
         self.use(sources)
 
     def use(self, sources: Source) -> None:
-        """Have streams for these from now on. One that is new starts from the first key."""
+        """Use streams for these sources from now on. A new one starts from the initial key."""
         self.sources = sources
         self._borrower = Borrower(sources)
         used = [self._stream(source) for source in _KINDS if source in sources]
@@ -241,7 +262,7 @@ class Streams:
         return self._made[source]
 
     def bit_generator(self) -> np.random.BitGenerator:
-        """That of the stream for `np.random`. It follows `seed` even if it is never installed."""
+        """Return the NumPy stream's bit generator. `seed` seeds it even if it is not installed."""
         bits: np.random.BitGenerator = self._stream(Source.NUMPY).bits
         return bits
 
@@ -250,7 +271,7 @@ class Streams:
             stream.seed(seed)
 
     def run(self, function: Callable[..., T], *args: Any, is_step: bool = True) -> T:
-        """Call `function` on these streams, within the call of a `Borrower`."""
+        """Call `function` on these streams. A `Borrower` must have saved the user's generators."""
         for install in self.installs:
             install()
         try:
@@ -260,13 +281,16 @@ class Streams:
                 keep(is_step)
 
     def call(self, function: Callable[..., T], *args: Any, is_step: bool = False) -> T:
-        """As `run`, and give the user's generators back afterwards."""
+        """Call `function` on these streams, and restore the user's generators afterwards."""
         return self._borrower.call(lambda: self.run(function, *args, is_step=is_step))
 
     def call_seeded(
         self, key: int, own: Sequence[Any], function: Callable[..., T], *args: Any
     ) -> T:
-        """As `call`, from the start of `key`. So are the generators `own`, for this call alone."""
+        """Seed the streams and the generators in `own` from `key`, and call `function`.
+
+        Both the user's generators and those in `own` are restored afterwards.
+        """
         states = list(map(generators.get_state, own))
         self.seed(key)
         try:

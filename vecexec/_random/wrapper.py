@@ -1,4 +1,7 @@
-"""An env whose draws follow from the seeds of its episodes."""
+"""Running an env on its own random streams (`streams.py`), which each episode's seed restarts.
+
+The engine uses `WithStreams` for envs that need it. `OwnGenerators` is the public form.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ _BORROWER = Borrower(Source.ALL)
 
 
 def unshare_spaces(env: Any) -> None:
-    """Give the env copies of its spaces, as those of a class or a module serve all of its envs."""
+    """Give the env its own copies of its spaces.
+
+    A space that is defined in a class or a module is shared by all envs, and so is its generator.
+    """
     copies: dict[int, Any] = {}
     for layer in gym_compat.layers(env):
         owners = *reversed(type(layer).__mro__), layer
@@ -29,7 +35,7 @@ def unshare_spaces(env: Any) -> None:
 
 
 def sampled_spaces(env: Any, sources: Source) -> list[Any]:
-    """The generators of the env's spaces, if it samples those."""
+    """Return the generators of the env's spaces, or none if its code never samples a space."""
     values = gym_compat.attribute_values(env) if Source.SPACES in sources else ()
     return distinct(space_generators(values))
 
@@ -41,7 +47,10 @@ def seed_episode(env: Any, streams: Streams, seed: int) -> None:
 
 
 class WithStreams:
-    """Calls `adapted`, which stands for `env`, on its streams. That needs a `Borrower`."""
+    """Calls `reset` and `step` on the env's streams. Use it inside `Borrower.call`.
+
+    `adapted` is the object to call: `env` itself, or an adapter that gives it Gymnasium's API.
+    """
 
     def __init__(self, env: Any, adapted: Any, streams: Streams) -> None:
         self._env = env
@@ -54,7 +63,7 @@ class WithStreams:
         return self._streams.run(functools.partial(self._adapted.reset, seed=seed, options=options))
 
     def step(self, action: Any) -> Any:
-        """`Streams.run`, written out, which saves a tenth of a cheap env's step."""
+        """Step the env. This inlines `Streams.run`, which saves a tenth of a cheap env's step."""
         for install in self._streams.installs:
             install()
         result = self._adapted.step(action)
@@ -65,14 +74,18 @@ class WithStreams:
 
 @public
 class OwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
-    """Gives an env its own streams of `np.random`, `random` and torch, and seeds its spaces.
+    """A wrapper that gives an env its own random streams for `np.random`, `random` and torch.
 
-    An env whose own code names those gets that from vecexec anyway. Use this wrapper for one that
-    draws through another package, or to play a path again by hand with `reset(seed=...)`. Your own
-    generators stay as they were. It is fastest as the outermost wrapper.
+    `reset(seed=...)` seeds those streams and the env's spaces, so an episode follows from its seed.
+    Your own generators are left as they were.
+
+    vecexec does the same by itself for an env whose own code names one of those libraries. Use this
+    wrapper for an env that draws through another package, or to replay a path by hand with
+    `reset(seed=...)`. It is fastest as the outermost wrapper.
 
     Args:
-        env: a Gymnasium env.
+        env: a Gymnasium env. An old-gym env cannot be wrapped. Give its class an attribute that
+            names what it draws from instead, such as `draws_from = np.random, random`.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
@@ -94,11 +107,17 @@ class OwnGenerators(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         return self._seeded
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        """Start the streams from `seed`. If they never had one, they follow from `np.random`."""
+        """Reset the env on its own streams, and return its observation and info.
+
+        Args:
+            seed: the seed for the env, its streams and its spaces. With None, the streams continue.
+                If they have never been seeded, they take a seed from `np.random`.
+            options: passed on to the env.
+        """
         return _BORROWER.call(self._with_streams(seed).reset, seed, options)
 
     def step(self, action: Any) -> Any:
-        """Take the env's step with this `action`, on its streams."""
+        """Step the env with `action` on its own streams, and return its five results."""
         return _BORROWER.call(self._with_streams().step, action)
 
 
