@@ -1,4 +1,4 @@
-"""The errors, which look the same whichever process they come from."""
+"""The library's errors. Each looks the same whether it arose in a worker or in the caller."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vecexec._util import pickling
 from vecexec._util.heartbeat import in_worker
 from vecexec._util.pickling import public
 
-# What user code may raise. An env that calls sys.exit must not end the training run.
+# What we catch from the user's code. An env that calls sys.exit must not end the training run.
 USER_ERRORS = (Exception, SystemExit)
 
 _E = TypeVar("_E", bound="_UserCodeError")
@@ -19,7 +19,10 @@ _E = TypeVar("_E", bound="_UserCodeError")
 
 @public
 class VecExecError(Exception):
-    """Base of every error but the `ValueError` and `TypeError` for a bad argument."""
+    """The base class of vecexec's errors.
+
+    A bad argument raises a plain `ValueError` or `TypeError` instead.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         cause = None
@@ -34,14 +37,14 @@ def _rebuild(
     error = cls(*args)
     error.__dict__.update(fields)
     if cause is not None:
-        with contextlib.suppress(Exception):  # the text of the original is in the fields
+        with contextlib.suppress(Exception):  # the fields still have the original's text
             error.__cause__ = pickling.loads(cause)
     return error
 
 
 @public
 class StateError(VecExecError):
-    """A call came at the wrong time. The message says what to call first."""
+    """A call came at the wrong time, such as after `close`. The message says what to call first."""
 
 
 class NotReady(VecExecError, TimeoutError, _os.WaitTimeout):
@@ -54,7 +57,11 @@ class _UserCodeError(VecExecError):
     original_traceback: str = ""
 
     def caused_by(self: _E, original: BaseException) -> _E:
-        """What the trainer's signal handler raises is nobody's fault, and is raised as it is."""
+        """Record `original` as the cause of this error, and return this error.
+
+        If the user's signal handler raised `original`, no env or policy is at fault, and `original`
+        is raised unchanged.
+        """
         if not in_worker() and _os.raised_by_handler(original):
             raise original
         self.original_type = type(original).__name__
@@ -73,21 +80,44 @@ class _UserCodeError(VecExecError):
 
 @public
 class PolicyError(_UserCodeError):
-    """A policy raised, or returned something unusable."""
+    """A policy raised an exception, or returned something unusable.
+
+    The policy's exception is the `__cause__`, unless it arose in a worker and cannot be pickled. If
+    there was no exception, the attributes are empty.
+
+    Attributes:
+        original_type: the name of that exception's class.
+        original_message: its message.
+        original_traceback: its traceback, as text.
+    """
 
 
 @public
 class EnvError(_UserCodeError):
-    """An env, a factory or a hook raised, or an env returned something unusable.
+    """An env, a factory or a hook raised an exception or exited, or returned something unusable.
 
-    `task`, `episode` and `seed` are set in a sampler, and are enough to run the episode again.
+    The original exception is the `__cause__`, unless it arose in a worker and cannot be pickled. A
+    sampler or collector sets `task`, `episode` and `seed`, which identify the episode. They are
+    enough to run it again.
+
+    Args:
+        message: what went wrong.
+        env_index: the index of the env that failed. It is also an attribute.
+
+    Attributes:
+        task: the number of the episode's task, or None.
+        episode: the number of the episode, or None.
+        seed: the seed with which the episode was reset, or None.
+        original_type: the name of the original exception's class, or "" if there was none.
+        original_message: the original exception's message.
+        original_traceback: its traceback, as text.
     """
 
     task: int | None = None
     episode: int | None = None
     seed: int | None = None
-    doing: str = ""  # the env's method, for the sampler
-    advice: str = ""  # for the end of the message
+    doing: str = ""  # the name of the env's method that failed
+    advice: str = ""  # text that is appended to the message
 
     def __init__(self, message: str, env_index: int = 0) -> None:
         super().__init__(message)
@@ -95,7 +125,7 @@ class EnvError(_UserCodeError):
 
     @property
     def can_be_skipped(self) -> bool:
-        """Whether it is an exception from an env's `set_task`, `reset` or `step`."""
+        """Whether `on_error="skip"` applies: the env raised in `set_task`, `reset` or `step`."""
         return bool(self.original_type) and self.doing in ("set_task", "reset", "step")
 
     def __str__(self) -> str:
@@ -106,11 +136,11 @@ class EnvError(_UserCodeError):
 
 
 class DrawnTask(EnvError, ValueError):
-    """It is the argument `tasks` that is wrong, but only the env could show that."""
+    """An error in the argument `tasks`, which only became visible in the env."""
 
 
 class WorkerLost(VecExecError):
-    """What `restarts` recovers from. `env_indices` are the envs that the worker held."""
+    """A worker is gone, which `restarts` can repair. `env_indices` are the envs that it held."""
 
     env_indices: tuple[int, ...] = ()
 
@@ -122,7 +152,16 @@ class WorkerLost(VecExecError):
 
 @public
 class WorkerDied(WorkerLost):
-    """A worker exited, with `exit_code` or through the signal named `signal`."""
+    """A worker exited or was killed. After a crash, its stack trace is on stderr.
+
+    With `restarts`, vecexec replaces the worker instead of raising this, while restarts are left.
+
+    Attributes:
+        env_indices: the indices of the envs that the worker held.
+        exit_code: the process's exit code, which is negative if a signal killed it. It is None if
+            it is not known, as on Ray.
+        signal: the name of that signal, such as `"SIGKILL"`, or None.
+    """
 
     exit_code: int | None = None
     signal: str | None = None
@@ -130,6 +169,13 @@ class WorkerDied(WorkerLost):
 
 @public
 class WorkerTimeout(WorkerLost, TimeoutError):
-    """A busy worker finished no env or policy call in time. `stack` is where it was."""
+    """A worker exceeded `timeout` or `start_timeout`, and was killed. It is a `TimeoutError` too.
+
+    With `restarts`, vecexec replaces the worker instead of raising this, while restarts are left.
+
+    Attributes:
+        env_indices: the indices of the envs that the worker held.
+        stack: the worker's stack trace at that moment, as text.
+    """
 
     stack: str = ""

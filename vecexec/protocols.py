@@ -1,4 +1,4 @@
-"""What users hand to the library."""
+"""The types of the hooks and batched envs that users pass to the library."""
 
 from __future__ import annotations
 
@@ -17,11 +17,21 @@ GetState = Callable[[Any], Any]  # env -> state
 
 @public
 class BatchedEnv(Protocol):
-    """`n` envs in one object, for `vecexec.Batched`.
+    """The protocol of a batched env, which holds `n` envs in one object and steps them together.
 
-    `rows` is an ascending array of indices, and everything else has one entry per row. Other rows
-    must not change. It neither counts steps nor resets by itself. Infos are dicts of arrays.
-    It may also have `set_tasks(rows, tasks)`, `sample_tasks(n)` and `close()`.
+    Use it in type annotations. Your class need not inherit from it. To run the class, pass
+    `vecexec.Batched(cls)` as the env.
+
+    Each env is a *row*. A method gets `rows`, an ascending array of indices, and must leave all
+    other rows unchanged. Its other arguments and its results have one entry for each of `rows`.
+    Infos are dicts of arrays, with optional `_key` masks as in Gymnasium. vecexec counts the steps
+    and asks for the resets, so the env does neither by itself.
+
+    The methods `set_tasks(rows, tasks)`, `sample_tasks(n)` and `close()` are optional.
+
+    Attributes:
+        single_observation_space: the observation space of one row.
+        single_action_space: the action space of one row.
     """
 
     single_observation_space: Space[Any]
@@ -30,7 +40,24 @@ class BatchedEnv(Protocol):
     def reset(
         self, rows: Array, seeds: Sequence[int | None], options: Sequence[dict[str, Any] | None]
     ) -> tuple[Any, Mapping[str, Any]]:
-        """Return observations (len(rows), ...) and infos. None in `seeds` continues a stream."""
+        """Start a new episode in each of `rows`.
+
+        Args:
+            rows: the indices of the envs to reset.
+            seeds: a seed for each. With None, the row continues its current random stream.
+            options: the reset options for each, or None.
+
+        Returns:
+            The observations, of shape `(len(rows), ...)`, and the infos.
+        """
 
     def step(self, rows: Array, actions: Any) -> tuple[Any, Array, Array, Array, Mapping[str, Any]]:
-        """Take `actions` (len(rows), ...), and return a vector env's five results for `rows`."""
+        """Take one step in each of `rows`.
+
+        Args:
+            rows: the indices of the envs to step.
+            actions: their actions, of shape `(len(rows), ...)`.
+
+        Returns:
+            The observations, rewards, terminations, truncations and infos of those rows.
+        """

@@ -1,4 +1,7 @@
-"""Finding what would break the library's guarantees in a user's env."""
+"""Checking your own env for faults that would make its data wrong or unrepeatable.
+
+Call `check_env` in your tests, or run `vecexec check ENV`.
+"""
 
 from __future__ import annotations
 
@@ -42,13 +45,14 @@ _FIXES = {
     "spaces": "Declare the shape, dtype and bounds that the env really returns.",
 }
 _WRAP = "Wrap it in your factory, as in `lambda: vecexec.OwnGenerators(MyEnv())`."
-_NAME = "Give its class the attribute `draws_from = {}`."  # it is no Gymnasium env
+_NAME = "Give its class the attribute `draws_from = {}`."  # for an env that cannot be wrapped
 _LIBRARIES = {"np.random": Source.NUMPY, "random": Source.RANDOM, "torch": Source.TORCH}
 _PROCESS = (
     "It may depend on its process: on the order of a set of strings, on hash() of a string, or on "
     "a setting that the script has made in an installed package."
 )
-_REFUSALS = {"clone": "rebuild", "replaced": "task", "observation": "spaces"}  # by a word in them
+# If the engine refuses an env, a word in the error's first line tells the kind of finding.
+_REFUSALS = {"clone": "rebuild", "replaced": "task", "observation": "spaces"}
 _ONLY_RESETS = (
     "The env declares no action_space, so check_env tested only its resets. It has not tested "
     "step: whether that raises, follows the seed and the task, or leaves state behind. To test "
@@ -58,11 +62,11 @@ _SEEDS = (11, 12, 13)
 
 
 class Finding(NamedTuple):
-    """A `problem` of one `kind`, and its `fix`."""
+    """One problem that `check_env` has found. Printing it shows the problem and the fix."""
 
-    kind: str  # "rebuild", "error", "seed", "constructor", "state", "task" or "spaces"
-    problem: str
-    fix: str
+    kind: str  #: One of "rebuild", "error", "seed", "constructor", "state", "task" and "spaces".
+    problem: str  #: What is wrong with the env.
+    fix: str  #: What to change.
 
     def __str__(self) -> str:
         return f"[{self.kind}] {self.problem}\n    Fix: {self.fix}"
@@ -73,9 +77,9 @@ def _finding(kind: str, problem: str) -> Finding:
 
 
 class _Probe:
-    """A new env, run through the engine with the same actions in every episode.
+    """One new env in an engine of its own. Its random actions follow from each episode's seed.
 
-    Without an action space there are no actions to try, and an episode is only its reset.
+    If the env has no action space, there are no actions to try, and an episode is only its reset.
     """
 
     def __init__(self, factory: EnvFactory, steps: int, workers: int = 0, seed: int = 0) -> None:
@@ -97,7 +101,7 @@ class _Probe:
         return gym_compat.has_attribute(self.env, name)
 
     def episode(self, seed: int, meanwhile: Callable[[], Any] = int) -> list[Any]:
-        """Each observation, with the reward that came with it. `meanwhile` follows the reset."""
+        """Return an episode's (observation, reward) pairs. `meanwhile` runs after the reset."""
         engine, space = self.engine, self.engine.description.spaces.action
         if space is not None:
             space.seed(seed)
@@ -130,7 +134,7 @@ def _outside(space: Space[Any], observation: Any) -> bool:
 
 
 def _unseen_draws(new: Any, task: Any, has_own_tasks: bool) -> Finding | None:
-    """Whether an env moves the process's generators, and so has no streams of its own for them."""
+    """Report an env that draws from the process-wide generators, without streams of its own."""
 
     def checksums() -> dict[str, int]:
         return {name: generators.checksum(*process_wide(of)) for name, of in _LIBRARIES.items()}
@@ -149,7 +153,7 @@ def _unseen_draws(new: Any, task: Any, has_own_tasks: bool) -> Finding | None:
 
 
 def _unseeded_generator(probe: _Probe) -> Finding | None:
-    """Whether episodes draw from a generator that their seed leaves as it was."""
+    """Report a generator that the episodes draw from, but that `reset` does not seed."""
     found = _generators(probe)
 
     def after_episodes() -> dict[str, int]:
@@ -163,7 +167,7 @@ def _unseeded_generator(probe: _Probe) -> Finding | None:
 
 
 def _drawing_constructor(new: Any, task: Any, reference: list[Any]) -> Finding | None:
-    """Each env's constructor gets other random numbers."""
+    """Report an env whose episodes change with the random numbers that its constructor gets."""
     others = (new(seed=seed).set_task(task).episodes() for seed in range(1, 6))
     if all(trees.equal(reference, other) for other in others):
         return None
@@ -175,11 +179,14 @@ def _drawing_constructor(new: Any, task: Any, reference: list[Any]) -> Finding |
 
 
 def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Finding | None:
-    """What else than task and seed the episodes depend on. `first` has given the `reference`."""
+    """Report what the episodes depend on besides their task and seed, if anything.
+
+    `new()` makes a new probe. `reference` has the episodes that the probe `first` gave for `task`.
+    """
     if finding := _unseeded_generator(first):
         return finding
 
-    # Backwards, as an env that goes round a list might be back at its start after one more round.
+    # Replay the seeds backwards, since an env that cycles through a list might repeat forwards.
     repeats = trees.equal(reference, [first.episode(seed) for seed in reversed(_SEEDS)][::-1])
     second = new().set_task(task)
     if not trees.equal(reference, second.episodes()):
@@ -208,8 +215,11 @@ def _dependence(new: Any, first: _Probe, task: Any, reference: list[Any]) -> Fin
 
 
 def _own_tasks(probe: _Probe) -> list[Any]:
-    """Some from the env's `sample_tasks(n)`. Meta-World's has no `n`, and returns nothing."""
-    if probe.has("get_all_task_idx") and not probe.has("set_task"):  # PEARL's take indices
+    """Return up to four tasks from the env itself, or none if it offers no way to get them.
+
+    Meta-World's `sample_tasks` is of no use here, as it takes no `n` and returns nothing.
+    """
+    if probe.has("get_all_task_idx") and not probe.has("set_task"):  # PEARL's tasks are indices
         return list(probe.engine.call([0], "get_all_task_idx")[0])[:4]
     if not probe.has("sample_tasks"):
         return []
@@ -218,12 +228,12 @@ def _own_tasks(probe: _Probe) -> list[Any]:
 
 
 def _may_go_astray(probe: _Probe, task: Any) -> bool:
-    """Whether `task` could be an index for `reset_task`, although `set_task` comes first."""
+    """Return whether `task` may be an index meant for `reset_task`, while `set_task` gets it."""
     return isinstance(task, Integral) and probe.has("set_task") and probe.has("reset_task")
 
 
 def _two_setters(probe: _Probe, task: Any, reference: list[Any]) -> Finding | None:
-    """Whether an index went to `set_task`, and gave that `reference`, but is for `reset_task`."""
+    """Report an env whose `reset_task(task)` gives other episodes than its `set_task(task)`."""
     try:
         probe.engine.call([0], "reset_task", task)
         if trees.equal(reference, probe.episodes()):
@@ -236,7 +246,10 @@ def _two_setters(probe: _Probe, task: Any, reference: list[Any]) -> Finding | No
 
 
 def _replaced_task(probe: _Probe, task: Any, other: Any) -> Finding | None:
-    """Whether `reset` takes another task than the one that was set. With `get_task`, it raises."""
+    """Report an env whose `reset` replaces the task that was set.
+
+    An env with `get_task` needs no check here, because the engine raises for it.
+    """
 
     def reset() -> None:
         probe.engine.reset(np.array([0]), [_SEEDS[0]], [None])
@@ -287,11 +300,11 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
     if others and (replaced := _replaced_task(new(), task, others[0])):
         yield replaced
     elif others and repeatable:
-        # Enough episodes for tasks that differ only in their odds.
+        # Play enough episodes to tell apart tasks that differ only in their probabilities.
         count = max(len(_SEEDS), 100 // len(reference[0]))
         before = first.episodes(count)
         is_same = (trees.equal(before, first.set_task(other).episodes(count)) for other in others)
-        if all(is_same) and spaces.action is not None:  # a task need not show in a reset
+        if all(is_same) and spaces.action is not None:  # resets alone need not show the task
             if not _may_be_sparse(first, before, others[-1]):
                 yield _finding("task", f"{len(others) + 1} different tasks gave the same episodes.")
         elif not trees.equal(reference, first.set_task(task).episodes()):
@@ -299,7 +312,7 @@ def _findings(new: Any, tasks: Sequence[Any] | None, has_hook: bool) -> Iterator
 
 
 def _may_be_sparse(probe: _Probe, episodes: list[Any], task: Any) -> bool:
-    """Whether the env holds its `task`, and random actions have just not found any reward."""
+    """Return whether the env has kept `task`, and random actions just never found a reward."""
     rewards = {reward for episode in episodes for _, reward in episode[1:]}
     return (
         len(rewards) == 1
@@ -319,14 +332,21 @@ def check_env(
     set_task: TaskHook | None = None,
     steps: int = 50,
 ) -> list[Finding]:
-    """Run `env` here and in a worker, and return what is wrong with it: nothing, if all is well.
+    """Run an env in this process and in a worker, and return what is wrong with it.
 
-    Of an env without an `action_space`, only the resets are tested, and a warning says so.
+    The check plays a few short episodes of random actions. It can therefore miss a task that only
+    changes a reward far from the start, or a random draw that comes after `steps`. If the env has
+    no `action_space`, only its resets are tested, and a warning says so.
 
     Args:
-        env, set_task: as for `Executor`.
-        tasks: by default, some from the env's `sample_tasks(n)`, or PEARL's indices.
-        steps: the most that an episode takes.
+        env: a Gymnasium id, a factory, an instance to clone, or a `Batched`, as for `Executor`.
+        tasks: the tasks to test with. By default, the env supplies a few, through its
+            `sample_tasks(n)` or, as in PEARL, its `get_all_task_idx()`.
+        set_task: a function `hook(env, task)` to call in place of the env's own `set_task`.
+        steps: the largest number of steps to play in each episode.
+
+    Returns:
+        A list with a `Finding` for each problem. It is empty if the check found none.
     """
     steps = checks.integer("steps", steps)
     tasks = None if tasks is None else checks.sequence("tasks", tasks)
@@ -344,7 +364,7 @@ def check_env(
             raise
         return [_finding("rebuild", str(error))]
     try:
-        # On streams of ours, as the env may draw from the generators of the process.
+        # Run the checks on separate streams, so that the env cannot move the user's generators.
         Streams(Source.ALL).call(found.extend, _findings(new, tasks, set_task is not None))
     except EnvError as error:
         kinds = (kind for word, kind in _REFUSALS.items() if word in _headline(error))
@@ -358,11 +378,11 @@ def check_env(
     return found
 
 
-# Naming why episodes depend on more than task and seed
+# Finding out why episodes depend on more than their task and seed
 
 
 def _generators(probe: _Probe) -> dict[str, Any]:
-    """By name: those in the env's attributes, and in the variables that its code names."""
+    """Return the generators in the env's attributes and in the variables that its code names."""
     layers = list(gym_compat.layers(probe.env))
     held = {
         "self.np_random" if name == "_np_random" else f"self.{name}": generator
@@ -376,7 +396,7 @@ def _generators(probe: _Probe) -> dict[str, Any]:
 
 
 def _shared_changes(env: Any, work: Callable[[], Any]) -> str:
-    """A sentence, or "" if `work` changes no global or class attribute that the env names."""
+    """Return a sentence that names the env's shared variables which `work` changes, or else ""."""
     watch = Watch(code=map(type, gym_compat.layers(env)))
     work()
     watch.look()
@@ -392,7 +412,7 @@ def _fingerprints(env: Any) -> dict[str, str]:
 
 
 def _overwritten_task(env: Any, set_task: Callable[[], Any], reset: Callable[[], Any]) -> list[str]:
-    """The attributes that `set_task` changes, if `reset` leaves nothing of any of them."""
+    """Return the attributes that `set_task` changes, if `reset` keeps none of their new values."""
     before = _fingerprints(env)
     set_task()
     written = {name: new for name, new in _fingerprints(env).items() if new != before.get(name)}

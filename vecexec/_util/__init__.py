@@ -1,1 +1,1 @@
-"""Small tools that know nothing of envs."""
+"""Small helpers that the other packages share. They depend on nothing of ours but `_os`."""

@@ -10,7 +10,10 @@ _C = TypeVar("_C", bound="Closeable")
 
 
 def raise_failure(failure: Exception | None) -> None:
-    """Of closing. It has been logged, and must not hide an error that is ending the run."""
+    """Raise an error from closing an env, unless another exception is being handled.
+
+    The error has been logged already, and must not hide the one that is ending the run.
+    """
     if failure is not None and sys.exc_info()[1] is None:
         raise failure
 
@@ -18,7 +21,7 @@ def raise_failure(failure: Exception | None) -> None:
 class Closeable(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
-        """Give back all that it holds. It may be called again."""
+        """Release everything that this object holds. It is safe to call this again."""
 
     def __enter__(self: _C) -> _C:
         return self

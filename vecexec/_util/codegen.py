@@ -1,9 +1,10 @@
-"""Functions that are written at run time, for one form of nested data.
+"""Writing functions at run time, each specialized for one structure of nested data.
 
 Checking and storing a nested observation or info takes a loop over its leaves, for every env in
-every step. With a cheap env, that loop costs more than the env does, and most of it goes to the
-looping. A function with one line per leaf takes half the time. Like `dataclasses`, we write such
-functions as text. Nothing of the user's is in that text: keys, types and arrays come as `values`.
+every step. With a cheap env, that loop costs more than the env does, mostly as overhead. A function
+with one line per leaf takes half the time. So we build such functions as text, as `dataclasses`
+does. No data of the user's goes into that text: keys, types and arrays are passed in through
+`FunctionWriter.value`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ class FunctionWriter:
         self._values: dict[str, Any] = {}
 
     def value(self, value: Any) -> str:
-        """A name by which the function can refer to `value`."""
+        """Return a name by which the function's lines can refer to `value`."""
         name = f"given{len(self._values)}"
         self._values[name] = value
         return name
@@ -30,5 +31,6 @@ class FunctionWriter:
     def finish(self) -> Callable[..., Any]:
         namespace = dict(self._values)
         exec(compile("\n".join(self._lines), f"<vecexec: {self._name}>", "exec"), namespace)
-        function: Callable[..., Any] = namespace.pop(self._name)  # no cycle keeps the values
+        # Popping the function avoids a reference cycle, which would keep the values alive.
+        function: Callable[..., Any] = namespace.pop(self._name)
         return function

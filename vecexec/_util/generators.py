@@ -1,4 +1,8 @@
-"""The random generators of NumPy, Python and torch, treated alike."""
+"""One interface to the random generators of NumPy, Python and torch.
+
+A *process-wide* generator is the one behind a library's functions, such as `np.random.uniform`. Any
+other generator is *private*.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,17 @@ _KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, ra
 
 
 def is_generator(value: Any) -> bool:
-    """Of those that have a state."""
+    """Return whether `value` is a random generator with a state, which `SystemRandom` lacks."""
     kind = type(value)
     is_torchs = kind.__name__ == "Generator" and kind.__module__.startswith("torch")
     return is_torchs or (issubclass(kind, _KINDS) and not issubclass(kind, random.SystemRandom))
 
 
 def process_wide(name: str) -> Any:
-    """The generator behind a library's functions, such as `np.random.uniform`."""
+    """Return the process-wide generator with this name.
+
+    The name is "random", "np.random", "bit generator" (of `np.random`), "torch", or a GPU's index.
+    """
     if name == "random":
         return random.random.__self__  # type: ignore[attr-defined]
     if name == "np.random":
@@ -37,16 +44,16 @@ def process_wide(name: str) -> Any:
 
 
 def process_wide_name(generator: Any) -> str | None:
-    """The reverse of `process_wide`. None for any other generator."""
+    """Return the name of a process-wide generator, or None for a private one."""
     names = ["np.random", "random", "bit generator"]
-    if not isinstance(generator, _KINDS):  # torch's
+    if not isinstance(generator, _KINDS):  # it is a generator of torch
         devices = sys.modules["torch"].cuda.default_generators
         names = ["torch", *map(str, range(len(devices)))]
     return next((name for name in names if process_wide(name) is generator), None)
 
 
 def is_private(value: Any) -> bool:
-    """Whether it is a generator, and none of the process-wide ones."""
+    """Return whether `value` is a generator, but not a process-wide one."""
     return is_generator(value) and process_wide_name(value) is None
 
 
@@ -72,7 +79,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def seed(generator: Any, key: int) -> None:
-    """In place, so that it holds for everything that refers to the generator."""
+    """Seed a generator in place, so that everything that refers to it sees the new state."""
     if isinstance(generator := _inner(generator), np.random.BitGenerator):
         generator.state = type(generator)(key).state
     elif isinstance(generator, np.random.RandomState):
@@ -85,7 +92,7 @@ def seed(generator: Any, key: int) -> None:
 
 
 def checksum(*generators: Any) -> int:
-    """Of their states, so it is another after a draw."""
+    """Return a checksum of the generators' states, which changes when one of them is drawn from."""
     pieces = (piece for each in generators for piece in _flatten(get_state(each)))
     return zlib.crc32(b"".join(pieces))
 

@@ -1,4 +1,8 @@
-"""How a busy worker shows that it advances, and learns that its work is no longer wanted."""
+"""How a busy worker shows that it makes progress, and learns that its work is no longer wanted.
+
+Each worker has a few integers, its *cells*, which the caller can read and write at any time.
+`_workers/worker.py` watches them to enforce the time limits.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,8 @@ import threading
 from collections.abc import Iterator
 
 BEATS, CANCELLED, STARTING, CLOSING = range(4)
-EVERYTHING = -2  # in place of the number of a request
-EXITING = -1  # in place of the number of an env
+EVERYTHING = -2  # in the cell CANCELLED: all requests are cancelled
+EXITING = -1  # in the cell CLOSING: all envs are closed, and the process is exiting
 SIZE = 64  # bytes per worker: a cache line
 
 
@@ -18,22 +22,22 @@ def private_cells() -> memoryview:
 
 
 class Heartbeat(threading.local):
-    """Cells that the caller can reach while this process is busy.
+    """This worker's view of its cells.
 
-    All threads share the cells of the class, but for those of a thread pool, which have their own.
-    None of them guards data, so they need no memory ordering.
+    All threads of a process share the class's `cells`, except that each thread of a `ThreadPool`
+    has its own. No cell guards other data, so the cells need no memory ordering.
 
-    - `BEATS` changes with each env or policy call.
+    - `BEATS` changes with each call of an env or a policy.
     - `CANCELLED` is the number of a request whose result nobody wants. The caller writes it.
-    - `STARTING` is 1 while envs are built or something is unpickled, which may import.
-    - `CLOSING` is 1 more than the index of the env that is closing.
+    - `STARTING` is 1 while envs are being built or something is being unpickled, which may import.
+    - `CLOSING` is 1 more than the index of the env that is closing, and 0 if none is.
     """
 
     cells = private_cells()
     ticks = itertools.count(1)
-    request = -1  # the number of the one that this thread is serving
-    is_of_process = False  # this is a worker process
-    is_of_thread = False  # this thread is a worker
+    request = -1  # the number of the request that this thread is serving
+    is_of_process = False  # whether this process is a worker
+    is_of_thread = False  # whether this thread is a worker of a `ThreadPool`
 
     def beat(self) -> None:
         self.cells[BEATS] = next(self.ticks)
@@ -44,7 +48,7 @@ class Heartbeat(threading.local):
 
     @contextlib.contextmanager
     def marked(self, cell: int, value: int = 1) -> Iterator[None]:
-        """Around work that has a time limit of its own: STARTING or CLOSING."""
+        """Set the cell STARTING or CLOSING during work that has its own time limit."""
         outer, self.cells[cell] = self.cells[cell], value
         try:
             self.beat()
@@ -58,5 +62,5 @@ HEARTBEAT = Heartbeat()
 
 
 def in_worker() -> bool:
-    """Whether this whole process is a worker."""
+    """Return whether this is a worker process. A thread of a `ThreadPool` does not count."""
     return Heartbeat.is_of_process

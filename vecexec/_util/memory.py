@@ -1,8 +1,8 @@
-"""Large arrays whose memory is used again once nobody refers to them.
+"""Allocating large arrays from memory that earlier arrays no longer need.
 
-The operating system must clear each page of a fresh array. That makes a rollout of stacked frames
+The operating system must clear each page of a new array. That makes a rollout of stacked frames
 take a third longer, and the copy of a transformer's cache three times as long. A training loop
-drops one rollout as it gets the next, so the same memory can serve again.
+drops one rollout as it gets the next, so the same memory can be used again.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ LARGE = 1 << 22  # bytes. The C library reuses smaller blocks by itself.
 
 
 class Recycler:
-    """It keeps a few blocks that have come back, and drops them when other sizes are wanted."""
+    """Replaces `np.empty`, and reuses a large array's memory once nothing refers to the array.
+
+    It keeps a few such blocks, and drops them all when none has the size that is asked for.
+    """
 
     def __init__(self) -> None:
         self._spare: collections.deque[Array] = collections.deque(maxlen=16)
@@ -30,7 +33,7 @@ class Recycler:
         if size < LARGE or dtype.hasobject:
             return np.empty(shape, dtype)
         block = self._take(size)
-        # Every view and tensor of the result refers to this array, and none to the block.
+        # Every view or tensor of the result keeps `lent` alive, and its end frees the block.
         lent = np.frombuffer(block.data, np.uint8)
         weakref.finalize(lent, self._spare.append, block).atexit = False
         return lent.view(dtype).reshape(shape)

@@ -1,7 +1,8 @@
-"""Turning users' objects into bytes and back.
+"""Pickling the user's objects for workers and files, and unpickling them.
 
-Classes and functions that a worker cannot import travel *by value*, through cloudpickle, with the
-globals that they name. A process-wide random generator travels as its name, and never as a copy.
+Classes and functions that a worker cannot import, such as those of the user's script, travel *by
+value*: cloudpickle sends their code, along with the globals that they name. A process-wide random
+generator, such as the one behind `np.random`, travels as its name and never as a copy.
 """
 
 from __future__ import annotations
@@ -40,19 +41,19 @@ _CACHED_FUNCTION = type(functools.cache(int))
 
 
 def public(thing: T) -> T:
-    """Have a class or function pickle as `vecexec.Name`, which holds wherever its code moves."""
+    """Make a class or function pickle as `vecexec.Name`, so that pickles survive a move of it."""
     thing.__module__ = "vecexec"
     return thing
 
 
 def is_never_imported(module: str) -> bool:
-    """Whether all that the module defines travels by value."""
+    """Return whether workers get this module's classes and functions by value, not by import."""
     by_value = cloudpickle.list_registry_pickle_by_value()
     return module == SCRIPT or any(f"{module}.".startswith(f"{name}.") for name in by_value)
 
 
 def is_importable(thing: Any) -> bool:
-    """Whether a worker gets this class or function by its name."""
+    """Return whether a worker can get this class or function by importing its name."""
     module = str(thing.__module__)
     found = sys.modules.get(module)
     for name in thing.__qualname__.split("."):
@@ -61,12 +62,15 @@ def is_importable(thing: Any) -> bool:
 
 
 def is_module(namespace: dict[str, Any]) -> bool:
-    """Whether these are the very globals of an imported module, and no copy of them."""
+    """Return whether `namespace` is the globals of an imported module, and not a copy of them."""
     return getattr(sys.modules.get(str(namespace.get("__name__"))), "__dict__", None) is namespace
 
 
 def place_in_file(array: Any) -> tuple[Any, ...] | None:
-    """For a memory map that other processes can open, or a view of one: what `_mapped` takes."""
+    """Return the arguments of `_mapped` that reopen a memory map, or a view of one.
+
+    Return None for any other array, and for a map that another process could not open.
+    """
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
@@ -83,17 +87,21 @@ def place_in_file(array: Any) -> tuple[Any, ...] | None:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Functions of the modules `imported` go without their globals, as the worker has those."""
+    """cloudpickle's pickler, extended for generators, caches and `multiprocessing` objects.
+
+    Functions from the modules in `imported` go without their globals, since the worker has those.
+    """
 
     def __init__(self, file: Any, imported: Collection[str] = ()) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._imported = imported
-        self.globals: dict[str, Any] = {}  # those that have gone along
+        self.globals: dict[str, Any] = {}  # the globals that have been pickled along with functions
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.CodeType:  # cloudpickle would drop the name of its file
-            # The bytes of marshal's version 2 never vary, but it lacks some constants.
+        if kind is types.CodeType:  # cloudpickle would drop the code's file name
+            # Version 2 of marshal always gives the same bytes for the same code. It cannot write
+            # every kind of constant, so the constants travel separately.
             bare = value.replace(co_consts=(None,) * len(value.co_consts))
             return _code, (marshal.dumps(bare, 2), value.co_consts)
         if generators.is_generator(value) and (name := generators.process_wide_name(value)):
@@ -107,8 +115,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if str(kind.__module__).startswith("multiprocessing."):
             return _os.reduce_for_worker(value)
         reduced = super().reducer_override(value)
-        # What goes by value has six items, the last of which fills it with its state. That of a
-        # function is its attributes and its slots.
+        # For a class or function that goes by value, cloudpickle returns six items. The last is a
+        # function that fills the new object with its state. A function's state is a pair: its
+        # attributes and its slots.
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, arguments, state, _, _, fill = reduced
@@ -131,7 +140,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class ForWorkers(Pickler):
-    """For factories, policies and globals. A memory map goes as the name of its file."""
+    """The pickler for factories, policies and globals. It sends a memory map as its file name."""
 
     def reducer_override(self, value: Any) -> Any:
         place = issubclass(type(value), np.ndarray) and place_in_file(value)
@@ -139,7 +148,7 @@ class ForWorkers(Pickler):
 
 
 class _OfJitted(Pickler):
-    """Pickles a function under `jax.jit` in the usual way."""
+    """Pickles a `jax.jit` function in JAX's own way, to make the bytes that `_jitted` caches."""
 
 
 def _is_plain(value: object) -> bool:
@@ -147,7 +156,10 @@ def _is_plain(value: object) -> bool:
 
 
 def dumps(value: object) -> bytes:
-    """Most tasks are plain data, for which pickle gives the same bytes in a third of the time."""
+    """Pickle any value.
+
+    Most tasks are plain data, for which `pickle` gives the same bytes in a third of the time.
+    """
     parts = [*value, *value.values()] if type(value) is dict else [value]
     if all(map(_is_plain, parts)):
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -155,14 +167,14 @@ def dumps(value: object) -> bytes:
 
 
 def pieces(value: object) -> tuple[bytes, ...]:
-    """`dumps` in several parts. Large `bytes` within `value` are parts, and are not copied."""
+    """Return the pickle of `value` in several parts, so that large `bytes` in it are not copied."""
     parts: list[bytes] = []
     Pickler(types.SimpleNamespace(write=lambda part: parts.append(bytes(part)))).dump(value)
     return tuple(parts)
 
 
 def freeze(value: object, name: str, dumps: Callable[[object], bytes] = dumps) -> bytes:
-    """Pickle the argument `name`, or say that it cannot be."""
+    """Pickle the user's argument `name`, or raise a `TypeError` that says why that failed."""
     try:
         return dumps(value)
     except Exception as error:
@@ -175,7 +187,7 @@ def freeze(value: object, name: str, dumps: Callable[[object], bytes] = dumps) -
 
 def _unpicklable_global(value: object) -> str | None:
     def attempt(value: object) -> dict[str, Any] | None:
-        """None if it works, and otherwise the globals that were met."""
+        """Return None if pickling works, and otherwise the globals that it had met."""
         pickler = Pickler(io.BytesIO())
         try:
             pickler.dump(value)
@@ -188,7 +200,7 @@ def _unpicklable_global(value: object) -> str | None:
 
 
 def freeze_each(values: Any, name: str) -> list[bytes]:
-    """An object that comes several times is pickled once. A `{}` in `name` takes the index."""
+    """Pickle each value, and a repeated object only once. `{}` in `name` stands for the index."""
     values = list(values)
     pickles: dict[int, bytes] = {}
     for index, value in enumerate(values):
@@ -197,17 +209,19 @@ def freeze_each(values: Any, name: str) -> list[bytes]:
     return [pickles[id(value)] for value in values]
 
 
-# Unpickling. In a worker, code that envs use becomes *resident*: it shares one namespace for each
-# module, and later pickles leave it as it is. From then on only `_globals` changes it.
+# Unpickling
+# Ordinarily, each pickle of a by-value function brings its own copy of the globals. In a worker,
+# the code that envs use becomes *resident* instead: all functions from one module share one
+# namespace, and later pickles do not overwrite it. From then on, only `_globals` changes it.
 
-RESIDENT_GLOBALS: dict[str, dict[str, Any]] = {}  # of the modules that are not imported
+RESIDENT_GLOBALS: dict[str, dict[str, Any]] = {}  # by the name of a module that is not imported
 RESIDENT_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
 
 _is_to_stay = ContextVar("is_to_stay", default=False)
 
 
 def class_token(cls: type) -> str:
-    """What a class that travels by value is known by in every process."""
+    """Return the token that identifies a by-value class in every process."""
     token: str = cloudpickle.cloudpickle._get_or_create_tracker_id(cls)
     return token
 
@@ -222,12 +236,15 @@ def resident_class(token: str) -> Any:
 
 
 def is_resident(thing: Any) -> bool:
-    """Whether it is a resident class or namespace."""
+    """Return whether `thing` is a resident class or a resident namespace."""
     return any(thing is each for each in (*RESIDENT_CLASSES, *RESIDENT_GLOBALS.values()))
 
 
 def script_attribute(name: str) -> Any:
-    """The `__getattr__` of a worker's `__main__`, for pickles that name a class of the script."""
+    """Look up a name of the user's script in a worker. It is the `__getattr__` of `__main__`.
+
+    This lets a worker load an ordinary pickle that refers to one of the script's classes.
+    """
     known = {cls.__qualname__: cls for cls in RESIDENT_CLASSES if cls.__module__ == SCRIPT}
     known |= RESIDENT_GLOBALS.get(SCRIPT, {})
     if name.startswith("__") or name not in known:
@@ -251,7 +268,10 @@ class _OfAnyRelease(pickle.Unpickler):
 
 
 def load_stored(data: bytes) -> Any:
-    """`loads` for bytes that a user has kept. They name the helpers below, which must stay."""
+    """Unpickle bytes from a user's file, which an earlier release may have written.
+
+    Such bytes refer to the helpers below by name, so those must not be renamed or removed.
+    """
     return _OfAnyRelease(io.BytesIO(data)).load()
 
 
@@ -271,7 +291,10 @@ def _cached(function: Any, settings: dict[str, Any]) -> Any:
 
 @functools.lru_cache(16)
 def _jitted(data: bytes) -> Any:
-    """JAX keeps compiled code with the object, so a policy that is sent again gets the same one."""
+    """Unpickle a `jax.jit` function, and return the same object for the same bytes.
+
+    JAX keeps compiled code with the object, so a policy that is sent again need not compile again.
+    """
     return pickle.loads(data)
 
 
@@ -286,7 +309,7 @@ def _function(module: str, make: Any, code: Any, own: dict[str, Any], *rest: Any
 
 
 def _fill_function(function: Any, filling: tuple[Any, Any]) -> None:
-    """Globals that its namespace has already stay as they are."""
+    """Fill an unpickled function with its state, without overwriting existing globals."""
     fill, state = filling
     named = state[1]["__globals__"]
     for name in named.keys() & function.__globals__.keys():
@@ -295,7 +318,10 @@ def _fill_function(function: Any, filling: tuple[Any, Any]) -> None:
 
 
 def _fill_class(cls: type, filling: tuple[Any, Any]) -> None:
-    """Refilling the caller's own class would leave it with methods that see copies of globals."""
+    """Fill an unpickled class with its members, unless it is resident or the caller's own.
+
+    Refilling the caller's own class would give it methods that see copies of the globals.
+    """
     fill, state = filling
     is_callers = not in_worker() and vars(cls).keys() >= state[0].keys()
     if not is_callers and cls not in RESIDENT_CLASSES:
@@ -305,9 +331,10 @@ def _fill_class(cls: type, filling: tuple[Any, Any]) -> None:
 
 
 class LazyPickle(Generic[T]):
-    """A value that is used as it is at home, and unpickled on demand in a worker.
+    """Holds a value that is used directly in the caller, and unpickled on demand in a worker.
 
-    The code that opens it can then report a missing module as the fault of an env or a policy.
+    Unpickling can fail, for example on a missing module. Because it happens in `open`, the code
+    that calls `open` can report that as an error of the env or the policy.
     """
 
     def __init__(self, value: T, name: str) -> None:
@@ -320,8 +347,11 @@ class LazyPickle(Generic[T]):
         return {**vars(self), "_value": []}
 
     def sealed(self) -> LazyPickle[T]:
-        """One that gives a copy of the value as it is now, at home too."""
-        return copy.copy(self)  # through `__getstate__`
+        """Return a `LazyPickle` that opens as a copy of the value, even in the caller.
+
+        The copy shows the value as it was when this object was first pickled or sealed.
+        """
+        return copy.copy(self)  # `__getstate__` pickles the value
 
     def open(self, load: Callable[[bytes], Any] = loads) -> T:
         if not self._value:

@@ -1,4 +1,4 @@
-"""Arrays nested in dicts, tuples and lists."""
+"""Helpers for arrays, and for *trees*: arrays that are nested in dicts, tuples and lists."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from vecexec._util import pickling
 
 Array = NDArray[Any]
 
-# The dtype of each scalar type that goes into a typed column.
+# The scalar types that can be stored in a numeric array, each with its dtype.
 SCALARS: dict[type, str] = {np.dtype(code).type: np.dtype(code).str for code in "?bhilqBHILQefdFD"}
 SCALARS |= {bool: "|b1", int: "<i8", float: "<f8", complex: "<c16"}
 IMMUTABLE = frozenset({*SCALARS, str, bytes, type(None)})
@@ -21,12 +21,12 @@ _NARROW_FLOATS = ("torch.bfloat16", "torch.float8")
 
 
 class PerRow(list[Any]):
-    """A list with one object for each row. It is a leaf of a tree, as an array is."""
+    """A list with one object for each row. In a tree, it counts as one leaf, as an array does."""
 
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Call `function` on each leaf, with the same leaf of the others. None stays None."""
-    if type(tree) is np.ndarray:  # asking for a `Mapping` is slow
+    """Return a tree of `function(leaf, *same_leaf_of_others)` for each leaf. None stays None."""
+    if type(tree) is np.ndarray:  # a shortcut, since the check for a `Mapping` is slow
         return function(tree, *others)
     if isinstance(tree, (dict, Mapping)):
         return {key: apply(function, tree[key], *(o[key] for o in others)) for key in tree}
@@ -46,25 +46,25 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def index_of(rows: Array) -> Any:
-    """The ascending `rows` as a slice if they have no gap, as NumPy is several times quicker so."""
+    """Return the ascending `rows` as a slice if they have no gap. Slices index much faster."""
     if len(rows) and (stop := rows.item(-1) + 1) - len(rows) == (start := rows.item(0)):
         return slice(start, stop)
     return rows
 
 
 def are_indices(integers: Array, count: int) -> bool:
-    """Whether all are from 0 to below `count`. As unsigned, a negative one is the largest."""
+    """Return whether all integers are in `range(count)`. A negative one is huge as unsigned."""
     unsigned = integers.astype(np.int64, copy=False).view(np.uint64)
     return bool(unsigned.item(unsigned.argmax()) < count)
 
 
 def is_numeric(value: Any) -> bool:
-    """Whether it is a number, or an array of those."""
+    """Return whether `value` is a number, or an array that holds no Python objects."""
     return type(value) in SCALARS or (type(value) is np.ndarray and not value.dtype.hasobject)
 
 
 def has_nan(array: Array) -> bool:
-    """`argmax` finds the first NaN, in a quarter of the time of `isnan` and `any`."""
+    """Return whether the array has a NaN. `argmax` finds one four times as fast as `isnan`."""
     if array.dtype.kind != "f" or not array.size:
         return False
     largest = array.item(array.argmax())
@@ -76,16 +76,19 @@ def take(tree: Any, index: Any) -> Any:
 
 
 def equal(first: Any, second: Any) -> bool:
-    """In every value, where NaN equals NaN."""
+    """Return whether two trees have equal values throughout. NaN equals NaN here."""
     try:
         np.testing.assert_equal(first, second)
-    except Exception:  # also for what cannot be compared
+    except Exception:  # values that cannot be compared count as different
         return False
     return True
 
 
 def to_numpy(value: Any) -> Array:
-    """Also for torch tensors, on any device. Floats that NumPy lacks, as bfloat16, are widened."""
+    """Convert a value to an array. It may be a torch tensor on any device, or a list of them.
+
+    Narrow types that NumPy lacks, such as bfloat16, become float32.
+    """
     if type(value) is np.ndarray and value.dtype.kind != "V":
         return value
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
@@ -94,17 +97,20 @@ def to_numpy(value: Any) -> Array:
         value = value.detach().cpu()
         value = value.float() if str(value.dtype).startswith(_NARROW_FLOATS) else value
     array = np.asarray(value)
-    is_narrow = array.dtype.type.__module__ == "ml_dtypes"  # JAX's
+    is_narrow = array.dtype.type.__module__ == "ml_dtypes"  # as in JAX's bfloat16
     return array.astype(np.float32) if is_narrow else array
 
 
 def objects(values: Iterable[Any], count: int = -1) -> Array:
-    """A one-dimensional object array, whatever the values are."""
+    """Return a one-dimensional object array of the values, even if they are sequences."""
     return np.fromiter(values, object, count)
 
 
 def stack(values: Sequence[Any] | Array) -> Any:
-    """Batch values for which no space was declared. What does not stack stays objects."""
+    """Stack values for which no space was declared into an array, or a dict of arrays.
+
+    Values that do not fit one numeric array without loss become an array of objects.
+    """
     first = values[0]
     if isinstance(first, dict) and all(
         isinstance(value, dict) and value.keys() == first.keys() for value in values
@@ -128,19 +134,22 @@ def _would_be_rounded(value: Any) -> bool:
 
 
 def exceeds_floats(array: Array) -> bool:
-    """Whether it has an integer that a float cannot hold."""
+    """Return whether the array has an integer that a float64 cannot hold exactly."""
     if array.dtype.kind not in "iu" or array.dtype.itemsize < 8:
         return False
     return any(int(float(value)) != value for value in array[abs(array) > 2**53].tolist())
 
 
 def unshared(arrays: Iterable[Array]) -> list[Array]:
-    """Arrays of objects are replaced by arrays of copies of those."""
+    """Replace each object array by an array of copies of its objects. Keep the other arrays."""
     return [objects(map(snapshot, a), len(a)) if a.dtype.hasobject else a for a in arrays]
 
 
 def snapshot(value: Any) -> Any:
-    """A copy that shares nothing with an env. It raises for what could not leave a worker."""
+    """Return a deep copy of an env's value, so that the env cannot change it later.
+
+    A value that cannot be pickled raises, just as it would if it had to leave a worker.
+    """
     kind = type(value)
     if kind in IMMUTABLE:
         return value
@@ -154,7 +163,7 @@ def snapshot(value: Any) -> Any:
 
 
 def is_frozen(value: Any) -> bool:
-    """Whether it is a JAX array, or a frozen dataclass of those. Nothing can edit such a value."""
+    """Return whether `value` is a JAX array or a frozen dataclass of those, which need no copy."""
     kind: Any = type(value)
     if _is_frozen_record(kind):
         return all(map(is_frozen, vars(value).values()))
