@@ -1,5 +1,6 @@
 import collections
 import enum
+import errno
 import os
 import signal
 
@@ -144,6 +145,41 @@ def test_a_dataset_survives_an_export_that_is_killed(walker, moment):
     assert [each.rewards.tolist() for each in dataset] == [p["rewards"].tolist() for p in good] * 2
 
 
+@posix_only
+def test_a_full_disk_raises_an_os_error_and_leaves_the_dataset_whole(walker, root):
+    """A limit on the size of files stands in for the disk. HDF5 could crash, hence the process."""
+    walker.sample(30).to_minari("walk-v0", walker)
+    before = contents(root)
+    size = max(map(len, before.values()))
+    # The room ends in a new dataset, in the draft of an append, and in the dataset itself.
+    limits = [("new-v0", size // 30), ("walk-v0", size // 30), ("walk-v0", size + 5000)]
+    run(f"""
+        import resource, pytest, vecexec, zoo
+        sampler = vecexec.Sampler(zoo.Walk, zoo.noisy, max_path_length=5)
+        paths = sampler.sample(5)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+        for name, limit in {limits}:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, hard_limit))
+            with pytest.raises(OSError) as caught:
+                paths.to_minari(name, sampler, append=True)
+            assert caught.value.errno == {errno.EFBIG}
+    """)
+    assert contents(root) == before
+    assert len(walker.sample(5).to_minari("walk-v0", walker, append=True)) == 35
+
+
+def test_an_export_of_many_megabytes_keeps_each_episode_with_its_metadata():
+    space = gym.spaces.Box(0, 1, (100_000,))
+    with Sampler(lambda: Echo(space), random_policy, max_path_length=2) as sampler:
+        paths = sampler.sample(7)
+    for _ in range(2):
+        dataset = paths.to_minari("echo-v0", sampler, append=True)
+    found = dataset.storage.get_episode_metadata(range(14))
+    assert [each["trial_id"] for each in found] == paths.trial_ids.tolist() * 2
+    for episode, path in zip(dataset, [*paths, *paths], strict=True):
+        np.testing.assert_array_equal(episode.actions, path["actions"])
+
+
 def test_what_does_not_fit_is_refused_before_there_is_a_dataset(walker, root):
     paths = walker.sample(1)
     with pytest.raises(ValueError, match=r"observations must have the dataset's shapes \(6,\)"):
@@ -187,6 +223,7 @@ def test_a_first_export_that_is_killed_does_not_block_the_next(number):
 
 
 def test_tasks_outlast_combine_datasets():
+    pytest.importorskip("minari", "0.6")  # older releases drop the options and the seeds
     tasks = [{"goal": (1, 2)}, {"goal": (3, 4)}]
     with Sampler("vecexec/DarkRoom-v0", vecexec.random_policy, max_path_length=3) as sampler:
         parts = [
