@@ -1,4 +1,4 @@
-"""Gymnasium's natively vectorized envs and EnvPool, as `Batched` envs."""
+"""Run Gymnasium's natively vectorized envs and EnvPool's envs as `Batched` envs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,12 @@ from vecexec.protocols import BatchedEnv
 
 
 class _WholeBatch:
-    """A vector env that steps all of its rows, and resets each one step after its end."""
+    """Adapts a Gymnasium vector env to the `BatchedEnv` protocol.
+
+    Such an env always steps all of its rows, and resets a row by itself in the step after the
+    row's episode has ended. When the engine asks to reset rows that have just done so, `reset`
+    returns what that step gave.
+    """
 
     def __init__(self, env: Any, max_episode_steps: int | None) -> None:
         if env.metadata.get("autoreset_mode") != AutoresetMode.NEXT_STEP:
@@ -26,7 +31,7 @@ class _WholeBatch:
         self.single_observation_space = env.single_observation_space
         self.single_action_space = env.single_action_space
         self.max_episode_steps = max_episode_steps
-        self._actions = env.action_space.sample()  # rows that are not asked for need some too
+        self._actions = env.action_space.sample()  # for the rows that a step does not ask for
         self._ended = self._restarted = np.zeros(env.num_envs, bool)
 
     def step(self, rows: Array, actions: Any) -> Any:
@@ -48,7 +53,7 @@ class _WholeBatch:
         self._ended = self._restarted
         seed = seeds[0]
         if seed is not None and type(self.env).__module__.startswith("ale_py"):
-            seed %= 2**31 - len(restarted) + 1  # it gives its rows consecutive seeds, as int32
+            seed %= 2**31 - len(restarted) + 1  # ALE gives its rows consecutive int32 seeds
         return self.env.reset(seed=seed, options=options[0])
 
     def close(self) -> None:
@@ -63,9 +68,18 @@ def _put(old: Array, rows: Array, new: Array) -> Array:
 
 @public
 class BatchedGymnasium(Batched):
-    """The `vector_entry_point` of Gymnasium's `env_id`. `kwargs` go to `gymnasium.make_vec`.
+    """One of Gymnasium's natively vectorized envs, to pass as `env` to an executor or a sampler.
 
-    Its rows share one random stream and reset by themselves. docs/ecosystem.md has the limits.
+    For example, `BatchedGymnasium("CartPole-v1")` runs Gymnasium's NumPy version of CartPole.
+
+    The envs of such a batch share one random stream, and they reset by themselves. So a sampler's
+    paths repeat only for the same seed and the same settings, and an executor needs the autoreset
+    mode `NEXT_STEP`. Tasks, trials, the `Collector`, and stepping or resetting only some of the
+    envs are refused.
+
+    Args:
+        env_id: A Gymnasium id that is registered with a `vector_entry_point`.
+        **kwargs: Further arguments for `gymnasium.make_vec`.
     """
 
     capabilities = Capabilities(seeds_rows=False, resets_rows=False)
@@ -81,11 +95,11 @@ class BatchedGymnasium(Batched):
             raise ValueError(f"env_id must have a vector_entry_point, but {env_id!r} has none.")
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
-        """For the engine: `size` rows, which end by themselves after `limit` steps."""
+        """Build `size` envs whose episodes end after `limit` steps. Only vecexec calls this."""
         kwargs = dict(self._kwargs)
         own = kwargs.get("max_episode_steps", self._spec.max_episode_steps)
         if limit is not None and (own is None or limit < own):
-            kwargs["max_episode_steps"] = limit  # it must end by itself what we would truncate
+            kwargs["max_episode_steps"] = limit  # we cannot reset a row, so the env must end it
         try:
             env = gymnasium.make_vec(self._spec, size, "vector_entry_point", **kwargs)
         except TypeError as error:
@@ -99,7 +113,11 @@ class BatchedGymnasium(Batched):
 
 
 class _Pool:
-    """EnvPool steps and resets any rows, but takes their seeds only when it is made."""
+    """Adapts an EnvPool pool to the `BatchedEnv` protocol.
+
+    A pool can step and reset any of its rows, but it takes their seeds only when it is made. A
+    reset with seeds therefore makes a new pool.
+    """
 
     def __init__(self, env_id: str, size: int, kwargs: dict[str, Any]) -> None:
         self._id, self._size = env_id, size
@@ -117,7 +135,7 @@ class _Pool:
         )
 
     def _infos(self, infos: dict[str, Any]) -> dict[str, Any]:
-        """Without the indices into this pool, which would differ between layouts."""
+        """Drop the indices into this pool, which would depend on the number of workers."""
         return {key: value for key, value in infos.items() if key not in ("env_id", "players")}
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
@@ -142,9 +160,18 @@ class _Pool:
 
 @public
 class BatchedEnvPool(Batched):
-    """EnvPool's env `env_id`. `kwargs` go to `envpool.make`.
+    """One of EnvPool's envs, to pass as `env` to an executor or a sampler.
 
-    It has no tasks, and takes no seed per episode. docs/ecosystem.md has the limits.
+    For example, `BatchedEnvPool("CartPole-v1")` runs EnvPool's C++ version of CartPole. It needs
+    the `envpool` extra.
+
+    EnvPool takes no seed for a single episode. So a sampler's paths repeat only for the same seed
+    and the same settings. Tasks, reset options and the `Collector` are refused.
+
+    Args:
+        env_id: One of EnvPool's ids.
+        **kwargs: Further arguments for `envpool.make`. They must not include `num_envs`,
+            `batch_size`, `seed` or `env_seed`, which the executor or sampler sets.
     """
 
     capabilities = Capabilities(seeds_rows=False)
@@ -155,5 +182,5 @@ class BatchedEnvPool(Batched):
         self._id, self._kwargs = env_id, kwargs
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
-        """For the engine: `size` rows. The engine applies `limit`."""
+        """Build `size` envs. Only vecexec calls this, and it applies `limit` itself."""
         return _Pool(self._id, size, self._kwargs)

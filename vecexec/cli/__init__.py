@@ -1,4 +1,4 @@
-"""The `vecexec` command."""
+"""The `vecexec` command, with its subcommands `demo`, `bench` and `check`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ def _workers(text: str) -> int | str:
 
 
 def _resolve(text: str) -> Any:
-    """`module:name` is an attribute of the module, or else an id that the module registers."""
+    """Return the factory or the Gymnasium id that a command-line argument names.
+
+    In `module:name`, the name is an attribute of the module, or else an id that the module
+    registers. Text without a colon is an id.
+    """
     module, _, name = text.rpartition(":")
     if not module:
         return text
@@ -67,6 +71,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `vecexec` command.
+
+    Args:
+        argv: The arguments, without the program's name. The default is `sys.argv[1:]`.
+
+    Returns:
+        The exit status: 0 for success, 1 if `check` found problems, 2 after an error, and 130
+        after Ctrl-C.
+    """
     arguments = vars(_parser().parse_args(argv))
     command, run = arguments.pop("command"), arguments.pop("run")
     try:

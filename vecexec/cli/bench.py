@@ -18,15 +18,19 @@ from vecexec.cli.demo import factory_of
 
 
 def _back_end(env: Any, size: int) -> tuple[bool, str]:
-    """Whether a twin steps so many envs in one process, and in words what does."""
+    """Return whether a twin would step `size` envs in one process, and a phrase for what would.
+
+    A twin is a batched implementation that gives the same results as the single envs.
+    """
     envs = envs_for(EnvFactory(env, size, Settings()), range(size))
-    if isinstance(envs, StandIn):  # only building it tells for sure
+    if isinstance(envs, StandIn):  # it may still fall back to single envs when it is built
         with contextlib.closing(envs):
             envs.build(0)
     return envs.back_end == StandIn.back_end, envs.back_end
 
 
 def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
+    """Time the env for each of `num_envs`, and print a table and the recommended settings."""
     sizes = sorted({checks.integer("--num-envs", size) for size in num_envs})
     rounds = checks.integer("--rounds", rounds)
     factory = functools.partial(timing.prepared, factory_of(env))
@@ -50,7 +54,7 @@ def run(env: Any, num_envs: list[int], rounds: int, peers: bool) -> None:
             speeds[size, each] = column[f"vecexec workers={each}"].median
     print("\nRatios to the bare loop: median ± half the interquartile range\n")
     print(timing.markdown(columns))
-    # The fewest envs and processes that come within 5% of the best.
+    # Recommend the fewest envs and processes that come within 5% of the best speed.
     size, choice = next(
         key for key, speed in speeds.items() if speed >= 0.95 * max(speeds.values())
     )

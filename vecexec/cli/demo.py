@@ -1,4 +1,4 @@
-"""`vecexec demo`: one meta-batch, with other policy weights in each task."""
+"""`vecexec demo`: sample one meta-batch, in which each task has its own policy weights."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ TASKS, EPISODES, STEPS, HIDDEN = 8, 16, 200, 32
 
 
 def mlp(obs: Any, ctx: Context) -> Any:
-    """`ctx.params` has each task's weights. BLAS would round differently for each batch size."""
+    """A small noisy network as the policy, which takes each task's weights from `ctx.params`.
+
+    It multiplies with `einsum`, because `@` calls BLAS, whose rounding depends on the batch size.
+    """
     x = obs.reshape(len(obs), -1) if isinstance(obs, np.ndarray) else np.ones((len(ctx.t), 1))
     for weights in ctx.params:
         x = np.tanh(np.einsum("ri,rio->ro", x[:, : weights.shape[1]], weights[ctx.task]))
@@ -36,12 +39,13 @@ def mlp(obs: Any, ctx: Context) -> Any:
 
 
 def factory_of(env: Any) -> Any:
+    """Return a function that makes the env, given its id or such a function."""
     is_id = isinstance(env, str)
     return functools.partial(gymnasium.make, gym_compat.find_spec(env)) if is_id else env
 
 
 def _family(env: Any) -> tuple[list[Any] | None, list[str], Any]:
-    """Tasks that suit the env, their names, and the hook for them."""
+    """Return tasks that suit the env, a name for each, and the `set_task` hook to apply them."""
     scales = np.linspace(0.6, 1.4, TASKS).tolist()
     bare = getattr(env, "unwrapped", env)
     if gym_compat.has_attribute(env, "sample_tasks"):
@@ -66,6 +70,7 @@ def _in_brief(task: Any) -> str:
 
 
 def run(env: Any, workers: Workers, out: str | None) -> None:
+    """Sample the meta-batch, print each task's mean return, and save the paths if `out` is set."""
     if out is not None and not os.path.isdir(os.path.dirname(out) or "."):
         raise ValueError(f"--out must be in a folder that exists, got {out!r}.")
     if env is None:

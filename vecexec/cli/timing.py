@@ -1,4 +1,8 @@
-"""Timing ways to step envs, in short interleaved rounds, as ratios to the bare loop."""
+"""Compare the speeds of several ways to step envs, which this module calls contenders.
+
+The contenders take turns in short rounds, so that a change in the machine's load affects them all.
+Speeds are given as ratios to the bare loop, a plain `for` loop over the envs.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +28,17 @@ from vecexec._workers.supervisor import Supervisor
 from vecexec._workers.worker import NO_LIMITS
 from vecexec.executor import Executor
 
-Contender = Callable[[float], float]  # runs for about so many seconds, returns steps per second
+# A contender runs for about the given number of seconds, and returns its steps per second.
+Contender = Callable[[float], float]
 BARE, LIMIT, LOCKSTEP = "bare loop", "limit", "limit in lockstep"
 _PACKAGES = ("numpy", "gymnasium", "mujoco", "stable-baselines3", "envpool", "ale-py", "ray")
 
 
 class Ratio(NamedTuple):
+    """The median and the two quartiles of a ratio of speeds, over all rounds."""
+
     median: float
-    low: float  # the quartiles
+    low: float
     high: float
 
     @classmethod
@@ -46,16 +53,17 @@ class Ratio(NamedTuple):
 def interleave(
     contenders: Mapping[str, Contender], rounds: int, seconds: float, warm_up: bool = True
 ) -> dict[str, Any]:
-    """Each contender's rate in each round."""
+    """Run the contenders in turns, and return each one's steps per second in each round."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + warm_up):
         for name, run in contenders.items():
-            time.sleep(0.005)  # the last one's workers stop polling
+            time.sleep(0.005)  # lets the previous contender's workers stop polling
             rates[name].append(run(seconds))
     return {name: found[warm_up:] for name, found in rates.items()}
 
 
 def stepper(step: Callable[[Any], Any], batches: list[Any], size: int) -> Contender:
+    """Return a contender that steps `size` envs, cycling through these batches of actions."""
     actions = itertools.cycle(batches)
 
     def run(seconds: float) -> float:
@@ -75,7 +83,7 @@ def random_actions(space: Any, size: int) -> list[Any]:
 
 
 def prepared(factory: Callable[[], Any]) -> Any:
-    """Many meta envs cannot be reset before they have a task."""
+    """Make an env and give it a task if it has any, since many envs need one before a reset."""
     env = factory()
     if all(gym_compat.has_attribute(env, name) for name in ("sample_tasks", "set_task")):
         gym_compat.attribute(env, "set_task")(gym_compat.attribute(env, "sample_tasks")(1)[0])
@@ -83,7 +91,7 @@ def prepared(factory: Callable[[], Any]) -> Any:
 
 
 class BareLoop:
-    """A `for` over envs that steps, resets, and stores nothing."""
+    """A plain `for` loop that steps each env, resets it when it ends, and stores nothing."""
 
     def __init__(self, factory: LazyPickle[Any], size: int) -> None:
         self._envs = [factory.open()() for _ in range(size)]
@@ -108,7 +116,7 @@ class BareLoop:
 
 
 class Limit:
-    """One independent bare loop per core."""
+    """One independent bare loop on each core. Their sum shows how fast processes could be."""
 
     def __init__(self, factory: Callable[[], Any], size: int) -> None:
         self._factory = LazyPickle(factory, "env")
@@ -134,13 +142,16 @@ class Limit:
         return sum(self._rates(seconds))
 
     def lockstep(self, seconds: float) -> float:
-        """A batch waits for its slowest share, and a shared machine's cores differ in speed."""
+        """Return the speed that the loops would have if each step waited for the slowest of them.
+
+        A vector env has to wait like that, and the cores of a shared machine differ in speed.
+        """
         rates = self._rates(seconds)
         return min(rates) * len(rates)
 
 
 def _peers(factory: Any, size: int, envpool_id: str | None) -> dict[str, Callable[[], Any]]:
-    """Those that are installed, each with its fastest settings."""
+    """Return a maker for each other library's vector env that is installed, at its fastest."""
     many, vector = [factory] * size, gymnasium.vector
     peers: dict[str, Callable[[], Any]] = {
         "Gymnasium sync": lambda: vector.SyncVectorEnv(many, copy=False),
@@ -171,9 +182,20 @@ def contenders(
     envpool_id: str | None = None,
     twin_id: str | None = None,
 ) -> dict[str, Contender]:
-    """Everything that can step `size` such envs. `stack` closes them.
+    """Build every contender that can step this env.
 
-    With `twin_id`, our executors get that id in place of the factory.
+    Args:
+        stack: Closes the contenders when it exits.
+        factory: Makes one env.
+        size: The number of envs that each contender steps.
+        workers: The values of `workers` for which to build an `Executor`.
+        peers: Whether to include other libraries' vector envs.
+        envpool_id: The env's id in EnvPool, if it may have one.
+        twin_id: An id to give the executors in place of `factory`, so that they can use the env's
+            batched twin.
+
+    Returns:
+        The contenders, by name.
     """
     bare = stack.enter_context(contextlib.closing(BareLoop(LazyPickle(factory, "env"), size)))
     limit = stack.enter_context(contextlib.closing(Limit(factory, size)))
@@ -202,6 +224,7 @@ def contenders(
 
 
 def markdown(columns: Mapping[str, Mapping[str, Any]]) -> str:
+    """Return a Markdown table, given each column as a dict from the names of rows to cells."""
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [["", *columns], *([n, *(str(c.get(n, "")) for c in columns.values())] for n in names)]
     widths = [max(3, *map(len, cells)) for cells in zip(*rows)]
@@ -210,6 +233,7 @@ def markdown(columns: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def environment() -> str:
+    """Describe the machine and the versions of the installed packages in one line."""
     versions = []
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
