@@ -1,22 +1,25 @@
+import dataclasses
 import functools
 import logging
 
+import gymnasium
 import numpy as np
 import pytest
 from helpers import assert_same
 
 from vecexec import Collector, EnvError, Executor, Sampler, random_policy
+from vecexec.tasks import set_attributes
 
 jax = pytest.importorskip("jax")
 xminigrid = pytest.importorskip("xminigrid")
 gymnax = pytest.importorskip("gymnax")
 
 import jax.numpy as jnp  # noqa: E402
+from xminigrid import wrappers  # noqa: E402
 from xminigrid.core.constants import TILES_REGISTRY, Colors, Tiles  # noqa: E402
 from xminigrid.core.goals import AgentHoldGoal, AgentNearGoal  # noqa: E402
 from xminigrid.core.rules import AgentNearRule, EmptyRule  # noqa: E402
 from xminigrid.types import RuleSet  # noqa: E402
-from xminigrid.wrappers import DirectionObservationWrapper, GymAutoResetWrapper  # noqa: E402
 
 from vecexec.adapters import gymnax as gymnax_adapter  # noqa: E402
 from vecexec.adapters import xminigrid as xland_adapter  # noqa: E402
@@ -42,7 +45,8 @@ def same_step(path, t, observation, reward):
 
 
 def test_xland_gives_the_paths_of_a_direct_loop_on_any_layout():
-    env, params = DirectionObservationWrapper(XLAND[0]), XLAND[1]
+    env = wrappers.RulesAndGoalsObservationWrapper(wrappers.DirectionObservationWrapper(XLAND[0]))
+    params = XLAND[1].replace(ruleset=RULESETS[0])
 
     def sample(**layout):
         batched = xland_adapter.batched(env, params)
@@ -68,7 +72,8 @@ def test_xland_gives_the_paths_of_a_direct_loop_on_any_layout():
 @pytest.mark.parametrize(
     ("name", "tasks"),
     [
-        ("CartPole-v1", [{"length": 0.3}, {"gravity": 3, "max_steps_in_episode": 9}]),
+        ("CartPole-v1", [{"force_mag": 3}, {"gravity": 3, "max_steps_in_episode": 9}]),
+        ("DeepSea-bsuite", [{"deterministic": False}, {"max_steps_in_episode": 3}]),
         ("Pendulum-v1", [{"m": 0.5, "max_steps_in_episode": 9}]),
         ("GaussianBandit-misc", [{"max_steps_in_episode": 9}]),
         ("MetaMaze-misc", [{"max_steps_in_episode": 9}]),
@@ -84,6 +89,23 @@ def test_gymnax_gives_the_paths_of_a_direct_loop(name, tasks):
 
     paths = sample(7)
     assert_same(sample(600).padded(), paths.padded())
+    assert_as_in_a_direct_loop(paths, env, params, tasks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gymnax.registered_envs)
+def test_every_gymnax_env_gives_the_paths_of_a_direct_loop(name, monkeypatch):
+    rng = np.random.default_rng(0)  # made-up digits, since the MNIST env would download real ones
+    digits = rng.integers(256, size=(20, 28, 28), dtype=np.uint8), np.arange(20) % 10
+    monkeypatch.setattr("gymnax.utils.load_mnist.load_mnist", lambda: (digits, digits))
+    env, params = gymnax.make(name)
+    tasks = [{"max_steps_in_episode": 40}]
+    batched = gymnax_adapter.batched(env, params)
+    with Sampler(batched, random_policy, max_path_length=None, num_envs=3, seed=0) as sampler:
+        assert_as_in_a_direct_loop(sampler.sample(4, tasks=tasks), env, params, tasks)
+
+
+def assert_as_in_a_direct_loop(paths, env, params, tasks):
     for path, seed in zip(paths, paths.seeds.tolist()):
         its, key = params.replace(**tasks[path["task_id"]]), jax.random.key(seed)
         observation, state = env.reset(key, its)
@@ -91,7 +113,46 @@ def test_gymnax_gives_the_paths_of_a_direct_loop(name, tasks):
         for t, action in enumerate(path["actions"]):
             _, state, reward, *ends, info = env.step(jax.random.fold_in(key, t), state, action, its)
             same_step(path, t, info["final_observation"], reward)
+            assert any(ends) == (t == len(path["actions"]) - 1)
+            for name, values in path["env_infos"].items():
+                close(values[t], info[name])
         assert ends == [path["terminated"], path["truncated"]]
+
+
+def test_cartpoles_masses_and_length_act_as_in_gymnasium():
+    tasks = [{}, {"masscart": 5.0}, {"masspole": 2.0}, {"length": 2.0}]
+    tasks.append({"masscart": 5.0, "length": 2.0, "total_mass": 3.0})
+    batched = gymnax_adapter.batched(*gymnax.make("CartPole-v1"))
+    with Sampler(batched, random_policy, max_path_length=6, num_envs=5, seed=0) as sampler:
+        paths = sampler.sample(1, tasks=tasks)
+    for path, task in zip(paths, tasks, strict=True):
+        env = gymnasium.make("CartPole-v1").unwrapped
+        set_attributes(env, task)
+        env.state = path["observations"][0].astype(float)
+        close(path["next_observations"], [env.step(action)[0] for action in path["actions"]])
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("Acrobot-v1", "link_length_2"), ("Asterix-MinAtar", "shot_cool_down")]
+)
+def test_a_task_may_not_change_a_field_that_the_env_never_uses(name, field, keep):
+    env, params = gymnax.make(name)
+    envs = keep(Executor(gymnax_adapter.batched(env, params)))
+    with pytest.raises(EnvError, match=f"task\\['{field}'\\] would have no effect"):
+        envs.set_tasks([{field: 2, "max_steps_in_episode": 9}])
+    envs.set_tasks([{**dataclasses.asdict(params), "max_steps_in_episode": 9}])
+
+
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_keys_that_mix_rows_are_refused_and_cannot_be_switched_on_later(kind):
+    env, params = gymnax.make("CartPole-v1")
+    batched = gymnax_adapter.batched(env, params)
+    with jax.default_prng_impl(kind):
+        with pytest.raises(ValueError, match=f"jax_default_prng_impl must be .* got '{kind}'"):
+            gymnax_adapter.batched(env, params)
+        with Sampler(batched, random_policy, max_path_length=None, num_envs=3, seed=0) as sampler:
+            paths = sampler.sample(3, tasks=[{}])
+    assert_as_in_a_direct_loop(paths, env, params, [{}])
 
 
 def test_each_function_compiles_once_however_many_rows_run(caplog, keep):
@@ -120,7 +181,11 @@ def test_an_executor_steps_them_with_trials_and_its_seeds_go_on(keep):
 
 def test_what_cannot_be_right_is_refused(keep):
     with pytest.raises(TypeError, match="leave resets to us"):
-        xland_adapter.batched(GymAutoResetWrapper(XLAND[0]), XLAND[1])
+        xland_adapter.batched(wrappers.GymAutoResetWrapper(XLAND[0]), XLAND[1])
+    with_rules = wrappers.RulesAndGoalsObservationWrapper(XLAND[0])
+    envs = keep(Executor(xland_adapter.batched(with_rules, XLAND[1]), 2))
+    with pytest.raises(EnvError, match=r"batched\(env, params.replace\(ruleset=task\)\)"):
+        envs.set_tasks(RULESETS)
     envs = keep(Executor(xland_adapter.batched(*XLAND), 2))
     envs.set_tasks(RULESETS)
     with pytest.raises(EnvError, match="task must give params of the shapes"):

@@ -1,4 +1,8 @@
-"""The rows of a functional JAX env, as a batched env."""
+"""Run many copies of an env that is written as pure JAX functions, as one batched env.
+
+Each copy is called a row. The adapters for gymnax and XLand-MiniGrid say how to reset and step one
+row, and this module maps those functions over the rows that the engine asks for.
+"""
 
 from __future__ import annotations
 
@@ -17,35 +21,51 @@ from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 from vecexec.protocols import BatchedEnv
 
-# Rows are computed in blocks, so that a call for a few costs little. Resets come for fewer. The
-# widths never vary, as XLA's code for another one may round otherwise.
+# Rows are computed in blocks, so that a call for a few rows costs little. A reset usually has fewer
+# rows than a step. The widths are fixed, because XLA may round differently for another width.
 _STEP_WIDTH, _RESET_WIDTH = 128, 32
+
+# This is JAX's default kind of key. Under `vmap`, its "rbg" keys draw the numbers of all rows from
+# the first row's key, so an episode would depend on which others are computed beside it.
+_KEY_KIND = "threefry2x32"
+
+
+def key_of(seed: Any) -> Any:
+    """Return the random key from which the episode with this seed starts."""
+    return jax.random.key(seed, impl=_KEY_KIND)
 
 
 class JaxEnv(Batched, abc.ABC):
-    """One library's env and params. `reset` and `step` are pure functions for a single row."""
+    """A JAX env with its params. A subclass gives `reset` and `step` for a single row."""
 
     usual_size = 1024
     action_space: Space[Any]
     max_episode_steps: int | None = None
 
     def __init__(self, env: Any, params: Any) -> None:
+        if (kind := jax.config.jax_default_prng_impl) != _KEY_KIND:
+            raise ValueError(
+                f"jax_default_prng_impl must be {_KEY_KIND!r}, got {kind!r}, with which an episode "
+                "would not depend on its own seed alone. For such keys elsewhere in your program, "
+                f"call jax.random.key(seed, impl={kind!r})."
+            )
         self.env, self.params = env, params
 
     @abc.abstractmethod
     def with_task(self, task: Any) -> Any:
-        """The params for it."""
+        """Return the params under which the env runs this task."""
 
     @abc.abstractmethod
     def reset(self, params: Any, key: Any) -> tuple[Any, Any]:
-        """The state and the observation."""
+        """Return the first state and the first observation of an episode."""
 
     @abc.abstractmethod
     def step(self, params: Any, state: Any, action: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The next state, and the five results of a Gymnasium env."""
+        """Return the next state, and the five results of a Gymnasium env."""
 
     def observation_space(self) -> Space[Any]:
-        return _space_of(jax.eval_shape(self.reset, self.params, jax.random.key(0))[1])
+        """Return a space without bounds that has the shapes and dtypes of the observations."""
+        return _space_of(jax.eval_shape(self.reset, self.params, key_of(0))[1])
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
         return _Rows(self, size)
@@ -63,31 +83,40 @@ def _space_of(example: Any) -> Space[Any]:
 
 
 class _Rows:
-    """Every call has the shapes of all rows, so each of the two functions compiles once.
+    """The batched env of a `JaxEnv`. The states of its rows stay on JAX's default device.
 
-    The states stay on JAX's default device.
+    The inputs of each call are padded to the number of all rows. Their shapes thus never change,
+    and reset and step compile once each.
     """
 
     takes_array_of_seeds = True
 
     def __init__(self, env: JaxEnv, size: int) -> None:
-        size = max(size + -size % _STEP_WIDTH, 2 * _STEP_WIDTH)  # a lone block compiles otherwise
+        # There are at least two blocks, because XLA compiles a single block to different code.
+        size = max(size + -size % _STEP_WIDTH, 2 * _STEP_WIDTH)
         self._env, self._size = env, size
         self.single_observation_space = env.observation_space()
         self.single_action_space = env.action_space
         self.max_episode_steps = env.max_episode_steps
-        self._seeds = np.zeros(size, np.uint64)  # of the last episodes
+        self._seeds = np.zeros(size, np.uint64)  # the seed of each row's latest episode
         self._has_had_tasks = False
         self._has_params = np.ones(size, bool)
         self._take_form(env.params)
 
     def _take_form(self, params: Any) -> None:
         """Give every row these params, and make room for the states that go with their shapes."""
+        state, observation = jax.eval_shape(self._env.reset, params, key_of(0))
+        _, declared = jax.eval_shape(self._env.reset, self._env.params, key_of(0))
+        found, built = jax.tree.map(lambda array: array.shape, (observation, declared))
+        if found != built:
+            raise ValueError(
+                f"task must give observations of the shapes {built}, as params does, got {found}. "
+                "Put any one of your tasks into params: batched(env, params.replace(ruleset=task))."
+            )
         leaves, self._params_tree = jax.tree.flatten(params)
         self._params = [np.repeat(np.asarray(jnp.asarray(x))[None], self._size, 0) for x in leaves]
         self._params_on_device: list[Any] | None = None
         self._has_state = np.zeros(self._size, bool)
-        state, _ = jax.eval_shape(self._env.reset, params, jax.random.key(0))
         self._state_form, forms = state, jax.eval_shape(_to_leaves, state)
         self._states = [jnp.zeros((self._size, *each.shape), each.dtype) for each in forms]
         self._reset = jax.jit(self._reset_rows, donate_argnums=1)
@@ -133,7 +162,7 @@ class _Rows:
     def _reset_rows(self, params: Any, states: Any, rows: Any, seeds: Any) -> Any:
         def reset_row(params: Any, state: Any, seed: Any) -> Any:
             its = jax.tree.unflatten(self._params_tree, params)
-            state, observation = self._env.reset(its, jax.random.key(seed))
+            state, observation = self._env.reset(its, key_of(seed))
             return _to_leaves(state), observation
 
         return _in_blocks(reset_row, _RESET_WIDTH, params, states, rows, seeds)
@@ -154,6 +183,7 @@ class _Rows:
         return _in_blocks(step_row, _STEP_WIDTH, params, states, rows, actions)
 
     def _run(self, function: Any, rows: Array, inputs: Array) -> Any:
+        """Call the compiled reset or step for `rows`, and return its results as NumPy arrays."""
         if self._params_on_device is None:
             self._params_on_device = [jnp.array(array) for array in self._params]
         count = len(rows)
@@ -170,20 +200,24 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _to_leaves(state: Any) -> list[Any]:
-    """JAX takes a list of plain arrays in a fraction of the time of a tree with keys in it."""
+    """Flatten a state to plain arrays, which a compiled function takes much faster than keys."""
     return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(state)]
 
 
 def _from_leaves(leaves: list[Any], form: Any) -> Any:
+    """Undo `_to_leaves`, for a state with the structure and the dtypes of `form`."""
     forms, tree = jax.tree.flatten(form)
-    pairs = zip(leaves, map(_is_key, forms))
-    return tree.unflatten(jax.random.wrap_key_data(x) if is_key else x for x, is_key in pairs)
+    return tree.unflatten(
+        jax.random.wrap_key_data(leaf, impl=_KEY_KIND) if _is_key(like) else leaf
+        for leaf, like in zip(leaves, forms)
+    )
 
 
 def _in_blocks(function: Any, width: int, params: Any, states: Any, rows: Any, inputs: Any) -> Any:
     """Map `function(params, state, input) -> (state, result)` over `rows`.
 
-    They are padded with entries that are out of range. Blocks of those alone are left out.
+    The end of `rows` is padded with indices that are out of range. Blocks that hold only padding
+    are skipped. Return the updated states of all rows, and the results in the order of `rows`.
     """
 
     def compute(states: Any, start: Any) -> Any:
@@ -204,14 +238,17 @@ def _in_blocks(function: Any, width: int, params: Any, states: Any, rows: Any, i
 
 
 def _with_rows(rows: Any, old: Any, new: Any) -> Any:
-    """`new` is None for a leaf that stays as it is."""
+    """Return `old` with `new` written into `rows`. `new` is None if the array has not changed."""
     if new is None:
         return old
     return old.at[rows].set(new if new.dtype == old.dtype else new.astype(old.dtype), mode="drop")
 
 
 def _checked(actions: Array, space: Any) -> Array:
-    """In one dtype, or the step would compile anew. JAX would clamp an index out of range."""
+    """Return the actions in one fixed dtype, so that the step does not compile again.
+
+    A discrete action that is out of range is refused, because JAX would clamp it in silence.
+    """
     if isinstance(space, spaces.Discrete):
         if actions.dtype.kind == "f" or actions.min() < 0 or actions.max() >= space.n:
             raise ValueError(f"each action must be in {space}, got {checks.shown(actions)}.")

@@ -1,4 +1,4 @@
-"""XLand-MiniGrid's envs as batched envs, whose tasks are rule sets."""
+"""Run XLand-MiniGrid's envs as batched envs. A task is a rule set."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class _XLand(JaxEnv):
 
     def with_task(self, task: Any) -> Any:
         if isinstance(task, Mapping) and task.keys() == {"goal", "rules", "init_tiles"}:
-            task = RuleSet(**task)  # as a file of paths gives it back
+            task = RuleSet(**task)  # saved paths give a rule set back as a dict
         if not isinstance(task, RuleSet):
             raise TypeError(f"task must be a RuleSet, got {checks.shown(task)}.")
         if not hasattr(self.params, "ruleset"):
@@ -44,10 +44,27 @@ class _XLand(JaxEnv):
 
 
 def batched(env: Any, params: Any) -> Batched:
-    """The `env` and `params` of `xminigrid.make`, for a sampler, a collector or an executor.
+    """Turn an XLand-MiniGrid env into a batched env for a sampler, a collector or an executor.
 
-    A task is a `RuleSet`, and all must have the same shapes, as those of one benchmark do. An
-    episode with the seed `s` starts from `env.reset(params, jax.random.key(s))`.
+    For example, `batched(*xminigrid.make("XLand-MiniGrid-R1-9x9"))` takes tasks such as
+    `benchmark.get_ruleset(0)`. A task is a `RuleSet`, and it holds from the next reset. All tasks
+    must have the same shapes, as those of one benchmark do.
+
+    An episode with the seed `s` starts from `env.reset(params, jax.random.key(s))`.
+
+    Args:
+        env: The env that `xminigrid.make` returns. It may have wrappers, except those that reset
+            it automatically.
+        params: The params that `xminigrid.make` returns, or a changed copy of them. They fix the
+            observation space. `RulesAndGoalsObservationWrapper` puts the rules into the
+            observation, so with it, pass `params.replace(ruleset=task)` for any one of your tasks.
+
+    Returns:
+        An object to pass as `env` to `Sampler`, `Collector` or `Executor`.
+
+    Raises:
+        TypeError: If `env` resets automatically, or is not an XLand-MiniGrid env.
+        ValueError: If JAX is set to use another kind of random key than its default.
     """
     if not isinstance(env, Environment):
         raise TypeError(f"env must come from xminigrid.make, got {checks.shown(env)}.")
