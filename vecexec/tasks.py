@@ -50,6 +50,17 @@ def _in_model(env: Any, name: str) -> tuple[Any, str]:
     return None, name
 
 
+def _by_owner(
+    env: Any, values: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[Any, dict[str, Any]]]:
+    """Split `values` into the attributes of the env and the fields of each MuJoCo model."""
+    of_models: dict[Any, dict[str, Any]] = {}
+    for name, value in values.items():
+        model, field = _in_model(env, name)
+        of_models.setdefault(model, {})[field] = value
+    return of_models.pop(None, {}), of_models
+
+
 def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
     """Set attributes of the unwrapped env, as in `{"gravity": 5.0}`, and undo the last task.
 
@@ -58,16 +69,12 @@ def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
     """
     env = getattr(env, "unwrapped", env)
     originals = _originals(env, "set_attributes", env, task)
-    edits: dict[Any, dict[str, Any]] = {}
-    for name, value in {**copy.deepcopy(originals), **task}.items():
-        model, field = _in_model(env, name)
-        if model is None:
-            setattr(*scaling.split(env, name), value)
-        else:
-            edits.setdefault(model, {})[field] = value
-    for model, values in edits.items():
-        asked = (_in_model(env, name) for name in task)
-        scaling.edit(model, values, [field for owner, field in asked if owner is model])
+    of_env, of_models = _by_owner(env, task)
+    undo_of_env, undo_of_models = _by_owner(env, copy.deepcopy(originals))
+    for model, undo in undo_of_models.items():
+        scaling.edit(model, of_models.get(model, {}), undo)
+    for name, value in (undo_of_env | of_env).items():
+        setattr(*scaling.split(env, name), value)
     if all(hasattr(env, name) for name in ("masspole", "masscart", "length", "total_mass")):
         if "total_mass" not in task:
             env.total_mass = env.masspole + env.masscart
@@ -97,7 +104,6 @@ def scale_mujoco(env: Any, task: Mapping[str, Any]) -> None:
                 f"scale_mujoco scales {name} from its first value, but something else has set it "
                 "since. Set it once in the env's factory, or compute the product in your hook."
             )
-    scaled = {name: scaling.times(name, old, task.get(name, 1)) for name, old in originals.items()}
-    left.clear()
-    scaling.edit(model, scaled, task)
-    left.update({name: np.array(scaling.read(model, name)) for name in scaled})
+    scaled = {name: scaling.times(name, originals[name], factor) for name, factor in task.items()}
+    scaling.edit(model, scaled, undo=originals)
+    left.update({name: np.array(scaling.read(model, name)) for name in originals})

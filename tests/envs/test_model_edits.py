@@ -122,10 +122,7 @@ def test_each_hook_and_dm_controls_form_take_the_one_road():
 @pytest.mark.parametrize(
     ("task", "message"),
     [
-        (
-            {"geom_size": 2},
-            r"geoms \[2\], whose size MuJoCo takes from|cannot be changed on MuJoCo",
-        ),
+        ({"geom_size": 2}, r"rows \[2\]: MuJoCo takes their size from their meshes"),
         ({"jnt_stiffness": 2}, "would change nothing"),
         ({"opt.gravity": [2, 2, 1]}, "would change nothing"),
         ({"body_subtreemass": 2}, "derives it from other fields"),
@@ -156,3 +153,140 @@ def test_scale_mujoco_refuses_a_negative_mass_and_a_field_that_was_set_meanwhile
     env.model.dof_damping[:] = 5
     with pytest.raises(ValueError, match="something else has set it"):
         scale_mujoco(env, {"dof_damping": 2})
+
+
+INERTIAL = '<inertial pos="0 0 0" mass="1" diaginertia=".01 .012 .014"/>'
+RIG = f"""<mujoco><worldbody><geom type="plane" size="9 9 1"/>
+<body pos="{{free_pos}}">{INERTIAL}<freejoint/><geom size=".1" margin="{{margin}}"/></body>
+<body pos="{{arm_pos}}" gravcomp="{{gravcomp}}">{INERTIAL}<site pos="{{site_pos}}"/>
+<joint name="arm" axis="0 1 0" pos="-.2 0 0" range="{{range}}"/></body>
+<body pos="2 0 1">{INERTIAL}<joint axis="0 1 0" pos="{{wheel_pos}}"/></body>
+<body name="mocap" mocap="true" pos="3 0 1"/>
+<body name="hand" pos="{{hand_pos}}">{INERTIAL}<joint type="slide" axis="0 0 1"/></body>
+<body name="tied" pos="4 0 1">{INERTIAL}<freejoint/></body></worldbody>
+<equality><weld body1="mocap" body2="hand"/><connect body1="tied" anchor="{{anchor}}"/></equality>
+<actuator><motor joint="arm" forcerange="{{forces}}"/></actuator></mujoco>"""
+# For each blank of RIG: its usual value, another, and the fields that an edit sets for that.
+BLANKS = {
+    "free_pos": ("1 0 .3", "1 0 2", ["body_pos"]),
+    "margin": ("0", ".05", ["geom_margin"]),
+    "arm_pos": ("0 0 1", "0 0 2", ["body_pos"]),
+    "gravcomp": ("0", "1", ["body_gravcomp"]),
+    "site_pos": ("0 0 0", ".1 0 0", ["site_pos"]),
+    "range": ("0 0", "-9 9", ["jnt_range", "jnt_limited"]),
+    "wheel_pos": ("0 0 0", ".1 0 0", ["jnt_pos"]),
+    "hand_pos": ("3 0 .8", "3 0 .5", ["body_pos"]),
+    "anchor": (".1 0 0", ".2 0 .1", ["eq_data"]),
+    "forces": ("0 0", "-.1 .1", ["actuator_forcerange"]),
+}
+REFUSED = {"free_pos", "wheel_pos", "forces"}
+if not hasattr(mujoco.MjModel, "_setconst_inputs"):  # before 3.17
+    REFUSED |= {"margin", "gravcomp", "site_pos", "hand_pos"}
+
+
+def rig(**blanks):
+    return RIG.format(**{name: each[0] for name, each in BLANKS.items()} | blanks)
+
+
+def motion(model):
+    data = mujoco.MjData(model)
+    data.ctrl = 1
+    mujoco.mj_step(model, data, 200)
+    return np.concatenate([data.qpos, data.xpos.ravel(), data.site_xpos[0]])
+
+
+def rigged(folder, **methods):
+    cls = robot(folder, **methods)
+    (folder / "robot.xml").write_text(rig())
+    return cls
+
+
+@pytest.mark.parametrize("in_prepare", [False, True])
+@pytest.mark.parametrize("blank", BLANKS)
+def test_an_edit_acts_as_the_recompiled_model_or_is_refused(blank, in_prepare, tmp_path):
+    _, other, fields = BLANKS[blank]
+    model, compiled = (mujoco.MjModel.from_xml_string(x) for x in (rig(), rig(**{blank: other})))
+    env, as_built = types.SimpleNamespace(model=model), motion(model)
+    values = {name: getattr(compiled, name).copy() for name in fields}
+    if blank == "anchor":  # MuJoCo is to compute where the anchor lies in the second body
+        values["eq_data"][:, 3:] = model.eq_data[:, 3:]
+
+    def prepare(self, model):
+        for name, value in values.items():
+            setattr(model, name, value)
+
+    def edited():
+        if in_prepare:
+            return rigged(tmp_path, prepare=prepare, physics=lambda self, task: {})().model
+        set_attributes(env, {f"model.{name}": value for name, value in values.items()})
+        return model
+
+    assert not np.allclose(motion(compiled), as_built)
+    if blank in REFUSED:
+        with pytest.raises(ValueError, match=f"'{fields[0]}' cannot be changed in the rows"):
+            edited()
+    else:
+        np.testing.assert_allclose(motion(edited()), motion(compiled), atol=1e-7)
+        set_attributes(env, {})
+    assert_same(motion(model), as_built)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("jnt_range", [-1, 1], "unless you also set jnt_limited"),
+        ("jnt_type", 2, "has built the rest of the model on it"),
+        ("mesh_scale", 2, "has built the rest of the model on it"),
+        ("body_quat", [1, 1, 0, 0], "length of 1"),
+        ("body_mass", [1, 2], r"must have shape \(4,\)"),
+        ("body_subtreemass", 2, "derives it from other fields"),
+    ],
+)
+def test_a_refused_task_leaves_the_last_one_in_place(name, value, message):
+    model, env, _ = holders()
+    set_attributes(env, {"model.dof_damping": 3})
+    with pytest.raises(ValueError, match=message):
+        set_attributes(env, {"model.opt.gravity": [0, 0, 1], f"model.{name}": value})
+    assert (model.dof_damping == 3).all() and model.opt.gravity[2] == -9.81
+    assert_same(getattr(model, name), getattr(holders()[0], name))
+
+
+def hold_hand_at_mocap(model):
+    model.eq_data[0, 3:10] = 0, 0, 0, 1, 0, 0, 0
+
+
+def test_a_factor_of_1_keeps_what_the_env_has_written_into_its_model():
+    model = mujoco.MjModel.from_xml_string(rig())
+    hold_hand_at_mocap(model)
+    model.site_pos[0] = 1, 0, 0  # which MuJoCo ignores, since the site was compiled at its body
+    model.stat.extent = 7
+    before = motion(model)
+    scale_mujoco(types.SimpleNamespace(model=model), {"body_mass": 1})
+    assert_same(motion(model), before)
+    assert model.stat.extent == 7
+
+
+@needs_batch
+def test_both_twins_keep_a_weld_that_prepare_has_set(tmp_path):
+    def observe(self, sim):
+        return sim.xpos[:, 5].copy()
+
+    cls = rigged(tmp_path, prepare=lambda self, model: hold_hand_at_mocap(model), observe=observe)
+    cls.register("Cube-v0")
+    heights = both_twins("Cube-v0", 30)["observations"][:, -1, 2]
+    del gym.registry["Cube-v0"]
+    np.testing.assert_allclose(heights, 1, atol=0.01)  # and not 0.8, as compiled
+
+
+@needs_batch
+def test_the_stock_twin_refuses_what_single_envs_refuse(keep):
+    envs = keep(vecexec.Executor("Ant-v5", 2, set_task=scale_mujoco))
+    with pytest.raises(vecexec.EnvError, match="a free body takes its pose from qpos0"):
+        envs.set_tasks([{"body_pos": 2}] * 2)
+
+
+def test_timestep_is_refused_if_prepare_sets_another(tmp_path):
+    cls = robot(tmp_path, prepare=lambda self, model: setattr(model.opt, "timestep", 0.005))
+    assert cls().dt == cls(timestep=0.005).dt == 0.025
+    with pytest.raises(ValueError, match=r"timestep must be None, since Cube\.prepare sets"):
+        cls(timestep=0.001)

@@ -16,7 +16,6 @@ from helpers import assert_same, run
 
 import vecexec
 from vecexec import Executor, states
-from vecexec._util import scaling
 from vecexec.envs import Robot, batched, catalog
 
 HAS_BATCH = importlib.util.find_spec("mujoco.batch") is not None
@@ -282,12 +281,12 @@ def test_scaled_geometry_has_the_right_contacts_or_is_refused(name, scaled):
 
     env = types.SimpleNamespace(model=mujoco.MjModel.from_xml_string(BALL.format(0.1, -0.1)))
     task = {name: [[1], [9], [1]]}
-    if hasattr(mujoco.MjModel, "_setconst_inputs") or scaling._follows_geometry():
+    if hasattr(mujoco.MjModel, "_setconst_inputs"):  # from 3.17 on
         vecexec.tasks.scale_mujoco(env, task)
         compiled = mujoco.MjModel.from_xml_string(BALL.format(*scaled))
         assert contacts(env.model) == pytest.approx(contacts(compiled)) == [pytest.approx(-0.1)]
     else:
-        with pytest.raises(ValueError, match=f"'{name}' cannot be changed on MuJoCo 3"):
+        with pytest.raises(ValueError, match=f"'{name}' cannot be .* though 3.17 does"):
             vecexec.tasks.scale_mujoco(env, task)
         assert env.model.geom_size[1, 0] == 0.1
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-# Collisions are found through bounding volumes, which follow from these.
-_GEOMETRY = ("geom_size", "geom_pos", "geom_quat", "body_ipos", "body_iquat")
+from vecexec._util import model_checks
+from vecexec._util.trees import Array
+
 _FIXED = ("opt.timestep", "actuator_ctrlrange")  # for a robot, whose steps and spaces follow
+_POSE = slice(3, 10)  # the columns of `eq_data` that `mj_setConst` may compute
 _POSITIVE = ("body_mass", "body_inertia")
-_BALL = '<mujoco><worldbody><body><freejoint/><geom size="1"/></body></worldbody></mujoco>'
 
 
 def split(target: Any, name: str) -> tuple[Any, str]:
-    """The object and attribute that a dotted name stands for."""
+    """Return the object and the attribute that a dotted name such as "opt.gravity" stands for."""
     *parents, last = name.split(".")
     owner = functools.reduce(getattr, parents, target)
     if not hasattr(owner, last):
@@ -32,74 +34,113 @@ def read(target: Any, name: str) -> Any:
 
 
 def as_model(value: Any) -> Any:
-    """The `MjModel` that `value` is, or that dm_control has wrapped in it. Otherwise None."""
+    """Return `value` if it is an `MjModel`, the model in it if it is dm_control's, or None."""
     candidates = value, getattr(value, "ptr", None)
     return next((each for each in candidates if type(each).__name__ == "MjModel"), None)
 
 
 def edit(
-    model: Any, values: Mapping[str, Any], asked: Iterable[str] = (), scratch: Any = None
+    model: Any, values: Mapping[str, Any], undo: Mapping[str, Any], scratch: Any = None
 ) -> None:
-    """Set fields of a model, and compute all that MuJoCo derives from them, or refuse.
+    """Set fields of a model, and have MuJoCo compute all that it derives from them.
 
-    `asked` are the names that the user has given. `scratch` is an `MjData` to overwrite.
+    Args:
+        model: The `MjModel` to change in place.
+        values: The new value of each field, by its dotted name.
+        undo: The original values of the fields that earlier edits have set. They come back first.
+        scratch: An `MjData` that may be overwritten, which saves the time to make one.
+
+    Raises:
+        ValueError: If MuJoCo would not follow the edit. The model then has the values that it had.
     """
     import mujoco
 
-    for name, value in values.items():
-        _check_geometry(model, name, value)
-    for name, value in values.items():
-        setattr(*split(model, name), value)
-    mujoco.mj_setConst(model, scratch or mujoco.MjData(model))
-    for name in asked:
-        check_kept(name, read(model, name), values[name])
+    before = {name: copy.copy(read(model, name)) for name in (*undo, *values)}
+    scratch = scratch or mujoco.MjData(model)
+    kept = rows_to_keep(model, scratch)
+    kept_in_edit = dict(kept)
+    for name in values.keys() & {"site_pos", "site_quat"}:  # a site that the edit moves must move
+        if "site_sameframe" in kept:
+            is_moved = model_checks.any_in_row(np.not_equal(values[name], before[name]))
+            kept_in_edit["site_sameframe"] = kept_in_edit["site_sameframe"] & ~is_moved
+    try:
+        _assign(model, undo)
+        model_checks.check(model, values)
+        _assign(model, values)
+        _derive(model, scratch, kept_in_edit)
+        for name, value in values.items():
+            check_kept(name, read(model, name), value, undo.get(name, before[name]))
+    except Exception as error:
+        _assign(model, before)
+        _derive(model, mujoco.MjData(model), kept)
+        if isinstance(error, mujoco.FatalError):
+            raise ValueError(f"MuJoCo cannot follow the edit of {list(values)}: {error}") from None
+        raise
 
 
-def check_kept(name: str, found: Any, given: Any) -> None:
-    if not np.array_equal(found, given) and not np.allclose(found, given):
+def _assign(model: Any, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if not np.array_equal(read(model, name), value):  # so a read-only field can be "restored"
+            setattr(*split(model, name), value)
+
+
+def _derive(model: Any, scratch: Any, kept: Mapping[str, Array]) -> None:
+    """Run `mj_setConst`, but leave the `kept` rows of each field as they are."""
+    import mujoco
+
+    saved = {name: getattr(model, name)[rows] for name, rows in kept.items()}
+    view = model.stat.extent, model.stat.center.copy()  # which an old MuJoCo would overwrite
+    try:
+        mujoco.mj_setConst(model, scratch)
+    finally:
+        model.stat.extent, model.stat.center = view
+        for name, rows in kept.items():
+            getattr(model, name)[rows] = saved[name]
+
+
+def rows_to_keep(model: Any, scratch: Any) -> dict[str, Array]:
+    """Return masks of the rows that `mj_setConst` would change although nothing was edited.
+
+    Meta-World writes the pose of its hand's weld into `eq_data`, and `mj_setConst` would put the
+    compiled pose back. Its basketball env writes a `site_pos` that MuJoCo ignores as long as
+    `site_sameframe` stays set, and would move its goal in each reset otherwise. An edit of a mass
+    must change neither. Such rows are found by a trial run, after which they are restored.
+    """
+    if not model.neq and not model.nsite:
+        return {}
+    before = {name: getattr(model, name).copy() for name in ("eq_data", "site_sameframe")}
+    _derive(model, scratch, {})
+    changed = {name: getattr(model, name) != old for name, old in before.items()}
+    _assign(model, before)
+    return {name: model_checks.any_in_row(mask) for name, mask in changed.items() if mask.any()}
+
+
+def check_kept(name: str, found: Any, given: Any, original: Any) -> None:
+    """Raise if `mj_setConst` has replaced an element that `given` changes from `original`."""
+    if np.array_equal(found, given):
+        return
+    if not np.all(np.isclose(found, given) | np.equal(given, original)):
         raise ValueError(f"{name!r} cannot be changed, as MuJoCo derives it from other fields.")
 
 
-def derive_after(model: Any, function: Callable[[Any], None]) -> None:
-    """Have `function` edit the model as it likes, and then do as `edit` does."""
-    before = {name: read(model, name).copy() for name in _GEOMETRY}
+def edit_with(model: Any, function: Callable[[Any], None]) -> None:
+    """Let `function` write into the model, and then treat what it has changed as `edit` does."""
+    original = copy.copy(model)
     function(model)
-    after = {name: read(model, name).copy() for name in _GEOMETRY}
-    for name, value in before.items():
-        setattr(model, name, value)
-    edit(model, after)
-
-
-def _check_geometry(model: Any, name: str, value: Any) -> None:
-    import mujoco
-
-    if name not in _GEOMETRY or not (changed := (read(model, name) != value).any(1)).any():
-        return
-    if not _follows_geometry():
-        raise ValueError(
-            f"{name!r} cannot be changed on MuJoCo {mujoco.__version__}, which would miss contacts "
-            "of the changed shapes. MuJoCo 4.2 can. Or compile a model for each task in a hook."
-        )
-    if name == "geom_size" and len(meshes := (changed & (model.geom_dataid >= 0)).nonzero()[0]):
-        raise ValueError(
-            f"geom_size must stay as it is for the geoms {meshes.tolist()}, whose size MuJoCo "
-            "takes from their meshes or height fields."
-        )
-
-
-@functools.cache
-def _follows_geometry() -> bool:
-    """Whether this MuJoCo's `mj_setConst` computes the bounding volumes anew."""
-    import mujoco
-
-    model = mujoco.MjModel.from_xml_string(_BALL)
-    model.geom_size[0, 0] = 2
-    mujoco.mj_setConst(model, mujoco.MjData(model))
-    return bool(model.geom_rbound[0] == 2 and (model.bvh_aabb[0, 3:] == 2).all())
+    changed = {
+        name: value.copy()
+        for name in dir(model)
+        if isinstance(value := getattr(model, name), np.ndarray)
+        and value.tobytes() != getattr(original, name).tobytes()
+    }
+    # A pose that `function` has given to a weld stays in the model, where `rows_to_keep` finds it.
+    original.eq_data[:, _POSE] = model.eq_data[:, _POSE]
+    _assign(model, {name: getattr(original, name) for name in changed})
+    edit(model, changed, undo={})
 
 
 def times(name: str, nominal: Any, factor: Any) -> Any:
-    """A field of a model, scaled."""
+    """Return the `nominal` value of the field `name`, multiplied by a user's `factor`."""
     factor = np.asarray(factor)
     if factor.dtype.kind not in "biuf" or not np.isfinite(factor).all():
         raise ValueError(f"the factor for {name!r} must be finite numbers, got {factor!r}.")
@@ -120,13 +161,13 @@ def times(name: str, nominal: Any, factor: Any) -> Any:
     return nominal * factors
 
 
-def scaled(nominal: Any, factors: Mapping[str, Any], others: Iterable[str]) -> dict[str, Any]:
-    """The values of a robot's fields under `factors`, and the nominal ones of the `others`."""
+def scaled(nominal: Any, factors: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a robot's `nominal` model that `factors` names, each scaled."""
     try:
-        fields = {name: read(nominal, name) for name in (*factors, *others)}
+        fields = {name: read(nominal, name) for name in factors}
     except AttributeError as error:
         raise ValueError(f"task must name fields of the model, but {error}") from None
-    return {name: times(name, value, factors.get(name, 1)) for name, value in fields.items()}
+    return {name: times(name, value, factors[name]) for name, value in fields.items()}
 
 
 def check_may_differ(nominal: Any, values: Mapping[str, Any]) -> None:
@@ -137,4 +178,3 @@ def check_may_differ(nominal: Any, values: Mapping[str, Any]) -> None:
             raise ValueError(f"task must not scale {name}, which must be the same in all tasks.")
         if np.shape(value) != field.shape:
             raise ValueError(f"{name} must have shape {field.shape}, got {np.shape(value)}.")
-        _check_geometry(nominal, name, value)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import mujoco
 import numpy as np
 
-from vecexec._util import libmujoco, scaling, trees
+from vecexec._util import libmujoco, model_checks, scaling, trees
 from vecexec._util.trees import Array
 
 STATE = ("qpos", "qvel", "act")
@@ -83,16 +84,20 @@ class One:
 
     def is_edited(self) -> bool:
         """Whether someone has written to a field that tasks scale, since the last one did."""
-        now = scaling.scaled(self.model, {}, self._values)
-        return any(not np.array_equal(now[name], self._values[name]) for name in now)
+        return any(
+            not np.array_equal(scaling.read(self.model, name), value)
+            for name, value in self._values.items()
+        )
 
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        values = scaling.scaled(self._nominal, factors[0], self._values)
-        scaling.check_may_differ(self._nominal, {name: values[name] for name in factors[0]})
-        self._values = values
-        if values:
+        """Scale fields of the model from their nominal values, and undo the earlier factors."""
+        values = scaling.scaled(self._nominal, factors[0])
+        scaling.check_may_differ(self._nominal, values)
+        undo = {name: scaling.read(self._nominal, name) for name in self._values}
+        if values or undo:
             self._scratch = self._scratch or mujoco.MjData(self.model)
-            scaling.edit(self.model, values, factors[0], self._scratch)
+            scaling.edit(self.model, values, undo, self._scratch)
+        self._values = undo | values
 
 
 class Many:
@@ -163,7 +168,7 @@ class Many:
         return failed  # type: ignore[no-any-return]
 
     def scale(self, rows: Array, factors: Sequence[Mapping[str, Any]]) -> None:
-        self.edit(rows, [scaling.scaled(self.model, each, ()) for each in factors])
+        self.edit(rows, [scaling.scaled(self.model, each) for each in factors])
 
     def edit(self, rows: Array, values: Sequence[Mapping[str, Any]]) -> None:
         """Set fields of each row's model. Those that were set before become nominal again."""
@@ -172,15 +177,28 @@ class Many:
             return
         for each in values:
             scaling.check_may_differ(self.model, each)
+            model_checks.check(self.model, each)
         arrays = {name: self._batch.expand(name) for name in names}  # which may refuse one
         self._scaled = names
+        nominal = {name: scaling.read(self.model, name) for name in names}
         for name, array in arrays.items():
-            nominal = scaling.read(self.model, name)
-            array[rows] = [each.get(name, nominal) for each in values]
-        self._batch.set_const(rows)
+            array[rows] = [each.get(name, nominal[name]) for each in values]
+        self._derive(rows)
         for row, each in zip(rows, values):
             for name, value in each.items():
-                scaling.check_kept(name, arrays[name][row], value)
+                scaling.check_kept(name, arrays[name][row], value, nominal[name])
+
+    @functools.cached_property
+    def _rows_to_keep(self) -> dict[str, Array]:
+        return scaling.rows_to_keep(copy.copy(self.model), mujoco.MjData(self.model))
+
+    def _derive(self, rows: Array) -> None:
+        """Run `mj_setConst`, and keep what `scaling.edit` keeps in a single simulation."""
+        kept = {name: np.ix_(rows, mask) for name, mask in self._rows_to_keep.items()}
+        saved = {name: self._batch.expand(name)[index] for name, index in kept.items()}
+        self._batch.set_const(rows)
+        for name, index in kept.items():
+            self._batch.expand(name)[index] = saved[name]
 
     def copy_to(
         self, row: int, model: Any, data: Any, substeps: int, with_forces: bool = False

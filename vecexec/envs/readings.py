@@ -54,7 +54,7 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool =
     if total_mass is not None:
         factor = total_mass / sum(model.body_mass.tolist())
         masses = {name: getattr(model, name) * factor for name in ("body_mass", "body_inertia")}
-        scaling.edit(model, masses)
+        scaling.edit(model, masses, undo={})
         model.stat.meaninertia = model.dof_M0.mean()  # the solver's unit
     return model
 

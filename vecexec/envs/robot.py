@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
 from vecexec._engine.hooks import INIT_STATE
-from vecexec._util import checks, scaling, trees
+from vecexec._util import checks, rendering, scaling, trees
 from vecexec._util.trees import Array
 from vecexec.envs import catalog
 from vecexec.envs.family import from_normalized
@@ -164,7 +164,12 @@ class Robot(Twin, EzPickle):
         if self._timestep is not None:
             self.model.opt.timestep = self._timestep
         if type(self).prepare is not Robot.prepare:
-            scaling.derive_after(self.model, self.prepare)
+            scaling.edit_with(self.model, self.prepare)
+        if self._timestep not in (None, self.model.opt.timestep):
+            raise ValueError(
+                f"timestep must be None, since {type(self).__name__}.prepare sets the time step to "
+                f"{self.model.opt.timestep}, got {self._timestep}."
+            )
         self.dt = self.model.opt.timestep * self.frame_skip
         self.init_qpos = self.model.qpos0.copy()
         self._single = One(self.model)
@@ -367,13 +372,14 @@ class Robot(Twin, EzPickle):
             self._renderer = MujocoRenderer(
                 self.model, self.data, width=width, height=height, camera_id=camera
             )
+        rendering.make_current(self._renderer)
         return self._renderer.render(self.render_mode)
 
     def close(self) -> None:
         """Free the renderer."""
         renderer, self._renderer = self._renderer, None
         if renderer is not None:
-            renderer.close()
+            rendering.free(renderer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**EzPickle.__getstate__(self), "task": self._task}
