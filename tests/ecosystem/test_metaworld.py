@@ -179,6 +179,47 @@ def test_an_edit_of_the_model_outdates_the_cache_and_reaches_no_other_env(edit):
     assert described(play(make("push-v3"), task, lambda _: None)) == before
 
 
+def test_a_factor_of_1_moves_neither_the_hand_nor_the_basket():
+    env, task = make("basketball-v3"), tasks_of("basketball-v3")[0]
+    expected = play(env, task, lambda _: None)[0][0]
+    for _ in range(2):
+        vecexec.tasks.scale_mujoco(env, {"body_mass": 1})
+        np.testing.assert_allclose(env.reset()[0], expected, atol=1e-9)
+
+
+def test_contact_forces_are_the_stock_ones():
+    forces = []
+    for env in (make("push-v3"), ALL_V3_ENVIRONMENTS["push-v3"]()):
+        play(env, tasks_of("push-v3")[0], lambda _: None)
+        forces.append([])
+        for _ in range(20):
+            forces[-1].append(env.unwrapped.data.cfrc_ext.copy())
+            env.step(np.array([0, 0, -1, 0], np.float32))
+    assert_same(*forces)
+    assert not np.array_equal(forces[0][0], forces[0][-1])
+
+
+@pytest.mark.parametrize("wrapper", ["RandomTaskSelectWrapper", "PseudoRandomTaskSelectWrapper"])
+def test_its_own_task_wrappers_work(wrapper):
+    starts, ours = [], make("push-v3")
+    for env in (ours, ALL_V3_ENVIRONMENTS["push-v3"]()):
+        env.unwrapped.seed(0)
+        wrapped = getattr(metaworld.wrappers, wrapper)(env, list(tasks_of("push-v3")))
+        starts.append([wrapped.sample_tasks()[0] for _ in range(2)])
+    assert_same(*starts)
+    ours.set_task(tasks_of("door-open-v3")[0])  # what those resets have changed is no edit
+
+
+def test_the_reward_version_is_kept_or_its_loss_is_refused():
+    env = make(reward_function_version="v1")
+    env.set_task(tasks_of("push-v3")[0])
+    assert env.unwrapped.reward_function_version == "v1"
+    env = make()
+    env.unwrapped.reward_function_version = "v1"
+    with pytest.raises(ValueError, match="would lack your edits"):
+        env.set_task(tasks_of("push-v3")[0])
+
+
 def test_the_cache_has_a_bound(monkeypatch):
     monkeypatch.setattr(models, "_MOST_STATES", 3)
     models.Settler._reached.clear()
@@ -207,6 +248,21 @@ def test_it_renders_as_the_stock_env_does():
         env.close()
     assert_same(*frames)
     assert frames[0].std() > 10
+
+
+@pytest.mark.skipif("MUJOCO_GL" not in os.environ, reason="it needs a way to render")
+def test_frames_outlast_a_change_of_class_in_the_env_or_its_neighbour(keep):
+    settings = {"render_mode": "rgb_array", "camera_name": "corner2", "width": 64, "height": 64}
+    envs = keep(vecexec.Executor(functools.partial(make, **settings), 2))
+    door, push = tasks_of("door-open-v3")[0], tasks_of("push-v3")[0]
+    first = {}
+    for tasks in ([door, push], [push, push], [push, door]):
+        envs.set_tasks(tasks)
+        envs.reset()
+        for task, frame in zip(tasks, envs.render()):
+            gaps = abs(frame.astype(int) - first.setdefault(task.env_name, frame))
+            assert gaps.mean() < 0.1  # OpenGL may round a pixel otherwise
+            assert frame.std() > 10
 
 
 def test_wrappers_stay_and_each_env_may_keep_to_a_class():

@@ -11,7 +11,7 @@ import metaworld
 import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
-from vecexec._util import checks, trees
+from vecexec._util import checks, rendering, trees
 from vecexec._util.digest import digest
 from vecexec.adapters.metaworld import fast, models
 
@@ -38,8 +38,8 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, name: str, one_hot: list[str], kwargs: dict[str, Any]) -> None:
         self.one_hot, self._kwargs = one_hot, kwargs
         super().__init__(self._build(name))
-        self._has_task = self._is_reset = self._is_edited = False
-        self._as_built = self._fingerprint()
+        self._is_reset = self._is_edited = False
+        self._as_built: str | None = self._fingerprint()  # None once the env has been used
         shape = (self.env.observation_space.shape[0] + len(one_hot),)  # type: ignore[index]
         if one_hot:
             self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, shape, np.float64)
@@ -52,10 +52,20 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         return gymnasium.wrappers.TimeLimit(env, env.max_path_length)
 
     def _fingerprint(self) -> str:
-        """Of the model and the public numbers."""
+        """Return a checksum of the model and of the env's public numbers and strings."""
         inner: Any = self.env.unwrapped
-        numbers = {k: v for k, v in vars(inner).items() if k[0] != "_" and trees.is_numeric(v)}
-        return digest([models.editable(inner.model), numbers])
+        settings = {
+            name: value
+            for name, value in vars(inner).items()
+            if not name.startswith("_") and (trees.is_numeric(value) or isinstance(value, str))
+        }
+        return digest([models.editable(inner.model), settings])
+
+    def _note_edits(self) -> None:
+        """Look for the factory's edits at the first use. From then on, the env changes itself."""
+        if self._as_built is not None:
+            self._is_edited = self._fingerprint() != self._as_built
+            self._as_built = None
 
     def set_task(self, task: Any) -> None:
         """One of a benchmark's, or the dict that a file of paths has made of it."""
@@ -67,24 +77,25 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise ValueError(
                 f"task must be of a class in one_hot={self.one_hot}, got {task.env_name!r}."
             )
-        if not self._has_task:
-            self._is_edited = self._fingerprint() != self._as_built
+        self._note_edits()
         if task.env_name != self.env_name:
             if self._is_edited:
                 raise ValueError(
                     f"A task of {task.env_name} needs a new env, which would lack your edits of "
-                    f"this {self.env_name}. Make them in a hook, after it has called set_task."
+                    f"this {self.env_name}. Pass them as arguments of make, or make them in a "
+                    "hook, after it has called set_task."
                 )
             _check_class("task.env_name", task.env_name)
-            old, self.env = self.env, self._build(task.env_name)
-            self._is_reset = False
-            old.close()
+            new = self._build(task.env_name)
+            self.close()
+            self.env, self._is_reset = new, False
         self.env.get_wrapper_attr("set_task")(task)
-        self._has_task = True
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        if not self._has_task:
+        # The inner env is asked, since Meta-World's own wrappers give their tasks directly to it.
+        if not getattr(self.unwrapped, "_set_task_called", True):
             raise RuntimeError(f"{self.env_name} has no task. Call set_tasks, or sample(tasks=).")
+        self._note_edits()
         if seed is not None:  # Meta-World ignores the argument
             self.env.get_wrapper_attr("seed")(seed)
         observation, info = self.env.reset(options=options)
@@ -96,6 +107,17 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise RuntimeError(f"{self.env_name} is a new env. Call reset() before its first step.")
         result = self.env.step(action)
         return (np.concatenate([result[0], self._suffix]), *result[1:]) if self.one_hot else result
+
+    def render(self) -> Any:
+        rendering.make_current(self.get_wrapper_attr("mujoco_renderer"))
+        return self.env.render()
+
+    def close(self) -> None:
+        inner: Any = self.unwrapped
+        renderer, inner.mujoco_renderer = inner.mujoco_renderer, None
+        if renderer is not None:
+            rendering.free(renderer)
+        self.env.close()
 
     def vecexec_step_phases(self, action: Any) -> fast.Phases:
         """For `_engine/phases.py`. Code that a user has put into the step must see all of it."""

@@ -165,6 +165,7 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
     def _simulate(self, action: Array) -> None:
         """The stock step also moves the sites of goals, which `mj_forward` then moves back."""
         unclocked(mujoco.mj_step, self.model, self.data, self.frame_skip)
+        mujoco.mj_rnePostConstraint(self.model, self.data)  # for `data.cfrc_ext`
         unclocked(mujoco.mj_forward, self.model, self.data)
         self.curr_path_length += 1
 
@@ -201,8 +202,11 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
             super()._reset_hand(0)
             return
         position, orientation, controls = self._inputs
-        position[:], orientation[:], controls[:] = self.hand_init_pos, _UPRIGHT, (-1, 1)
-        self._settler.advance((steps - 1) * self.frame_skip)
+
+        def hold_hand() -> None:
+            position[:], orientation[:], controls[:] = self.hand_init_pos, _UPRIGHT, (-1, 1)
+
+        self._settler.advance(hold_hand, steps - 1, self.frame_skip)
         super()._reset_hand(1)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
@@ -86,14 +87,21 @@ class Settler:
         mujoco.mj_getState(self.model, self.data, state, _STATE)
         return state
 
-    def advance(self, steps: int) -> None:
-        """As `mj_step`, but afterwards only the state is up to date, not what follows from it."""
+    def advance(self, set_inputs: Callable[[], None], steps: int, substeps: int) -> None:
+        """Take `steps` steps of `substeps` each. Only the state is up to date afterwards.
+
+        `set_inputs` must write the same controls each time. It is called before each step, since
+        MuJoCo clears the controls when a simulation diverges.
+        """
+        set_inputs()
         options = _options(self.model)
-        numbers = np.hstack([steps, self.model.stat.meaninertia, *options, self._state()])
+        numbers = np.hstack([steps, substeps, self.model.stat.meaninertia, *options, self._state()])
         key = hashlib.sha1(b"".join([numbers, *self._arrays])).digest()  # type: ignore[list-item]
         state = self._reached.pop(key, None)
         if state is None:
-            mujoco.mj_step(self.model, self.data, steps)
+            for _ in range(steps):
+                set_inputs()
+                mujoco.mj_step(self.model, self.data, substeps)
             state = self._state()
         else:
             mujoco.mj_setState(self.model, self.data, state, _STATE)
