@@ -301,3 +301,9 @@ def test_set_mujoco_gives_the_contact_forces_of_its_state(env_id, forces):
     found = states.set_mujoco(other, states.get_mujoco(env))[-forces:]
     assert abs(expected).max() >= 1
     np.testing.assert_allclose(found, expected, atol=0.1 * abs(expected).max())
+
+
+@pytest.mark.parametrize(("state", "message"), [([0], "have shape"), ([np.nan] * 10, "be finite")])
+def test_a_wrong_first_state_is_refused(state, message):
+    with pytest.raises(ValueError, match=f"the state must {message}"):
+        Swimmer().reset(options={"init_state": state})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -137,13 +137,51 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         return {name: column[0] for name, column in columns.items()}
 
     def _start_from(self, rows: Array, states: Sequence[Any]) -> Any:
-        """Check users' states, set them, and return the observations."""
-        shape = self._get_states(rows[:1]).shape[1:]
-        for row, state in zip(rows, states):
-            if np.shape(state) != shape or not np.isfinite(state).all():
-                expected = f"the state must be finite numbers of shape {shape}"
-                raise about_row(row, ValueError(f"{expected}, got {checks.shown(state)}."))
-        return self._set_states(rows, np.array(states, np.float64))
+        """Check a user's states, put `rows` into them, and return the observations."""
+        stacked = stack_states(rows, states, like=self._get_states(rows[:1])[0])
+        for index in np.flatnonzero(~np.isfinite(stacked).all(1)):
+            error = ValueError(f"the state must be finite, got {checks.shown(states[index])}.")
+            raise about_row(rows[index], error)
+        return self._set_states(rows, stacked)
+
+
+def stack_states(rows: Array, states: Sequence[Any], like: Array) -> Array:
+    """Return a user's `states` for `rows` as one array. Each must have the shape of `like`."""
+    stacked = np.empty((len(rows), *like.shape))
+    for index, state in enumerate(states):
+        try:
+            if np.shape(state) != like.shape:
+                raise ValueError(f"the state must have shape {like.shape}, got {np.shape(state)}.")
+            stacked[index] = state
+        except (TypeError, ValueError) as error:
+            raise about_row(rows[index], error) from None
+    return stacked
+
+
+def reset_with_states(
+    rows: Array,
+    options: Sequence[Any],
+    reset: Callable[[Sequence[Any]], tuple[Any, dict[str, Any]]],
+    start_from: Callable[[Array, Sequence[Any]], Any],
+) -> tuple[Any, dict[str, Any]]:
+    """Reset `rows`, and then put each row whose options have an `init_state` into that state.
+
+    Args:
+        rows: The rows to reset.
+        options: The reset options of each row, or None.
+        reset: Takes the options without their states, and returns the observations and infos.
+        start_from: Takes some rows and their states, and returns their observations.
+    """
+    if not any(options):
+        return reset(options)
+    others = [each and dict(each) for each in options]
+    given = [index for index, each in enumerate(others) if each and INIT_STATE in each]
+    states = [others[index].pop(INIT_STATE) for index in given]
+    observations, infos = reset(others)
+    if given:
+        infos = {name: values.copy() for name, values in infos.items()}  # they may view the state
+        observations[given] = start_from(rows[given], states)
+    return observations, infos
 
 
 def plain(value: Any) -> Any:
@@ -204,13 +242,10 @@ class BatchedTwin:
     def reset(
         self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]
     ) -> tuple[Any, dict[str, Any]]:
-        observations = self.definition._reset_rows(rows, seeds)
-        if options.count(None) < len(options):
-            given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
-            if given:
-                states = [options[i][INIT_STATE] for i in given]
-                observations[given] = self.definition._start_from(rows[given], states)
-        return observations, {}
+        def reset(options: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+            return self.definition._reset_rows(rows, seeds), {}
+
+        return reset_with_states(rows, options, reset, self.definition._start_from)
 
     def step(self, rows: Array, actions: Array) -> Results:
         return self.definition._step_rows(rows, actions)

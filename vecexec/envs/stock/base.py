@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from vecexec._engine.hooks import INIT_STATE, Hooks
+from vecexec._engine.hooks import Hooks
 from vecexec._engine.stand_in import CannotServe
 from vecexec._util.trees import Array
-from vecexec.envs.family import about_row
-from vecexec.envs.twins import Results
+from vecexec.envs.twins import Results, reset_with_states, stack_states
 
 _DOUBLES = {float, np.float64, int, np.int64, bool}  # with which NumPy computes as with a float64
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
@@ -92,27 +92,14 @@ class StockTwin:
         return list(map(float, constants))
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
-        if not callable(self._hooks.init_state) or not any(options):
+        if not callable(self._hooks.init_state):
             return self._start(rows, seeds, options)
-        given = [i for i, each in enumerate(options) if each and INIT_STATE in each]
-        states = [options[i].pop(INIT_STATE) for i in given]
-        observations, infos = self._start(rows, seeds, options)
-        shape = self.get_states(rows[:1]).shape[1:]
-        states = [_checked_state(row, state, shape) for row, state in zip(rows[given], states)]
-        if given:
-            infos = {name: values.copy() for name, values in infos.items()}
-            observations[given] = self._set_states(rows[given], np.array(states))
-        return observations, infos
+        start = functools.partial(self._start, rows, seeds)
+        return reset_with_states(rows, options, start, self._start_from)
 
-
-def _checked_state(row: int, state: Any, shape: tuple[int, ...]) -> Array:
-    try:
-        array = np.array(state, np.float64)
-        if array.shape != shape:
-            raise ValueError(f"the state must have shape {shape}, got {array.shape}.")
-    except (TypeError, ValueError) as error:
-        raise about_row(row, error) from None
-    return array
+    def _start_from(self, rows: Array, states: Sequence[Any]) -> Array:
+        """Unlike our own envs, Gymnasium's take a state that is not finite, so this does too."""
+        return self._set_states(rows, stack_states(rows, states, like=self.get_states(rows[:1])[0]))
 
 
 def check_dicts(tasks: Sequence[Any]) -> None:
