@@ -34,7 +34,7 @@ def _with_new_tasks(envs: Any, rng: np.random.Generator) -> None:
 
 
 def _envpool(names: list[str]) -> list[Any]:
-    """A pool has one class, so it takes one for each."""
+    """Return one pool for each of these classes, since a pool can hold only one class."""
     import envpool
 
     ids = {each.lower().replace("-", ""): each for each in envpool.list_all_envs()}
@@ -90,7 +90,7 @@ def ml10(rounds: int) -> Table:
 
 
 def _costs(is_stock: bool) -> list[float]:
-    """In a process of its own, for the memory and the caches."""
+    """Measure one column. It needs a fresh process, since it counts memory and fills caches."""
     import metaworld as stock
     import psutil
 
@@ -125,7 +125,7 @@ def _costs(is_stock: bool) -> list[float]:
 
 
 def metaworld_costs(rounds: int) -> Table:
-    """Means over the 50 classes."""
+    """The costs of stock Meta-World and of our adapter, as means over the 50 classes."""
     if not importlib.util.find_spec("metaworld"):
         return {}
     names = ["A step, ms", "A reset for a task seen before, ms", "A reset for a new task, ms"]
@@ -158,7 +158,11 @@ def _rule_sets(count: int) -> list[Any]:
 
 
 def jax_envs(rounds: int) -> Table:
-    """1,024 envs, as a share of a Python loop over `jit(vmap(step))` that stores nothing."""
+    """Our speed on 1,024 envs, as a share of that of a `lax.scan` over `vmap(step)`.
+
+    The scan is what a user of JAX would write. It draws random actions, and keeps the actions,
+    observations, rewards and ends of all steps. Neither side's time includes compilation.
+    """
     if not (importlib.util.find_spec("xminigrid") and importlib.util.find_spec("gymnax")):
         return {}
     import gymnax
@@ -168,37 +172,58 @@ def jax_envs(rounds: int) -> Table:
     from vecexec.adapters import gymnax as gymnax_adapter
     from vecexec.adapters import xminigrid as xland_adapter
 
-    size, rng, table = 1024, np.random.default_rng(0), {}
-    keys, rule_sets = jax.random.split(jax.random.key(0), size), _rule_sets(size)
+    size, table = 1024, {}
+    rule_sets = _rule_sets(size)
+
+    def scanned(reset: Any, step: Any, steps: int, actions: int) -> Any:
+        """Return a function that plays random actions in one compiled call, and keeps each step.
+
+        `step(key, state, action)` gives the next state and what there is to keep, for all envs.
+        """
+
+        def body(state: Any, key: Any) -> Any:
+            action_key, step_key = jax.random.split(key)
+            action = jax.random.randint(action_key, (size,), 0, actions)
+            state, results = step(step_key, state, action)
+            return state, (action, *results)
+
+        @jax.jit
+        def rollout(key: Any) -> Any:
+            reset_key, steps_key = jax.random.split(key)
+            state = reset(jax.random.split(reset_key, size))
+            return jax.lax.scan(body, state, jax.random.split(steps_key, steps))[1]
+
+        return lambda: jax.block_until_ready(rollout(jax.random.key(0)))
 
     def xland(env_id: str) -> tuple[Any, ...]:
         env, params = xminigrid.make(env_id)
         stacked = params.replace(ruleset=jax.tree.map(lambda *a: jax.numpy.stack(a), *rule_sets))
-        reset, step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
 
-        def loop() -> None:
-            timestep = reset(stacked, keys)
-            for _ in range(params.max_steps):
-                timestep = step(stacked, timestep, rng.integers(6, size=size))
-                np.asarray(timestep.observation)
+        def step(key: Any, timestep: Any, action: Any) -> Any:
+            after = jax.vmap(env.step)(stacked, timestep, action)
+            return after, (after.observation, after.reward, after.step_type, after.discount)
 
-        return loop, params.max_steps, xland_adapter.batched(env, params), rule_sets
+        reset = functools.partial(jax.vmap(env.reset), stacked)
+        scan = scanned(reset, step, params.max_steps, env.num_actions(params))
+        return scan, params.max_steps, xland_adapter.batched(env, params), rule_sets
 
     def stock(env_id: str) -> tuple[Any, ...]:
         env, params = gymnax.make(env_id)
-        reset = jax.jit(jax.vmap(env.reset, (0, None)))
-        step = jax.jit(jax.vmap(env.step, (0, 0, 0, None)))
 
-        def loop() -> None:
-            _, state = reset(keys, params)
-            for _ in range(params.max_steps_in_episode):
-                observations, state, *_ = step(keys, state, rng.integers(4, size=size), params)
-                np.asarray(observations)
+        def reset(keys: Any) -> Any:
+            return jax.vmap(env.reset, (0, None))(keys, params)[1]
 
-        return loop, params.max_steps_in_episode, gymnax_adapter.batched(env, params), [{}] * size
+        def step(key: Any, state: Any, action: Any) -> Any:
+            observation, state, reward, terminated, truncated, _ = jax.vmap(
+                env.step, (0, 0, 0, None)
+            )(jax.random.split(key, size), state, action, params)
+            return state, (observation, reward, terminated, truncated)
+
+        scan = scanned(reset, step, params.max_steps_in_episode, env.num_actions)
+        return scan, params.max_steps_in_episode, gymnax_adapter.batched(env, params), [{}] * size
 
     for env_id, make in (("XLand-MiniGrid-R1-9x9", xland), ("MetaMaze-misc", stock)):
-        loop, steps, env, tasks = make(env_id)
+        scan, steps, env, tasks = make(env_id)
         with (
             vecexec.Sampler(env, vecexec.random_policy, max_path_length=None, seed=0) as sampler,
             vecexec.Collector(env, vecexec.random_policy, num_envs=size, tasks=tasks) as collector,
@@ -211,14 +236,14 @@ def jax_envs(rounds: int) -> Table:
                 "A collector, 1,024 tasks": functools.partial(collector.collect, steps),
             }
             shares = {name: call().rewards.size / (size * steps) for name, call in calls.items()}
-            work = {name: timed(call) for name, call in {"loop": loop, **calls}.items()}
+            work = {name: timed(call) for name, call in {"scan": scan, **calls}.items()}
             rates = timing.interleave(work, rounds // 3, 0)
         table[env_id] = {
             **{
-                k: Ratio.of(share * np.array(rates[k]), rates["loop"])
+                k: Ratio.of(share * np.array(rates[k]), rates["scan"])
                 for k, share in shares.items()
             },
-            "The loop, µs per step": f"{1e6 / np.median(rates['loop']) / size / steps:.2f}",
+            "The scan, µs per step": f"{1e6 / np.median(rates['scan']) / size / steps:.2f}",
         }
     return table
 
