@@ -118,7 +118,6 @@ def batched(env_id: str, **kwargs: Any) -> Batched | Twinned:
         threads: of each shard's robots. By default all cores, or one beside other shards.
     """
     from vecexec._engine.factory import Twinned
-    from vecexec.envs.twins import Twin, TwinMaker
 
     spec = _spec(env_id)
     settings = {**spec.kwargs, **kwargs}
@@ -132,11 +131,20 @@ def batched(env_id: str, **kwargs: Any) -> Batched | Twinned:
             spec, kwargs=settings, max_episode_steps=limit, disable_env_checker=skips_checker
         )
         return Twinned(spec, threads, is_asked_for=True)
+    return _own_twin(spec, settings, limit, threads)
+
+
+def _own_twin(
+    spec: registration.EnvSpec, settings: dict[str, Any], limit: int | None, threads: int | None
+) -> Batched:
+    """The twin of a benchmark env or a `Robot`. It raises if there is none."""
+    from vecexec.envs.twins import Twin, TwinMaker
+
     cls = class_of(spec)
     if not isinstance(cls, type) or not issubclass(cls, Twin) or spec.additional_wrappers:
         raise ValueError(
             f"env_id must be that of a Robot or one of {', '.join([*BENCHMARK, *_STOCK_IDS])}, "
-            f"got {env_id!r}."
+            f"got {spec.id!r}."
         )
     cls.check_batchable()
     if settings.get("render_mode") is not None:
@@ -148,7 +156,7 @@ def batched(env_id: str, **kwargs: Any) -> Batched | Twinned:
 
 
 def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
-    """The twin of one of our ids, unless something needs single envs."""
+    """The twin that a sampler runs for one of our ids, or None if something needs single envs."""
     from vecexec._engine.factory import Batched
 
     hooks = [hook for hook in (settings.get_state, settings.init_state) if callable(hook)]
@@ -161,10 +169,9 @@ def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
         is_plain = not (hooks or spec.additional_wrappers or spec.max_episode_steps)
         return Batched(make) if is_plain else None
     try:
-        twin: Any = batched(spec.id)
+        return _own_twin(spec, spec.kwargs, spec.max_episode_steps, None)
     except (ValueError, ImportError):  # it has no twin, it renders, or MuJoCo is too old
         return None
-    return twin  # type: ignore[no-any-return]
 
 
 def split(env_id: str) -> tuple[list[Any], list[Any]]:
