@@ -17,7 +17,7 @@ from vecexec._engine.spaces import batch_each
 from vecexec._engine.step import Step
 from vecexec._sampling.executor_trials import ExecutorTrials
 from vecexec._sampling.tasks import TaskTable
-from vecexec._util import checks, pickling, trees
+from vecexec._util import checks, old_wrappers, pickling, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 from vecexec._workers.transport import Workers
@@ -107,6 +107,13 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         self.metadata = {**description.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
         self._fix_settings("render_mode")
+
+    @property
+    def num_envs(self) -> int:  # type: ignore[override]
+        """The number of envs, which is `num_tasks` times `envs_per_task`."""
+        if self._resets_at_once:
+            old_wrappers.refuse_miscounting_reader()
+        return self._num_envs
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
         """Give each block of envs a task. Nothing is reset.
@@ -387,6 +394,12 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         self.closed = True
         if hasattr(self, "_engine"):
             super().close()
+
+    def __del__(self) -> None:
+        """Do nothing. Before 1.3, Gymnasium would close here, even in a forked child.
+
+        The engine has a finalizer of its own, which knows about forks.
+        """
 
 
 def _count_tasks(num_envs: int, num_tasks: int | None, envs_per_task: int) -> int:

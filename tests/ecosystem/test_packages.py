@@ -27,6 +27,7 @@ def test_numpy_to_torch_agrees(workers):
     assert_same_under(gym.wrappers.vector.NumpyToTorch, workers, convert=torch.as_tensor)
 
 
+@pytest.mark.skipif(not hasattr(gym.wrappers.vector, "RecordVideo"), reason="Gymnasium is too old")
 def test_videos_agree(pool, tmp_path):
     pytest.importorskip("moviepy")
     folders = iter([tmp_path / "ours", tmp_path / "theirs"])

@@ -67,13 +67,6 @@ def test_make_vec_has_a_generator(keep):
     assert envs.np_random.random() == np.random.default_rng(3).random()
 
 
-def test_the_vector_statistics_count_right_in_our_default_mode(keep):
-    envs = keep(gym.wrappers.vector.RecordEpisodeStatistics(Executor("Pendulum-v1", 1, 1, 5)))
-    envs.reset()
-    infos = [envs.step(np.zeros((1, 1)))[4] for _ in range(15)]
-    assert [info["episode"]["l"] for info in infos[4::5]] == [5] * 3
-
-
 def test_a_normalizer_takes_one_observation_and_leaves_text_alone(keep):
     space = spaces.Dict(at=spaces.Box(0, 9, (3,)), turn=spaces.Discrete(4), mission=spaces.Text(9))
     one, normalizer = {"at": np.float32([1, 2, 3]), "turn": 1, "mission": "go"}, Normalizer()

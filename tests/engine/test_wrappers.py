@@ -25,10 +25,41 @@ WRAPPERS = {
 }
 
 
+def counted_steps(name, envs):
+    """How many of the nine steps of three episodes the wrapper `name` has taken into account."""
+    wrapped = WRAPPERS[name](vector.ClipReward(envs, -9, 9))  # the wrapper need not be the first
+    wrapped.reset(seed=0)
+    for _ in range(9):
+        wrapped.step(np.zeros(1, int))
+    if name == "NormalizeReward":
+        return round(wrapped.return_rms.count)
+    return sum(wrapped.length_queue)
+
+
+def gymnasiums_own():
+    return gym.vector.SyncVectorEnv(
+        [lambda: gym.wrappers.TimeLimit(Count(), 3)], autoreset_mode="SameStep"
+    )
+
+
+COUNTING = ["RecordEpisodeStatistics", "NormalizeReward"]
+MISCOUNTING = [name for name in COUNTING if counted_steps(name, gymnasiums_own()) != 9]
+
+
+@pytest.mark.parametrize("name", COUNTING)
+def test_a_wrapper_counts_every_step_unless_this_gymnasium_miscounts(name, keep):
+    envs = keep(Executor(Count, 1, max_path_length=3))
+    if name in MISCOUNTING:
+        with pytest.raises(ValueError, match=f'{name} of Gymnasium .*autoreset_mode="NextStep"'):
+            counted_steps(name, envs)
+    else:
+        assert counted_steps(name, envs) == 9
+
+
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_wrappers_agree(workers, name):
     modes = ["NextStep"] if "Observation" in name else ["NextStep", "SameStep"]
-    if name == "RecordEpisodeStatistics" and gym.__version__ < "1.2":
+    if name in MISCOUNTING:
         modes = ["NextStep"]
     for mode in modes:
         assert_same_under(WRAPPERS[name], workers, mode)

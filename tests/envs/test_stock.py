@@ -321,7 +321,8 @@ def test_single_envs_take_over_in_mid_episode(env_id, steps, keep, caplog):
     ours, theirs = pair(keep, env_id, max_episode_steps=10)
     assert_run_alike(ours, theirs, steps)
     for name in "spec", "render_mode", "metadata", "action_space":
-        assert ours.get_attr(name) == theirs.get_attr(name)
+        # Before Gymnasium 1.4, SyncVectorEnv writes its own metadata into the first env's.
+        assert ours.get_attr(name) == theirs.get_attr(name)[-1:] * 3
     assert_twin_ran(ours, caplog)
     assert_same(list(map(attributes, ours.envs)), list(map(attributes, theirs.envs)))
     assert "Envs 0 to 2 go on as single envs, which are slower, as envs was" in caplog.text

@@ -49,8 +49,8 @@ class BaseExecutor(FixedSettings, Closeable):
         native: bool = False,
     ) -> None:
         self.envs_per_task = checks.integer("envs_per_task", envs_per_task)
-        self.num_envs = _count_envs(env, num_tasks, self.envs_per_task)
-        self.num_tasks = self.num_envs // self.envs_per_task
+        self._num_envs = _count_envs(env, num_tasks, self.envs_per_task)
+        self.num_tasks = self._num_envs // self.envs_per_task
         self.max_path_length = settings.max_path_length
         self._autoreset = autoreset
         factory = EnvFactory(env, self.num_envs, settings, native=native)
@@ -68,6 +68,11 @@ class BaseExecutor(FixedSettings, Closeable):
         self._task_keys: dict[int, int] = {}
         self._fix_settings()
         warn(self._engine.description)
+
+    @property
+    def num_envs(self) -> int:
+        """The number of envs, which is `num_tasks` times `envs_per_task`."""
+        return self._num_envs
 
     @property
     def tasks(self) -> list[Any]:
