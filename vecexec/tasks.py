@@ -1,4 +1,8 @@
-"""`set_task` hooks that make stock envs into task families, and tasks for each env."""
+"""Hooks that give tasks to envs which have no `set_task`, and a way to give each env its tasks.
+
+Pass a hook to a sampler, collector or executor as `set_task=vecexec.tasks.set_attributes`. vecexec
+then calls `hook(env, task)` whenever an env gets a new task.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,18 @@ __all__ = ["per_env", "scale_mujoco", "set_attributes"]
 
 
 def per_env(entries: Sequence[Any]) -> PerEnv:
-    """For the `tasks` of a collector or executor: env `i` draws from `entries[i % len(entries)]`.
+    """Give each env its own tasks, for the `tasks` argument of a collector or an executor.
 
-    Each entry is a sequence of tasks, or a function of a NumPy generator. The ids of the listed
-    tasks index the sequences, one after the other. You may edit those, but `entries` is copied.
+    With `tasks=per_env([easy, hard])`, the envs 0, 2, 4, ... draw from the list `easy`, and the
+    envs 1, 3, 5, ... draw from `hard`. The task ids in the results count through `easy` first, and
+    then through `hard`. You may edit those lists later. The outer list is copied.
+
+    Args:
+        entries: Env `i` draws from `entries[i % len(entries)]`. An entry is a sequence of tasks, or
+            a function that takes a NumPy generator and returns one task.
+
+    Returns:
+        An object to pass as `tasks`.
     """
     given = checks.sequence("entries", entries)
     for index, entry in enumerate(given):
@@ -28,7 +40,10 @@ def per_env(entries: Sequence[Any]) -> PerEnv:
 
 
 def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dict[str, Any]:
-    """The first values of everything that this or an earlier task has named."""
+    """Return the original value of everything that this task or an earlier one has named.
+
+    The values are stored on `env`, separately for each `hook`. The names are those of `target`.
+    """
     if not isinstance(task, Mapping):
         raise TypeError(f"a task for {hook} must be a dict, got {checks.shown(task)}.")
     originals: dict[str, Any] = getattr(env, f"_before_{hook}", {})
@@ -40,7 +55,10 @@ def _originals(env: Any, hook: str, target: Any, task: Mapping[str, Any]) -> dic
 
 
 def _in_model(env: Any, name: str) -> tuple[Any, str]:
-    """The MuJoCo model that a dotted name leads through, or None, and the rest of the name."""
+    """Split a name such as "model.body_mass" into the MuJoCo model and its field.
+
+    If the name leads through no model, return None and the whole name.
+    """
     owner, rest = env, name
     while "." in rest:
         first, _, rest = rest.partition(".")
@@ -62,10 +80,23 @@ def _by_owner(
 
 
 def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
-    """Set attributes of the unwrapped env, as in `{"gravity": 5.0}`, and undo the last task.
+    """Set attributes of the unwrapped env, and undo what the previous task has set.
 
-    CartPole's `total_mass` and `polemass_length` follow from the new values, as does what MuJoCo
-    derives from a field such as `model.body_mass`.
+    For example, the task `{"gravity": 5.0}` sets `env.unwrapped.gravity`. If the next task does not
+    name `gravity`, the attribute gets its original value back. CartPole's `total_mass` and
+    `polemass_length` are computed anew, unless the task names them.
+
+    A dotted name reaches into an attribute, as in `"model.opt.gravity"`. A field of a MuJoCo model
+    acts as if the model had been compiled with the new value, or is refused. `scale_mujoco` says
+    more about that.
+
+    Args:
+        env: The env to change. It may be wrapped.
+        task: A dict from the names of attributes to their new values.
+
+    Raises:
+        AttributeError: If the env has no attribute of such a name.
+        ValueError: If MuJoCo would not follow an edit of its model. The model stays as it was.
     """
     env = getattr(env, "unwrapped", env)
     originals = _originals(env, "set_attributes", env, task)
@@ -83,10 +114,27 @@ def set_attributes(env: Any, task: Mapping[str, Any]) -> None:
 
 
 def scale_mujoco(env: Any, task: Mapping[str, Any]) -> None:
-    """Scale the MuJoCo model of `env` from its original, for a `task` as `{"body_mass": 1.2}`.
+    """Multiply fields of the env's MuJoCo model by a task's factors.
 
-    Factors are scalars or arrays, and dotted names such as `opt.gravity` work. `body_mass` does
-    not scale `body_inertia`. A factor that MuJoCo would not follow is refused.
+    For example, the task `{"body_mass": 1.2, "opt.gravity": [1, 1, 0.5]}` makes all bodies 20%
+    heavier and halves gravity. Each task starts from the original values, which are those that a
+    field had when a task first named it. So factors do not pile up from task to task.
+
+    The result acts as if the model had been compiled with the new values. Other fields that you
+    could write in the MJCF file keep their values: `body_mass` does not scale `body_inertia`, and
+    `geom_size` scales neither. What MuJoCo would not follow is refused, such as the size of a mesh,
+    or the `body_pos` of a body with a free joint. A weld whose pose the env has set itself, as
+    Meta-World does, keeps that pose.
+
+    Args:
+        env: An env with a model in `env.model` or, as in dm_control, in `env.physics.model`. It may
+            be wrapped.
+        task: A dict from fields of `mujoco.MjModel` to factors. A factor is a number, or an array
+            that broadcasts to the shape of its field.
+
+    Raises:
+        ValueError: If a factor would have no effect or MuJoCo would not follow it, or if other code
+            has set a field since this hook last scaled it. The model stays as it was.
     """
     env = getattr(env, "unwrapped", env)
     model = scaling.as_model(getattr(getattr(env, "physics", None), "model", None))

@@ -1,8 +1,8 @@
-"""What we need of MuJoCo's documented C interface. This is the only ctypes that envs may use.
+"""Calls of MuJoCo's documented C interface, through ctypes. Envs use ctypes nowhere else.
 
-That is its callbacks in mujoco.h, and its batches in mjbatch.h. The Python bindings cannot stop the
-profiler's clock. Their `mujoco.batch` cannot compute forces after a step, as Gymnasium does, and it
-hangs a forked child that frees it.
+We use the callbacks of mujoco.h and the batches of mjbatch.h, because the Python bindings fall
+short in three ways. They cannot stop the profiler's clock. Their `mujoco.batch` cannot compute
+forces after a step, as Gymnasium does. And it hangs a forked child that frees it.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 _NO_STAGE, _ALL_STAGES = 0, int(mujoco.mjtStage.mjSTAGE_ACC)
 _OF_PHYSICS = ("passive", "control", "contactfilter", "sensor", "act_dyn", "act_gain", "act_bias")
 
-forks = 0  # between the process that imported this and the one that runs
+forks = 0  # how many forks lie between the process that imported this module and this process
 
 
 def _count_fork() -> None:
@@ -58,7 +58,10 @@ _os.after_fork(_count_fork)
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """The one that the bindings have loaded. Outside Windows, it is found through one of them."""
+    """Return the MuJoCo library that the Python bindings have already loaded.
+
+    Outside Windows, its symbols are found through the bindings' own extension module.
+    """
     bindings = sys.modules[mujoco.mj_step.__module__]
     return ctypes.CDLL("mujoco" if sys.platform == "win32" else bindings.__file__)
 
@@ -71,7 +74,7 @@ def _function(name: str) -> Any:
 
 
 def _callback(name: str) -> ctypes.c_void_p:
-    """MuJoCo's variable for it. Where that cannot be found, one that stays empty."""
+    """Return MuJoCo's global variable for the callback `name`, or an empty one if there is none."""
     try:
         return ctypes.c_void_p.in_dll(_library(), f"mjcb_{name}")
     except (OSError, ValueError):
@@ -101,7 +104,7 @@ def unclocked(function: Callable[..., T], *args: Any) -> T:
 
 @contextlib.contextmanager
 def without_callbacks() -> Iterator[None]:
-    """To make up for what would have happened before the user installed them."""
+    """Remove the user's callbacks for a while, to repeat steps from before they were installed."""
     installed = [(each, each.value) for each in CALLBACKS if each]
     try:
         for each, _ in installed:
@@ -126,7 +129,10 @@ class SimulationError(RuntimeError):
 
 
 class _Memory:
-    """Frees a batch once none of its arrays is left. A forked child lacks its threads, so not."""
+    """Frees a batch once no array views its memory any more.
+
+    A forked child does not free it, since it would wait for threads that only the parent has.
+    """
 
     def __init__(self, address: int) -> None:
         weakref.finalize(self, self._free, address, forks).atexit = False
@@ -144,9 +150,10 @@ class _Memory:
 
 
 class Batch:
-    """`size` simulations of a copy of `model`, which run on `threads`. `rows` are ascending.
+    """MuJoCo's batch of `size` simulations of a copy of `model`, which run on `threads` threads.
 
-    With `keeps_data`, each has an `MjData` of its own. Otherwise only its `state` lasts.
+    With `keeps_data`, each simulation has an `MjData` of its own. Otherwise, only its `state` lasts
+    from call to call. In all methods, `rows` are indices of simulations, in ascending order.
     """
 
     def __init__(self, model: Any, size: int, threads: int, keeps_data: bool) -> None:
@@ -167,7 +174,7 @@ class Batch:
         return self._memory.view(_function(function)(self._address), (self._size, *shape), dtype)
 
     def bind(self, name: str) -> Array:
-        """A live array of a field of `MjData`. Only those of the state can be written."""
+        """Return a live array of a field of `MjData`. Writing to it acts only on the state."""
         example = getattr(self._example, name)
         part = getattr(mujoco.mjtState, f"mjSTATE_{name.upper()}", None)
         if part is None:
@@ -177,7 +184,7 @@ class Batch:
         return columns.reshape(self._size, *np.shape(example))
 
     def expand(self, name: str) -> Array:
-        """Likewise of the model, which from now on has values of its own in each simulation."""
+        """Give each simulation its own copy of a field of the model, and return a live array."""
         return self._field("expand", name, scaling.read(self._model, name))
 
     def _field(self, function: str, name: str, example: Any) -> Array:
@@ -193,7 +200,7 @@ class Batch:
         unclocked(self._run, "step", rows, substeps, _NO_STAGE)
 
     def compute_forces(self, rows: Array) -> None:
-        """`mj_rnePostConstraint`, which needs `keeps_data`."""
+        """Run `mj_rnePostConstraint`. The batch must have been made with `keeps_data`."""
         self._run("apply", rows, _library().mj_rnePostConstraint, None, 0)
         self._run("forward", rows, _NO_STAGE)  # which only copies the bound fields out
 

@@ -1,4 +1,4 @@
-"""What our meta envs share."""
+"""The methods for tasks that all of vecexec's own envs share."""
 
 from __future__ import annotations
 
@@ -14,16 +14,24 @@ E = TypeVar("E", bound=BaseException)
 
 
 class TaskFamily:
-    """A subclass gives `draw_task(rng)`, and keeps its task in `_task`."""
+    """A mixin for an env with tasks. A subclass defines `draw_task`, and keeps its `_task`."""
 
     _task: Any
 
     def draw_task(self, rng: np.random.Generator) -> Any:
-        """One task, from `rng`."""
+        """Draw one task from the generator `rng`."""
         raise NotImplementedError
 
     def sample_tasks(self, n: int, seed: int | np.random.Generator | None = None) -> list[Any]:
-        """`n` tasks, from `seed` or else from `np.random`. The env's own stream is not touched."""
+        """Draw tasks, without using the generator of the env's episodes.
+
+        Args:
+            n: The number of tasks.
+            seed: A seed or a NumPy generator. With None, a seed is drawn from `np.random`.
+
+        Returns:
+            A list of `n` tasks.
+        """
         rng = np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
         return self._draw_tasks(rng, checks.integer("n", n))
 
@@ -31,7 +39,7 @@ class TaskFamily:
         return [self.draw_task(rng) for _ in range(n)]
 
     def get_task(self) -> Any:
-        """The task that the env holds."""
+        """Return a copy of the task that the env holds."""
         return trees.snapshot(self._task)
 
 
@@ -42,6 +50,7 @@ def about_row(row: int, error: E) -> E:
 
 
 def vector(task: Any, size: int) -> Any:
+    """Return `task` as an array of `size` finite floats, or raise a `ValueError`."""
     array = np.array(task, np.float64)
     if array.shape != (size,) or not math.isfinite(sum(array.tolist())):
         raise ValueError(f"task must be {size} numbers, all finite, got {checks.shown(task)}.")
@@ -49,7 +58,7 @@ def vector(task: Any, size: int) -> Any:
 
 
 def fields(task: Any, known: Mapping[str, float]) -> dict[str, float]:
-    """A dict task, with the defaults `known` for what it leaves out."""
+    """Check a task that is a dict, and fill in what it leaves out from the defaults `known`."""
     if not isinstance(task, Mapping) or not task.keys() <= known.keys():
         raise ValueError(
             f"task must be a dict with keys of {list(known)}, got {checks.shown(task)}."
@@ -58,5 +67,5 @@ def fields(task: Any, known: Mapping[str, float]) -> dict[str, float]:
 
 
 def from_normalized(actions: Any, low: Any, high: Any) -> Any:
-    """From ±1 to these bounds, as PEARL and VariBAD scale them."""
+    """Scale actions from between -1 and 1 to between `low` and `high`, as PEARL and VariBAD do."""
     return (high + low) / 2 + (high - low) / 2 * np.asarray(actions, np.float64)

@@ -1,4 +1,7 @@
-"""One MuJoCo simulation, or many on MuJoCo's threads, behind the same few methods."""
+"""One MuJoCo simulation (`One`) or a batch of them (`Many`), behind the same few methods.
+
+In all methods, `rows` are the indices of some simulations, in ascending order.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ STATE = ("qpos", "qvel", "act")
 _BATCH_VERSION = "3.17"
 _WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 
-# The warnings with which MuJoCo puts a simulation back at its start. They follow each other.
+# The warnings with which MuJoCo puts a simulation back at its start. Their ids are adjacent.
 _BAD = slice(int(mujoco.mjtWarning.mjWARN_BADQPOS), int(mujoco.mjtWarning.mjWARN_BADQACC) + 1)
 
 _BEYOND_THE_STATE = sum(
@@ -27,6 +30,7 @@ _BEYOND_THE_STATE = sum(
 
 
 def check_batch() -> None:
+    """Raise an `ImportError` if the installed MuJoCo cannot run batches."""
     if not libmujoco.has_batches():
         raise ImportError(
             f"The batched robots need MuJoCo {_BATCH_VERSION} or later, got {mujoco.__version__}. "
@@ -36,12 +40,12 @@ def check_batch() -> None:
 
 
 def keeps_more(model: Any) -> bool:
-    """Whether a simulation of it remembers more than its state."""
+    """Return whether a simulation of `model` remembers more than its state from step to step."""
     return bool(model.opt.enableflags & _BEYOND_THE_STATE or model.nplugin)
 
 
 class One:
-    """`rows` are ascending indices of simulations, so here always the first."""
+    """A single simulation, whose arrays look like those of a batch with one row."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -53,7 +57,7 @@ class One:
         self._warnings = self.data.warning.number[_BAD]
 
     def field(self, name: str) -> Array:
-        """A live array of an `MjData` field, with a row for each simulation."""
+        """Return a view of a field of `MjData`, with a row for each simulation."""
         if name not in self._views:
             value = getattr(self.data, name)
             if not isinstance(value, np.ndarray):  # the time, or a count
@@ -62,7 +66,7 @@ class One:
         return self._views[name]
 
     def model_field(self, name: str) -> Array:
-        """Likewise of the model, as the tasks have scaled it."""
+        """Return a view of a field of the model, as the task has scaled it, with one row."""
         values: Array = getattr(self.model, name)[None]
         return values
 
@@ -73,7 +77,7 @@ class One:
         mujoco.mj_forward(self.model, self.data)
 
     def step(self, rows: Array, controls: Array, substeps: int) -> Array | None:
-        """Return where a simulation has diverged or failed since it was cleared, if any has."""
+        """Step, and return a mask of the rows that have diverged or failed, or None if none has."""
         self.field("ctrl")[:] = controls
         try:
             mujoco.mj_step(self.model, self.data, substeps)
@@ -83,7 +87,7 @@ class One:
         return np.array([True]) if any(self._warnings.tolist()) else None
 
     def is_edited(self) -> bool:
-        """Whether someone has written to a field that tasks scale, since the last one did."""
+        """Return whether other code has written to a scaled field since the last task."""
         return any(
             not np.array_equal(scaling.read(self.model, name), value)
             for name, value in self._values.items()
@@ -101,9 +105,11 @@ class One:
 
 
 class Many:
-    """Only the `fields` can be read, as they have to be bound before the first step.
+    """A batch of simulations that run on MuJoCo's own threads.
 
-    `with_forces` ends each step with `mj_rnePostConstraint`, as Gymnasium does.
+    Only the state, the controls and the named `fields` of `MjData` can be read, since MuJoCo must
+    know them before the first step. With `with_forces`, each step ends with `mj_rnePostConstraint`,
+    as a step of Gymnasium's envs does.
     """
 
     def __init__(
@@ -137,7 +143,9 @@ class Many:
     def clear(self, rows: Array) -> None:
         if self._has_more_defaults or np.count_nonzero(self._warnings):
             self._batch.reset(rows)
-        else:  # in a twentieth of the time. The first qpos, which a task may move, is set anyway.
+        else:
+            # This takes a twentieth of the time. It ignores a task's qpos0, but the caller sets
+            # qpos anyway.
             self._batch.state[trees.index_of(rows)] = self._cleared
 
     def forward(self, rows: Array, with_forces: bool = False) -> None:
@@ -147,7 +155,7 @@ class Many:
             self._batch.compute_forces(rows)
 
     def advance(self, rows: Array, controls: Array, substeps: int) -> None:
-        """As `step`, but this raises if a simulation fails, and ignores one that diverges."""
+        """Step as `step` does, but raise if a simulation fails, and ignore one that diverges."""
         which = ... if len(rows) == self._size else trees.index_of(rows)
         self._fields["ctrl"][which] = controls
         self._before_step[which] = self._batch.state[which]
@@ -163,7 +171,7 @@ class Many:
             failed = np.isin(rows, error.rows)
             self.clear(rows[failed])
         counts = self._warnings[rows.item(0) : rows.item(-1) + 1].tobytes()
-        if counts.count(0) < len(counts):  # as `any`, quicker
+        if counts.count(0) < len(counts):  # a quicker test for any warning
             failed = self._warnings[rows].any(1) | (False if failed is None else failed)
         return failed  # type: ignore[no-any-return]
 
@@ -171,7 +179,7 @@ class Many:
         self.edit(rows, [scaling.scaled(self.model, each) for each in factors])
 
     def edit(self, rows: Array, values: Sequence[Mapping[str, Any]]) -> None:
-        """Set fields of each row's model. Those that were set before become nominal again."""
+        """Set fields of each row's model. Fields of earlier edits become nominal again."""
         names = self._scaled.union(*values)
         if not names:
             return
@@ -203,9 +211,10 @@ class Many:
     def copy_to(
         self, row: int, model: Any, data: Any, substeps: int, with_forces: bool = False
     ) -> None:
-        """Make `data` what it would be, had it run the row's simulation.
+        """Make `data` what it would be if it had run the simulation of `row`.
 
-        All that a step derives is from before its last substep, so that step is taken again.
+        After a step, MuJoCo's derived fields are those from before the last substep. They cannot be
+        computed from the final state, so the last step is taken again.
         """
         state = self._batch.state[row]
         has_stepped = state[0] > 0  # the time
@@ -228,7 +237,7 @@ Physics = One | Many
 
 
 def get_states(physics: Physics, rows: Array) -> Array:
-    """(rows, nq + nv + na), as `vecexec.states.get_mujoco` gives for each."""
+    """Return a row for each of `rows` with the state that `vecexec.states.get_mujoco` gives."""
     return np.concatenate([physics.field(name)[rows] for name in STATE], 1)
 
 

@@ -28,7 +28,7 @@ class _Plane(TaskFamily):
         self.single_action_space = Box(-_REACH, _REACH, (2,), np.float64)
 
     def draw_task(self, rng: np.random.Generator) -> Array:
-        """(2,) a goal from `rng`."""
+        """Draw a goal, which is an array of two numbers, from the generator `rng`."""
         return rng.uniform(-0.5, 0.5, 2)
 
     def _start(self, rng: np.random.Generator) -> Array:
@@ -36,9 +36,14 @@ class _Plane(TaskFamily):
 
 
 class PointNavigation(_Plane, gymnasium.Env[Array, Array]):
-    """A point moves by the action, clipped to ±0.1, and is rewarded with minus its distance to a
-    goal that it cannot see. A task is the goal, drawn from [-0.5, 0.5]². Episodes start within
-    `start_noise` of the origin, and never end by themselves.
+    """A point in the plane that must find a goal which it cannot see.
+
+    The observation is the point's position. An action moves it by up to 0.1 along each axis, and
+    the reward is minus its distance to the goal. A task is the goal: two numbers, each drawn from
+    between -0.5 and 0.5. Episodes never end by themselves.
+
+    Args:
+        start_noise: How far from the origin an episode may start, along each axis.
     """
 
     def __init__(self, start_noise: float = 0.0) -> None:
@@ -49,26 +54,31 @@ class PointNavigation(_Plane, gymnasium.Env[Array, Array]):
         self._position = np.zeros(2)
 
     def set_task(self, task: Any) -> None:
-        """`task` is the goal, (2,)."""
+        """Set the goal to `task`, which is two numbers."""
         self._task = vector(task, 2)
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[Array, dict[str, Any]]:
-        """Return the position, (2,), and no infos. `seed` matters only with `start_noise`."""
+        """Start an episode, and return the position and an empty dict of infos."""
         super().reset(seed=seed)
         self._position = self._start(self.np_random) if self.start_noise else np.zeros(2)
         return self._position.copy(), {}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        """Move by `action`, (2,). Return Gymnasium's five results."""
+        """Move the point by `action`, which is two numbers, and return Gymnasium's five results."""
         self._position += _clipped(action)
         x, y = (self._position - self._task).tolist()
         return self._position.copy(), -math.sqrt(x * x + y * y), False, False, {}
 
 
 class BatchedPointNavigation(_Plane):
-    """`n` rows of `PointNavigation(start_noise)`, for `vecexec.Batched`."""
+    """Many copies of `PointNavigation` as one batched env, for `vecexec.Batched`.
+
+    Args:
+        n: The number of copies, which are called rows.
+        start_noise: How far from the origin an episode may start, along each axis.
+    """
 
     def __init__(self, n: int, start_noise: float = 0.0) -> None:
         super().__init__(start_noise)
@@ -77,7 +87,7 @@ class BatchedPointNavigation(_Plane):
         self._rngs: dict[int, np.random.Generator] = {}
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
-        """`tasks` are the goals of `rows`, (len(rows), 2)."""
+        """Give each of `rows` its goal from `tasks`."""
         goals: dict[int, Array] = {}  # many rows share one task
         tasks = list(tasks)
         for row, task in zip(rows.tolist(), tasks):
@@ -89,7 +99,7 @@ class BatchedPointNavigation(_Plane):
         self._task[rows] = [goals[id(task)] for task in tasks]
 
     def reset(self, rows: Array, seeds: Sequence[int | None], options: Any) -> tuple[Array, Any]:
-        """Start episodes in `rows`, from `seeds`. Return (len(rows), 2) observations and {}."""
+        """Start an episode in each of `rows`, and return their positions and an empty dict."""
         self._positions[rows] = 0.0
         for row, seed in zip(rows.tolist(), seeds) if self.start_noise else ():
             if seed is not None or row not in self._rngs:
@@ -98,7 +108,7 @@ class BatchedPointNavigation(_Plane):
         return self._positions[rows], {}
 
     def step(self, rows: Array, actions: Array) -> tuple[Array, Array, Array, Array, Any]:
-        """Move `rows` by `actions`, (len(rows), 2). Return a vector env's five results."""
+        """Move each of `rows` by its action, and return the five results of a vector env."""
         which = trees.index_of(rows)
         self._positions[which] += _clipped(actions)
         positions = self._positions[which]
@@ -107,7 +117,7 @@ class BatchedPointNavigation(_Plane):
         return positions, -np.sqrt(squares[:, 0] + squares[:, 1]), never, never, {}
 
     def hand_over(self, row: int, env: Any) -> None:
-        """For the engine: put the single `env` into the state of `row`."""
+        """Put the single `env` into the state of `row`. Only the engine calls this."""
         env._position = self._positions[row].copy()
         if row in self._rngs:
             env.np_random.bit_generator.state = self._rngs[row].bit_generator.state

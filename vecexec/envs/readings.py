@@ -26,9 +26,10 @@ _UNUSABLE = ("qfrc_inverse", "energy", "contact", "efc_", "island_")
 
 
 def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool = False) -> Any:
-    """With the sensors that `fields` need. They change no motion, and no index.
+    """Compile a model, and add the sensors without which a step would not compute `fields`.
 
-    `quick` is for one of Gymnasium's models that no task changes.
+    The sensors change no motion and no id. `quick` lists the model's contacts in advance (see
+    `contacts`), which is right only for one of Gymnasium's models that no task changes.
     """
     stock = os.path.join(os.path.dirname(gymnasium.__file__), "envs", "mujoco", "assets", xml)
     path = os.path.expanduser(xml)
@@ -60,7 +61,10 @@ def load_model(xml: str | os.PathLike[str], fields: Sequence[str], quick: bool =
 
 
 def _stock_spec(path: str) -> tuple[Any, float | None]:
-    """Without `settotalmass`, which the cheetah has and MuJoCo is to drop, and its value."""
+    """Return a model's spec without the `settotalmass` attribute, and that attribute's value.
+
+    Gymnasium's cheetah has the attribute, and MuJoCo has deprecated it.
+    """
     root = ElementTree.parse(path).getroot()
     compiler = root.find("compiler")
     total = None if compiler is None else compiler.attrib.pop("settotalmass", None)
@@ -69,7 +73,7 @@ def _stock_spec(path: str) -> tuple[Any, float | None]:
 
 
 def own_sensor_data(model: Any) -> int:
-    """How much of `sensordata` is of the user's sensors, which come first."""
+    """Return how many numbers at the start of `sensordata` belong to the user's own sensors."""
     ours = [i for i in range(model.nsensor) if model.sensor(i).name.startswith(_OURS)]
     return int(model.sensor_adr[ours[0]] if ours else model.nsensordata)
 
@@ -84,9 +88,10 @@ def _is_of_data(name: str) -> bool:
 
 
 class Reading:
-    """The rows `which` of the simulations' arrays, not to be changed.
+    """The `sim` that a robot's methods get: the rows `which` of MuJoCo's arrays, read-only.
 
-    `fields` are the names of `MjData` that may be read, or a dict of arrays to read in their place.
+    `fields` are the names of the `MjData` arrays that may be read. It may also be a dict of arrays,
+    which are then read in place of the simulations' own.
     """
 
     def __init__(self, physics: Physics, which: Any, fields: Collection[str]) -> None:

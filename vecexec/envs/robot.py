@@ -1,4 +1,4 @@
-"""`Robot`: an MJCF file and a few NumPy functions, as a single env and as a batched twin."""
+"""`Robot`, which makes an MJCF file and a few NumPy functions into a meta-RL env."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _HUGE = mujoco.mjMAXVAL  # from where MuJoCo takes a simulation to have diverged
 
 @dataclasses.dataclass
 class _Last:
-    """Each row as its last step or reset has left it."""
+    """What the last step or reset has left behind, with a row for each simulation."""
 
     observations: Array  # the last good ones
     fields: dict[str, Array]  # what `reward` reads of `before`
@@ -37,22 +37,37 @@ class _Last:
 
 
 class Robot(Twin, EzPickle):
-    """Subclass it, and write `draw_task`, `observe` and `reward`. An instance is a Gymnasium env.
+    """The base class for a MuJoCo env with tasks.
 
-    Those methods work on many simulations at once. `sim.qpos`, and any other array of `MjData` or
-    `MjModel`, has one row for each. No row's result may depend on another's, which rules out
-    matrix products: their rounding depends on the number of rows.
+    In a subclass, set `xml` and write `draw_task`, `observe` and `reward`. An instance is an
+    ordinary Gymnasium env. After `register`, `vecexec.envs.batched` gives its batched twin, which
+    steps many simulations in one call and gives the same results.
+
+    For that, your methods work on many simulations at once. Their argument `sim` has the arrays of
+    MuJoCo's `MjData` and `MjModel` with one row per simulation, so `sim.qpos` has the shape
+    `(rows, nq)`. The result for one row must not depend on the other rows. So avoid matrix
+    products, whose rounding depends on the number of rows. Keep no state in `self`, and draw random
+    numbers only from `rng`.
+
+    Args:
+        timestep: The seconds of one step of the simulation, in place of the model's own. It is
+            refused if `prepare` sets another.
+        normalized_actions: Whether actions lie between -1 and 1, and are scaled to the ranges of
+            the actuators.
+        render_mode: None, "rgb_array", "depth_array" or "human".
+        width: The width of a frame, in pixels.
+        height: The height of a frame, in pixels.
 
     Attributes:
-        xml: the path of an MJCF file, or the name of one of Gymnasium's.
-        frame_skip: steps of the simulation in one of the env.
-        reset_noise: for the default `draw_start`.
-        fields: names of `MjData` arrays that the methods read only now and then. Those that they
-            read at every step are found without this.
-        model: MuJoCo's. The methods may read of it what no task scales.
-        data: MuJoCo's, of the single env, for hooks and not for the methods.
-        init_qpos: the model's `qpos0`, before any task.
-        dt: the seconds of one step.
+        xml: The path of an MJCF file, or the name of one of Gymnasium's, such as "swimmer.xml".
+        frame_skip: The number of simulation steps in one step of the env.
+        reset_noise: How far the default `draw_start` moves each position and velocity, at most.
+        fields: The names of `MjData` arrays that your methods read only in some steps. The
+            constructor finds those that they always read.
+        model: MuJoCo's `MjModel`. Your methods must read the fields that a task scales from `sim`
+            instead.
+        init_qpos: The model's `qpos0`, before any task has scaled it.
+        dt: The seconds of one step of the env.
     """
 
     xml: str | os.PathLike[str]
@@ -62,7 +77,7 @@ class Robot(Twin, EzPickle):
     metadata = {"render_modes": ["rgb_array", "depth_array", "human"], "render_fps": 20}
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Robot:
-        """Notes the arguments of any subclass's constructor, from which pickle makes a new one."""
+        """Remember the arguments of the subclass's constructor, so that pickle can call it."""
         robot = super().__new__(cls)
         EzPickle.__init__(robot, *args, **kwargs)
         return robot
@@ -76,10 +91,6 @@ class Robot(Twin, EzPickle):
         width: int = 480,
         height: int = 480,
     ) -> None:
-        """`timestep` replaces the model's. `width` and `height` are those of `render`.
-
-        With `normalized_actions`, actions are in ±1, and are scaled to the actuators' ranges.
-        """
         self._timestep = None if timestep is None else checks.number("timestep", timestep, 1e-9)
         self._view = checks.integer("width", width), checks.integer("height", height)
         self._renderer: Any = None
@@ -110,53 +121,111 @@ class Robot(Twin, EzPickle):
     # What a subclass writes
 
     def draw_task(self, rng: np.random.Generator) -> Any:
-        """One task: a dict of numbers and arrays, whose keys and shapes never change.
+        """Draw one task. A subclass must define this.
 
-        The other methods get its entries as floats.
+        Args:
+            rng: The generator to draw from.
+
+        Returns:
+            A dict of numbers and arrays, with the same keys and shapes for every task. `reward`,
+            `ended` and `draw_start` get its entries as floats.
         """
         raise NotImplementedError(f"{type(self).__name__} must define draw_task(rng).")
 
     def observe(self, sim: Any) -> Array:
-        """(rows, size) observations."""
+        """Compute the observations. A subclass must define this.
+
+        Args:
+            sim: MuJoCo's arrays, with one row per simulation. They are read-only.
+
+        Returns:
+            An array of shape `(rows, size)`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define observe(sim).")
 
     def reward(self, sim: Any, before: Any, actions: Array, task: Any) -> Any:
-        """(rows,) rewards, or those and a dict of arrays, which become the infos.
+        """Compute the rewards of a step. A subclass must define this.
 
         Args:
-            before: `sim` as it was before the step.
-            actions: (rows, actuators), clipped to their bounds.
-            task: each of its entries with a row for each simulation.
+            sim: MuJoCo's arrays after the step, with one row per simulation.
+            before: The same arrays before the step.
+            actions: The controls, clipped to the actuators' ranges, of shape `(rows, actuators)`.
+            task: A dict like those of `draw_task`, whose entries have one row per simulation.
+
+        Returns:
+            An array of shape `(rows,)`, or a pair of that and a dict of arrays with one row per
+            simulation. The dict becomes the step's infos.
         """
         raise NotImplementedError(f"{type(self).__name__} must define reward(sim, before, ...).")
 
     def ended(self, sim: Any, task: Any) -> Any:
-        """(rows,) booleans: where the episode terminates."""
+        """Say which episodes terminate after a step. By default, none does.
+
+        Args:
+            sim: MuJoCo's arrays after the step, with one row per simulation.
+            task: A dict like those of `draw_task`, whose entries have one row per simulation.
+
+        Returns:
+            Booleans of shape `(rows,)`.
+        """
         return False
 
     def physics(self, task: Any) -> Mapping[str, Any]:
-        """Factors for one task's model, as `vecexec.tasks.scale_mujoco` takes them."""
+        """Say how a task changes the model. By default, it changes nothing.
+
+        Args:
+            task: One task.
+
+        Returns:
+            Factors as `vecexec.tasks.scale_mujoco` takes them, such as `{"body_mass": 1.2}`. A task
+            cannot scale `opt.timestep`, `actuator_ctrlrange` or a field of integers.
+        """
         return {}
 
     def draw_start(self, rng: np.random.Generator, task: Any) -> tuple[Array, Array]:
-        """One episode's first `qpos` and `qvel`, under one task."""
+        """Draw the start of one episode.
+
+        By default, `qpos` is `init_qpos` and `qvel` is 0, both plus uniform noise of up to
+        `reset_noise`.
+
+        Args:
+            rng: The generator to draw from.
+            task: The episode's task.
+
+        Returns:
+            The first `qpos` and the first `qvel`.
+        """
         noise = self.reset_noise
         qpos = self.init_qpos + rng.uniform(-noise, noise, self.model.nq)
         return qpos, rng.uniform(-noise, noise, self.model.nv)
 
     def prepare(self, model: Any) -> None:
-        """Look up indices in the model, or edit it, before any of the methods above is called."""
+        """Look up ids in the model, or edit it, before any other method of yours is called.
+
+        An edit acts as if the model had been compiled with the new value, or the constructor raises
+        a `ValueError`. You need not call `mj_setConst`. This method may be called more than once,
+        each time with a new model.
+
+        Args:
+            model: The `MjModel`, which you may change in place.
+        """
 
     @classmethod
     def register(cls, env_id: str, max_episode_steps: int | None = 200, **kwargs: Any) -> None:
-        """Make `env_id` stand for `cls(**kwargs)` with that time limit, also for `batched`."""
+        """Register this class with Gymnasium, and for `vecexec.envs.batched`.
+
+        Args:
+            env_id: The new id, such as "SwimmerGoal-v0".
+            max_episode_steps: The time limit of an episode, or None for no limit.
+            **kwargs: Arguments for the constructor.
+        """
         catalog.register(env_id, cls, max_episode_steps, kwargs)
 
     # Setting up
 
     @classmethod
     def check_batchable(cls) -> None:
-        """Raise if this MuJoCo is too old for the batched twin."""
+        """Raise an `ImportError` if the installed MuJoCo is too old for the batched twin."""
         check_batch()
 
     def _load(self, fields: Sequence[str]) -> None:
@@ -176,7 +245,11 @@ class Robot(Twin, EzPickle):
         self._simulations: Physics = self._single
 
     def _model_for_batch(self) -> Any:
-        """A subclass may change the model or read its contacts, so this asks the class itself."""
+        """Return the model for the batched twin, with listed contacts where that is safe.
+
+        A subclass of one of our robots may change the model or read its contacts. So the mark
+        `_has_stock_physics` counts only in the class that sets it, and is not inherited.
+        """
         if not vars(type(self)).get("_has_stock_physics"):
             return self.model
         model = load_model(self.xml, sorted(self._fields), quick=True)
@@ -192,12 +265,12 @@ class Robot(Twin, EzPickle):
 
     @property
     def data(self) -> Any:
-        """MuJoCo's `MjData` of the single env."""
+        """The `MjData` of the single env, for hooks. The methods of a subclass must read `sim`."""
         self._check_is_single("self.data", "sim")
         return self._single.data
 
     def get_task(self) -> Any:
-        """The task that the single env holds."""
+        """Return a copy of the task that the single env holds."""
         self._check_is_single("self.get_task()", "task")
         return super().get_task()
 
@@ -212,7 +285,7 @@ class Robot(Twin, EzPickle):
                 )
             self._simulations.scale(FIRST, [{}])
             self._simulations = Many(self._model_for_batch(), size, threads, sorted(self._fields))
-        # With a row for each env, as NumPy is slow to broadcast short ones.
+        # The bounds get a row for each env, as NumPy is slow to broadcast short ones.
         self._lows, self._highs = np.tile(self._low, (size, 1)), np.tile(self._high, (size, 1))
         self._task_views = {name: read_only(column[:]) for name, column in self._columns.items()}
         self._rngs: dict[int, np.random.Generator] = {}
@@ -250,7 +323,7 @@ class Robot(Twin, EzPickle):
         return self._settle(rows)
 
     def _settle(self, rows: Array) -> Array:
-        """After the state has been written. Return the observations."""
+        """Compute all that follows from a newly written state, and return the observations."""
         self._simulations.forward(rows)
         observations = np.array(
             self.observe(Reading(self._simulations, rows, self._fields)), np.float64
@@ -259,7 +332,7 @@ class Robot(Twin, EzPickle):
         return observations
 
     def _readings(self, which: Any) -> tuple[Reading, Reading, dict[str, Array]]:
-        """`sim`, `before` and `task`. Those of a slice are views, and serve step after step."""
+        """Return `sim`, `before` and `task` for `reward`. For a slice, they are reusable views."""
         task = {name: read_only(column[which]) for name, column in self._columns.items()}
         before = Reading(self._simulations, which, self._last.fields)
         return Reading(self._simulations, which, self._fields), before, task
@@ -291,10 +364,10 @@ class Robot(Twin, EzPickle):
         terminated = np.zeros(len(rows), bool)
         if (ended := self.ended(sim, task)) is not False:
             terminated = terminated | ended
-        # MuJoCo looks at a state only at the start of the next step.
+        # MuJoCo itself would notice a diverged state only at the start of the next step.
         if not (_is_sound(observations) and _is_finite(rewards)):
             diverged |= _unsound_rows(observations) | ~np.isfinite(rewards)
-        if 1 in diverged.tobytes():  # as `any`, quicker
+        if 1 in diverged.tobytes():  # a quicker `diverged.any()`
             self._last.diverged[which] = diverged
             observations = np.where(diverged[:, None], self._last.observations[which], observations)
             rewards, terminated = _without(rewards, diverged), terminated & ~diverged
@@ -325,7 +398,16 @@ class Robot(Twin, EzPickle):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
-        """Return the first observation, (size,), and no infos. `seed` decides the start."""
+        """Start an episode.
+
+        Args:
+            seed: A seed for the generator that `draw_start` gets.
+            options: With `{"init_state": state}`, the episode starts from that state, which is an
+                array such as `vecexec.states.get_mujoco` returns.
+
+        Returns:
+            The first observation, and an empty dict.
+        """
         gymnasium.Env.reset(self, seed=seed)
         observations = self._start(FIRST, [self.np_random])
         if options and INIT_STATE in options:
@@ -335,7 +417,17 @@ class Robot(Twin, EzPickle):
         return observations[0], {}
 
     def step(self, action: Any) -> Results:
-        """Apply `action`, (actuators,). Return Gymnasium's five results."""
+        """Apply an action for `frame_skip` steps of the simulation.
+
+        If the simulation diverges, the episode is truncated with a reward of 0 and the last good
+        observation, and `info["diverged"]` is true.
+
+        Args:
+            action: An array of shape `(actuators,)`.
+
+        Returns:
+            Gymnasium's five results: observation, reward, terminated, truncated and info.
+        """
         actions = np.asarray(action)[None]
         if actions.shape != (1, self.model.nu):
             raise ValueError(f"action must have shape ({self.model.nu},), got {actions.shape[1:]}.")
@@ -352,7 +444,7 @@ class Robot(Twin, EzPickle):
         )
 
     def set_state(self, qpos: Array, qvel: Array) -> None:
-        """As Gymnasium's MuJoCo envs have it."""
+        """Set the positions and velocities of the joints, as in Gymnasium's MuJoCo envs."""
         self._start_from(FIRST, [np.concatenate([qpos, qvel, self.data.act])])
 
     def _get_obs(self) -> Array:
@@ -360,7 +452,7 @@ class Robot(Twin, EzPickle):
         return observation
 
     def render(self) -> Any:
-        """A frame of (height, width), with 3 channels unless it is of depth."""
+        """Return a frame of shape `(height, width, 3)`, or `(height, width)` for "depth_array"."""
         if self.render_mode is None:
             return None
         if self._renderer is None:
@@ -390,7 +482,10 @@ class Robot(Twin, EzPickle):
 
 
 def _is_sound(values: Array) -> bool:
-    """Not through `np.dot`, which would set BLAS's threads spinning on the cores that we need."""
+    """Return whether all values are below the size at which MuJoCo sees a divergence.
+
+    This avoids `np.dot`, which would set BLAS's threads spinning on the cores that we need.
+    """
     return bool(np.maximum.reduce(abs(values), None, initial=0) < _HUGE)
 
 
@@ -404,12 +499,12 @@ def _unsound_rows(values: Array) -> Array:
 
 
 def _owned(values: Array) -> Array:
-    """Not a view of the simulations' arrays, which change."""
+    """Return `values`, or a copy if it is a view, since the next step overwrites what it views."""
     return values if type(values) is np.ndarray and values.base is None else np.array(values)
 
 
 def _without(values: Array, rows: Array) -> Array:
-    """A copy with zeros in the rows of a mask."""
+    """Return a copy of `values` with zeros where the mask `rows` is true."""
     values = np.array(values)
     values[rows] = 0
     return values

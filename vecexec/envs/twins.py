@@ -1,7 +1,8 @@
-"""One definition, two envs: an ordinary Gymnasium env, and its batched twin.
+"""Envs that are written once, and run both as a Gymnasium env and as its batched twin.
 
-A definition is written for *rows*. An instance starts out with one row, and is then the single env.
-`BatchedTwin` widens an instance to `n` rows, and calls the same methods on it.
+A subclass of `Twin`, called a definition, keeps its arrays with one row per env. A new instance has
+one row, and is the ordinary single env. `BatchedTwin` widens an instance to many rows and calls the
+same methods on it, so the two give the same results.
 """
 
 from __future__ import annotations
@@ -30,9 +31,10 @@ _WHOLE = ""  # the name of a task that is an array, and no dict
 
 
 class Twin(TaskFamily, gymnasium.Env[Any, Any]):
-    """A task is an array of numbers, or a dict of numbers and arrays, of fixed shapes.
+    """The base class of definitions.
 
-    `self._tasks` has the same form, with a row for each env.
+    A task is an array of numbers, or a dict of numbers and arrays. All tasks have the same shapes.
+    `self._tasks` has the form of a task, with a row for each env in every array.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
@@ -51,18 +53,18 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     # For a definition
 
     def default_task(self) -> Any:
-        """The task of a new env."""
+        """Return the task that a new env starts with."""
         return self.draw_task(np.random.default_rng(0))
 
     def check_task(self, task: Any) -> None:
         """Raise a `ValueError` for a task whose form is right, but whose values are not."""
 
     def _are_all_right(self, tasks: Any) -> bool:
-        """True if one look at a batch of tasks shows that `check_task` would take each."""
+        """Return True if a quick look at stacked tasks shows that `check_task` accepts them all."""
         return False
 
     def every_task(self) -> list[Any] | None:
-        """All that `draw_task` can give, if they can be counted."""
+        """Return all tasks that `draw_task` can give, or None if they cannot be listed."""
         return None
 
     @classmethod
@@ -75,7 +77,7 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         self._tasks: Any = self._columns.get(_WHOLE, self._columns)
 
     def _reset_rows(self, rows: Array, seeds: Sequence[int | None]) -> Any:
-        """Return the observations."""
+        """Start an episode in each of `rows`, and return the observations."""
         raise NotImplementedError
 
     def _step_rows(self, rows: Array, actions: Array) -> Results:
@@ -85,7 +87,7 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
         raise NotImplementedError
 
     def _set_states(self, rows: Array, states: Array) -> Any:
-        """Return the observations."""
+        """Put `rows` into `states`, and return the observations."""
         raise NotImplementedError
 
     def _hand_over(self, row: int, single: Any) -> None:
@@ -95,13 +97,16 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     # Tasks and states
 
     def set_task(self, task: Any) -> None:
-        """Check `task` against the form of `draw_task`'s, and keep a copy."""
+        """Give the env a task, which must have the same keys and shapes as those of `draw_task`.
+
+        The env keeps a copy, so later changes of `task` do not reach it.
+        """
         task = copy.deepcopy(task)
         self._set_tasks(FIRST, [task])
         self._task = task
 
     def _set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
-        """All are checked before any is set."""
+        """Give a task to each of `rows`. All tasks are checked before any is set."""
         columns = self._stacked(tasks)
         if columns is None or not self._are_all_right(_whole(columns)):
             arrays = map(self._arrays_of, tasks) if columns is None else _rows(columns)
@@ -115,7 +120,7 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
             column[rows] = columns[name]
 
     def _stacked(self, tasks: Sequence[Any]) -> dict[str, Array] | None:
-        """The tasks' entries by name, if all is well with their form."""
+        """Stack the entries of `tasks` by name. Return None if a task has the wrong form."""
         parts = list(map(_parts, tasks))
         if any(each.keys() != self._shapes.keys() for each in parts):
             return None
@@ -139,7 +144,7 @@ class Twin(TaskFamily, gymnasium.Env[Any, Any]):
     def _start_from(self, rows: Array, states: Sequence[Any]) -> Any:
         """Check a user's states, put `rows` into them, and return the observations."""
         stacked = stack_states(rows, states, like=self._get_states(rows[:1])[0])
-        for index in np.flatnonzero(~np.isfinite(stacked).all(1)):
+        for index in np.flatnonzero(~np.isfinite(stacked).all(1)).tolist():
             error = ValueError(f"the state must be finite, got {checks.shown(states[index])}.")
             raise about_row(rows[index], error)
         return self._set_states(rows, stacked)
@@ -185,7 +190,7 @@ def reset_with_states(
 
 
 def plain(value: Any) -> Any:
-    """For a single env's info. Gymnasium's vector envs would keep NumPy's booleans as objects."""
+    """Make a NumPy boolean a `bool`, since Gymnasium's vector envs store the former as objects."""
     return bool(value) if type(value) is np.bool_ else value
 
 
@@ -212,7 +217,7 @@ def _in_words(shapes: dict[str, tuple[int, ...]]) -> str:
 
 
 class BatchedTwin:
-    """`size` rows of `definition`, which is used up."""
+    """A batched env with `size` rows of `definition`, which can no longer serve as a single env."""
 
     takes_array_of_seeds = True
 
@@ -258,7 +263,7 @@ class BatchedTwin:
 
 
 class TwinMaker(Batched):
-    """What `vecexec.envs.batched` returns."""
+    """The factory of a batched twin, which `vecexec.envs.batched` returns."""
 
     has_states = True
     usual_size = 1024

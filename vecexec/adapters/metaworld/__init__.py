@@ -1,4 +1,9 @@
-"""Meta-World's envs and benchmarks, with the stock numbers in a fraction of the time."""
+"""Meta-World's envs and benchmarks, with the same results in less time and memory.
+
+Pass `make` as the env of a sampler, collector or executor, and take the tasks from `benchmark`.
+With Meta-World 3.1.1 and 3.1.2, the envs are faster subclasses whose observations, rewards and
+infos equal the stock ones bit for bit. With any other release, the stock classes run.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +33,15 @@ def _check_class(argument: str, name: Any) -> None:
 
 
 def _has_step_of(env: Any, kind: Any) -> bool:
-    """False if a subclass or the instance has another `step`."""
+    """Return whether `env.step` is that of the class `kind`, and nobody has replaced it."""
     return getattr(env.step, "__func__", None) is kind.step
 
 
 class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Stays in its place while the env under it changes its class."""
+    """A wrapper that replaces the env under it when a task belongs to another class.
+
+    The adapter itself stays, so the wrappers that a user has put around it stay too.
+    """
 
     def __init__(self, name: str, one_hot: list[str], kwargs: dict[str, Any]) -> None:
         self.one_hot, self._kwargs = one_hot, kwargs
@@ -68,7 +76,7 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._as_built = None
 
     def set_task(self, task: Any) -> None:
-        """One of a benchmark's, or the dict that a file of paths has made of it."""
+        """Set a benchmark's task, or the dict that such a task becomes in a saved `Paths`."""
         if isinstance(task, Mapping) and task.keys() == {"env_name", "data"}:
             task = metaworld.Task(task["env_name"], bytes(bytearray(task["data"])))
         if not hasattr(task, "env_name"):
@@ -120,7 +128,11 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.env.close()
 
     def vecexec_step_phases(self, action: Any) -> fast.Phases:
-        """For `_engine/phases.py`. Code that a user has put into the step must see all of it."""
+        """Return the parts of a step, which the engine runs for all envs, one part at a time.
+
+        If a user has replaced a `step` or added a wrapper in between, return no parts, so that
+        their code sees the whole step. See `_engine/phases.py`.
+        """
         limited: Any = self.env
         is_untouched = (
             _has_step_of(self, _Adapter)
@@ -136,13 +148,25 @@ class _Adapter(gymnasium.Wrapper[Any, Any, Any, Any]):
 def make(
     name: str = "reach-v3", *, one_hot: Iterable[str] = (), **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
-    """A factory for an env that takes the tasks of all of Meta-World's classes.
+    """Make a Meta-World env that takes the tasks of every class.
+
+    Pass this function itself to a sampler, or a function that wraps its result. The env needs a
+    task before its first reset, and truncates an episode after 500 steps.
+
+    A task of another class builds a new inner env, which needs a reset. Your wrappers stay, and so
+    do `kwargs`. Edits of the model or of attributes do not carry over, so make them in a hook,
+    after it has called `set_task`. If you edit the env before its first task, a change of class
+    raises a `ValueError`.
 
     Args:
-        name: the class to start with.
-        one_hot: names of classes, such as a benchmark's `train_classes`. Observations then end with
-            a number for each: 1 for the task's class, and 0 for the others.
-        kwargs: for the classes, such as `render_mode` or `reward_function_version`.
+        name: The class to start with.
+        one_hot: Names of classes, such as a benchmark's `train_classes`. Each observation then ends
+            with one number per name: 1 for the class of the task, and 0 for the others.
+        **kwargs: Arguments for Meta-World's classes, such as `render_mode` or
+            `reward_function_version`.
+
+    Returns:
+        A Gymnasium env with a `set_task` method.
     """
     if isinstance(one_hot, str | bool):
         raise TypeError(f"one_hot must be a list of names, got {checks.shown(one_hot)}.")
@@ -154,16 +178,26 @@ def make(
 
 
 def set_task(env: Any, task: Any) -> None:
-    """Give `task` to an `env` from `make`, under any wrappers. A hook of yours may call it."""
+    """Give a task to an env from `make`. Call this in a `set_task` hook of your own.
+
+    Args:
+        env: An env from `make`, inside any wrappers.
+        task: One of the `train_tasks` or `test_tasks` of a benchmark.
+    """
     env.get_wrapper_attr("set_task")(task)
 
 
 def benchmark(name: str, *, seed: int | None = None, env_name: str | None = None) -> Any:
-    """What `metaworld.ML10(seed=seed)` and its like give: `train_tasks`, `test_classes` and so on.
+    """Return one of Meta-World's benchmarks, as `metaworld.ML10(seed=seed)` does, but sooner.
 
     Args:
         name: "ML1", "ML10", "ML25", "ML45", "MT1", "MT10", "MT25" or "MT50".
-        env_name: the one class of ML1 or MT1, such as "reach-v3".
+        seed: The seed from which the goals are drawn. With None, they come from `np.random`.
+        env_name: The one class of ML1 or MT1, such as "reach-v3".
+
+    Returns:
+        Meta-World's own benchmark object, with `train_tasks`, `test_tasks`, `train_classes` and
+        `test_classes`.
     """
     if name not in _BENCHMARKS:
         raise ValueError(f"name must be one of {list(_BENCHMARKS)}, got {name!r}.")

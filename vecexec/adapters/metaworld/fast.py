@@ -1,9 +1,11 @@
-"""Subclasses of Meta-World's 50 classes that give the same bits sooner.
+"""Faster subclasses of Meta-World's 50 classes, whose results are the same bit for bit.
 
-Each class keeps its own code for rewards and resets. That code runs with other globals, in which it
-finds the functions of `maths`. What all classes share is replaced by the methods of `Base`.
+Each class keeps its own code for rewards and resets. We copy those methods and give the copies
+other globals, so that they call the quick functions of `maths`. The stock classes are not changed.
+The code that all classes share is replaced by the methods of `Base`.
 
-A step is written as four phases, so that the engine can run each for all envs before the next.
+A step is written as four phases, so that the engine can run each phase for all envs before the next
+one.
 """
 
 from __future__ import annotations
@@ -40,11 +42,15 @@ def _long_tail(distance: float, low: float, high: float, margin: float) -> Any:
 
 
 class Base(SawyerXYZEnv):  # type: ignore[misc]
-    """Comes after a task's class in the order of bases, and before Meta-World's own."""
+    """Faster forms of the methods that all classes share.
+
+    In a subclass, Python looks for a method in the task's class first, then here, and then in
+    Meta-World's own base class.
+    """
 
     _prev_obs: Array
     _scored: Any = None  # an action, its reward and its info, until `step` hands them out
-    _skips_settling = 0  # so many of the next times
+    _skips_settling = 0  # how many of the next calls of `_reset_hand` skip the simulation
 
     def __init__(self, **kwargs: Any) -> None:
         self._renders = kwargs.get("render_mode") is not None
@@ -60,7 +66,7 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
         return model, data
 
     def _follow(self, model: Any, data: Any) -> None:
-        """Keep views of the simulation's memory, as each look-up by name makes new objects."""
+        """Keep views of the simulation's arrays, since MuJoCo's look-ups by name are slow."""
         self._settler = models.Settler(model, data)
         self.get_body_com = body = functools.cache(lambda name: data.body(name).xpos)
         self._site = functools.cache(lambda name: data.site(name).xpos)
@@ -99,7 +105,7 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
         high_density: bool = False,
         medium_density: bool = False,
     ) -> Any:
-        """The stock operations on floats, where the stock method makes a dozen arrays of two."""
+        """Do the stock method's arithmetic on floats, without its dozen small arrays."""
         start, tcp = self.obj_init_pos, self.tcp_center
         sides = []
         for pad in ("leftpad", "rightpad"):
@@ -142,9 +148,10 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
         return observation
 
     def step_phases(self, action: Any) -> Phases:
-        """The parts of a usual step. After a call of each, `step(action)` only hands out results.
+        """Return the four parts of a step. Once they have run, `step(action)` only returns results.
 
-        Any other step is left to the stock code, which converts the action or raises.
+        For an unusual step, such as one whose action is a list, return no parts. The stock code
+        then converts the action or raises its own error.
         """
         is_usual = (
             type(action) is np.ndarray
@@ -163,7 +170,11 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
         controls[0], controls[1] = action[3], -action[3]
 
     def _simulate(self, action: Array) -> None:
-        """The stock step also moves the sites of goals, which `mj_forward` then moves back."""
+        """Run the physics.
+
+        The stock step also moves the sites of goals here. We leave that out, since `mj_forward`
+        moves them back.
+        """
         unclocked(mujoco.mj_step, self.model, self.data, self.frame_skip)
         mujoco.mj_rnePostConstraint(self.model, self.data)  # for `data.cfrc_ext`
         unclocked(mujoco.mj_forward, self.model, self.data)
@@ -189,7 +200,11 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
         return self._last_stable_obs.copy(), reward, False, is_last, info
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
-        """The stock reset lays the scene out twice, and of the first time only the model stays."""
+        """Reset as the stock env does, but simulate the hand's way to its start only once.
+
+        The stock reset lays out the scene twice. Only the first round's edits of the model last, so
+        the hand need not move in that round.
+        """
         if self._settler.model is not self.model or self._settler.data is not self.data:
             self._follow(self.model, self.data)
         self._scored = None
@@ -211,16 +226,17 @@ class Base(SawyerXYZEnv):  # type: ignore[misc]
 
 
 def _with(module: types.ModuleType, **replaced: Any) -> Any:
+    """Return a copy of `module` in which some names are replaced."""
     other = types.ModuleType(module.__name__)
     vars(other).update(vars(module) | replaced)
     return other
 
 
 def _rebound(function: Any, replaced: Mapping[str, Any]) -> Any:
-    """A copy of the function that finds these globals in place of its module's."""
+    """Return a copy of `function` in which the globals named in `replaced` have other values."""
     if isinstance(function, staticmethod):
         return staticmethod(_rebound(function.__func__, replaced))
-    if function.__code__.co_name == "inner":  # it only checks for a task, as `step` has done
+    if function.__code__.co_name == "inner":  # a decorator that repeats `step`'s check for a task
         function = function.__closure__[0].cell_contents
     namespace = function.__globals__ | replaced
     defaults, closure = function.__defaults__, function.__closure__
@@ -229,10 +245,11 @@ def _rebound(function: Any, replaced: Mapping[str, Any]) -> Any:
 
 @functools.cache
 def env_class(name: str) -> Any:
+    """Return the fast subclass of the Meta-World class `name`."""
     stock = ALL_V3_ENVIRONMENTS[name]
     fast = type(stock.__name__, (stock, Base), {"__module__": __name__})
     replaced = {
-        stock.__name__: fast,  # some call their static methods through it
+        stock.__name__: fast,  # some classes call their static methods by the class's name
         "np": _with(np, linalg=_with(np.linalg, norm=maths.norm), hstack=maths.hstack),
         "reward_utils": _with(reward_utils, tolerance=maths.tolerance),
         "tolerance": maths.tolerance,
@@ -245,7 +262,7 @@ def env_class(name: str) -> Any:
 
 
 class _GoalDrawer:
-    """For an env that is only to say which goals it would draw. No physics has a part in that."""
+    """A mixin for an env that only draws goals. It skips the physics, on which no goal depends."""
 
     _last_rand_vec: Array
     reset_model: Any
@@ -267,7 +284,7 @@ class _GoalDrawer:
 
 
 def _make_tasks(classes: Any, args_kwargs: Any, override: Any, seed: int | None = None) -> Any:
-    """In place of Meta-World's function of this name, with the same bytes in each task."""
+    """Draw the same tasks as Meta-World's function of this name, byte for byte."""
     generator = np.random if seed is None else np.random.RandomState(seed)
     tasks = []
     for name, arguments in args_kwargs.items():
@@ -280,7 +297,7 @@ def _make_tasks(classes: Any, args_kwargs: Any, override: Any, seed: int | None 
 
 
 def benchmark(kind: Any, **arguments: Any) -> Any:
-    """`kind(**arguments)`, where that is one of Meta-World's benchmarks."""
+    """Build the Meta-World benchmark `kind(**arguments)`, with our `_make_tasks`."""
     suite = object.__new__(kind)
     _rebound(kind.__init__, {"_make_tasks": _make_tasks})(suite, **arguments)
     return suite

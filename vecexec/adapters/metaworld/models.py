@@ -1,4 +1,4 @@
-"""Meta-World's MuJoCo models: each compiled once, and the states in which its hand has settled."""
+"""Caches for Meta-World: its compiled MuJoCo models, and the states in which its hand rests."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vecexec._util.trees import Array
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 _MOST_STATES = 4096  # of 3 kB each. MT50 has 2,500 tasks.
 
-_DERIVED = ("bvh_", "mesh_")  # from the meshes' vertices, which stand for them
+_DERIVED = ("bvh_", "mesh_")  # large arrays that follow from the meshes' vertices
 _ALSO = ("mesh_vert",)
 # Arrays that move nothing in these models: what is drawn, names and sites. A goal is a site, so
 # tasks that differ only in their goals share a state.
@@ -25,10 +25,10 @@ _INERT = ("tex_", "mat_", "light_", "cam_", "name", "paths", "site_", *_DERIVED)
 
 @functools.cache
 def undrawn(path: str) -> Any:
-    """The model for an env that does not render, in an eighth of the memory. It is to be copied.
+    """Return the model for an env that does not render. It is shared, so copy it before use.
 
-    It has no textures, and a dot for each mesh that has no name, no contacts and no mass. So it has
-    the same bodies and geoms, under the same numbers.
+    This model takes an eighth of the memory. It has no textures, and each mesh that has no name, no
+    contacts and no mass is replaced by a tiny sphere. So all bodies and geoms keep their ids.
     """
     spec = mujoco.MjSpec.from_file(path)
     lightest, heaviest = spec.compiler.inertiagrouprange
@@ -44,7 +44,7 @@ def undrawn(path: str) -> Any:
     for asset in [*spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in needed)]:
         spec.delete(asset) if hasattr(spec, "delete") else asset.delete()
     model = spec.compile()
-    # Or each search for collisions clears 32 kB of flags that only a viewer reads.
+    # Otherwise each search for collisions clears 32 kB of flags that only a viewer reads.
     model.vis.global_.bvactive = 0
     return model
 
@@ -59,9 +59,10 @@ def _options(model: Any) -> list[Any]:
 
 
 def editable(model: Any) -> list[Any]:
-    """The model's options, and views of the arrays that a user may edit.
+    """Return the model's options, and views of the arrays that a user may edit.
 
-    A pickle of the model would do too, but with its copies, 50 envs take twice the memory.
+    A pickle of the model would serve for a checksum too, but its copies double the memory that 50
+    envs take.
     """
     names = (name for name in _public(mujoco.MjModel) if not name.startswith(_DERIVED))
     arrays = [getattr(model, name) for name in (*names, *_ALSO)]
@@ -69,7 +70,10 @@ def editable(model: Any) -> list[Any]:
 
 
 class Settler:
-    """Runs a simulation forward, or jumps to where the same model once got from the same state."""
+    """Simulates the hand until it rests, and remembers the results for all envs of the process.
+
+    If the same model has been run from the same state before, the simulation jumps to that result.
+    """
 
     _reached: collections.OrderedDict[bytes, Array] = collections.OrderedDict()  # for the process
 

@@ -1,4 +1,4 @@
-"""What the twins of Gymnasium's envs share: generators, and tasks that set attributes."""
+"""The base class for the batched twins of Gymnasium's own envs."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
 
 class StockTwin:
-    """`size` rows of an `env` of Gymnasium's, from which it reads all settings.
+    """A batch of `size` copies of the Gymnasium env `env`, from which it reads all settings.
 
-    To give the same bits, a subclass does the env's floating-point operations in the env's order
-    and precision. It raises `CannotServe` for anything else that the env would take.
+    The results must equal the env's bit for bit. So a subclass does the env's floating-point
+    operations in the same order and precision. Where it cannot do what the env would, it raises
+    `CannotServe`, and single envs take over.
     """
 
     packages: ClassVar[tuple[str, ...]] = ("gymnasium",)  # whose releases decide the bits
@@ -41,7 +42,7 @@ class StockTwin:
     # For a subclass
 
     def constants(self, env: Any) -> Sequence[Any]:
-        """The numbers that follow from an env's `attributes`. A step gets an array of each."""
+        """Return the numbers that a step needs of `env`. A step gets each as an array."""
         raise NotImplementedError
 
     def step(self, rows: Array, actions: Array) -> Results:
@@ -54,11 +55,11 @@ class StockTwin:
         raise NotImplementedError
 
     def _start(self, rows: Array, seeds: Sequence[int | None], options: Sequence[Any]) -> Any:
-        """Return the observations and infos."""
+        """Start an episode in each of `rows`, and return the observations and infos."""
         raise NotImplementedError
 
     def _set_states(self, rows: Array, states: Array) -> Array:
-        """Return the observations."""
+        """Put `rows` into `states`, and return the observations."""
         raise NotImplementedError
 
     def _constants_of(self, rows: Array) -> Any:
@@ -70,7 +71,7 @@ class StockTwin:
     # For the shard
 
     def set_tasks(self, rows: Array, tasks: Sequence[Any]) -> None:
-        """Each task goes to the one env, from which the row then takes its constants."""
+        """Give each task to `self.env`, and copy the resulting constants into the task's row."""
         check_dicts(tasks)
         give, previous, constants = self._hooks.set_task, object(), []
         for task in tasks:
@@ -113,12 +114,15 @@ def check_floats(actions: Array) -> None:
 
 
 def squared(values: Array) -> Array:
-    """`x ** 2` of each float64. For a scalar that is libm's `pow`, which is not always `x * x`."""
+    """Square each value as the env's `x ** 2` does.
+
+    For a scalar, that calls the C library's `pow`, whose result is not always that of `x * x`.
+    """
     squares: Array = np.float_power(values, 2.0)
     return squares
 
 
 def clipped(values: Any, low: Any, high: Any) -> Array:
-    """As `np.clip`, in half the time."""
+    """Clip as `np.clip` does, in half the time."""
     within: Array = np.minimum(np.maximum(values, low), high)
     return within

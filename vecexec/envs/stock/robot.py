@@ -1,4 +1,4 @@
-"""What the twins of Gymnasium's MuJoCo envs share."""
+"""The base class for the batched twins of Gymnasium's MuJoCo envs."""
 
 from __future__ import annotations
 
@@ -69,19 +69,19 @@ class StockRobot(StockTwin):
         raise NotImplementedError
 
     def position(self, sim: Any) -> Array | None:
-        """A copy of what the robot's velocity is measured by, if it has a use for that."""
+        """Return a copy of the position from which velocities are computed, if the env uses any."""
         return None
 
     def outcome(self, sim: Any, actions: Array, velocity: Any, constants: Any) -> Outcome:
-        """After a step."""
+        """Return the rewards of a step, where it terminates (None for nowhere), and its infos."""
         raise NotImplementedError
 
     def whereabouts(self, sim: Any) -> Infos:
-        """The infos of a reset."""
+        """Return the infos of a reset."""
         return {}
 
     def draw_start(self, rng: np.random.Generator) -> tuple[Array, Array]:
-        """One episode's first `qpos` and `qvel`."""
+        """Draw the first `qpos` and `qvel` of one episode."""
         qpos, qvel, noise = self.env.init_qpos, self.env.init_qvel, self.settings.reset_noise_scale
         qpos = qpos + rng.uniform(-noise, noise, len(qpos))
         if self.has_normal_speeds:
@@ -144,7 +144,10 @@ class StockRobot(StockTwin):
         return self.observe(self._read(rows))
 
     def hand_over(self, row: int, env: Any) -> None:
-        """The env draws the episode's start again, as some keep it in attributes."""
+        """Put `env` into the state of `row`.
+
+        The env first draws the episode's start again, since some envs keep it in attributes.
+        """
         env.np_random.bit_generator.state = self._drawn_from[row]
         env.reset()
         env.np_random.bit_generator.state = self._rngs[row].bit_generator.state
@@ -152,7 +155,7 @@ class StockRobot(StockTwin):
 
 
 def _split(task: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A task for `set_attributes`: what it sets of the env, and what of the model."""
+    """Split a task for `set_attributes` into the env's attributes and the model's fields."""
     of_env = {name: value for name, value in task.items() if not name.startswith(_IN_MODEL)}
     names = task.keys() - of_env.keys()
     return of_env, {name.removeprefix(_IN_MODEL): task[name] for name in names}
