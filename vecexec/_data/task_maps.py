@@ -10,7 +10,7 @@ import numpy as np
 
 from vecexec._data.storage import plain_value
 from vecexec._util import pickling, trees
-from vecexec._util.digest import digest
+from vecexec._util.digest import digest, task_checksum
 from vecexec._util.trees import Array
 
 TaskMap = dict[Any, Any] | None
@@ -21,22 +21,51 @@ _UNKNOWN = object()
 def _alike(first: Any, second: Any) -> bool:
     if first is _UNKNOWN or second is _UNKNOWN or first is second:
         return first is second
-    return _identity(first) == _identity(second)
+    try:
+        return _equal(first, second)
+    except RecursionError:  # a task that holds itself
+        return digest(first) == digest(second)
 
 
-def _identity(task: Any) -> str:
-    """The same for a task and for what a file gives back of it."""
+def _equal(first: Any, second: Any) -> bool:
+    """Compare by value, so that a task also equals what a file gives back of it.
+
+    A file turns a record into a dict, and an enum member into its value. So those equal their plain
+    forms, but never a record or a member of another class.
+    """
+    one, other = plain_value(first), plain_value(second)
+    if one is not first and other is not second and _class(first) != _class(second):
+        return False
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if trees.is_numeric(one) and trees.is_numeric(other):
+        return np.shape(one) == np.shape(other) and trees.equal(one, other)
+    if _is_sequence(one) and _is_sequence(other):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    return digest(one) == digest(other)
+
+
+def _class(value: Any) -> str:
+    return type(value).__qualname__  # a pickle may have brought a second copy of the class itself
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _checksum(task: Any) -> int:
+    """Return a number that is the same for tasks that are `_alike`."""
 
     def plain(value: Any) -> Any:
         value = plain_value(value)
         if isinstance(value, dict):
             return {key: plain(part) for key, part in value.items()}
-        return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+        return list(map(plain, value)) if type(value) in (list, tuple) else value
 
     try:
-        return digest(plain(task))
+        return task_checksum(plain(task))
     except RecursionError:
-        return digest(task)
+        return 0
 
 
 def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> TaskMap:
@@ -76,30 +105,57 @@ def merged(parts: Sequence[tuple[TaskMap, Array]]) -> TaskMap:
     )
 
 
-def kept_apart(parts: Sequence[tuple[TaskMap, Array, bool]]) -> list[tuple[TaskMap, Array]]:
-    """Renumber a task whose id an earlier part has used for another one.
+class _Numbering:
+    """The ids of the tasks in the parts that `renumbered` has gone through so far."""
 
-    Each part says whether its ids are labels of the user's, which stay as they are.
+    def __init__(self, first_unused: int) -> None:
+        self._unused = itertools.count(first_unused)
+        self._tasks: dict[Any, Any] = {}
+        self._ids: dict[int, list[int]] = {}  # by checksum
+        self._of_unknown: dict[int, int] = {}  # the new ids of tasks that a part does not have
+
+    def add(self, task_id: Any, task: Any) -> None:
+        if task_id not in self._tasks:
+            self._tasks[task_id] = task
+            if type(task_id) is int and task is not _UNKNOWN:
+                self._ids.setdefault(_checksum(task), []).append(task_id)
+
+    def id_for(self, task_id: int, task: Any) -> int:
+        """Return the id of an equal task, or else the task's own id if that is still free."""
+        is_taken = task_id in self._tasks
+        if is_taken and _alike(self._tasks[task_id], task):
+            return task_id
+        if task is _UNKNOWN:
+            return self._of_unknown.setdefault(task_id, next(self._unused)) if is_taken else task_id
+        for other in self._ids.get(_checksum(task), ()) if self._ids else ():
+            if _alike(self._tasks[other], task):
+                return other
+        if not is_taken:
+            return task_id
+        self.add(new := next(self._unused), task)
+        return new
+
+
+def renumbered(parts: Sequence[tuple[TaskMap, Array, bool]]) -> list[tuple[TaskMap, Array]]:
+    """Give equal tasks of different parts one id, and different tasks different ids.
+
+    Each part has its tasks, its ids, and whether those are the user's labels, which stay as they
+    are. So do the ids of the first part, even if it lists a task twice, as a meta-batch may.
     """
     ids = (each for _, task_ids, _ in parts for each in set(task_ids.tolist()))
-    unused = itertools.count(1 + max((each for each in ids if type(each) is int), default=0))
-    identities: dict[Any, str] = {}
+    numbering = _Numbering(1 + max((each for each in ids if type(each) is int), default=0))
     for tasks, _, are_labels in parts:
-        if are_labels:
-            identities |= {task_id: digest(task) for task_id, task in (tasks or {}).items()}
-    renumbered: dict[tuple[int, str], int] = {}
+        for task_id, task in (tasks or {}).items() if are_labels else ():
+            numbering.add(task_id, task)
     result = []
     for tasks, task_ids, are_labels in parts:
         if not are_labels and task_ids.dtype.kind == "i":
-            known, new = tasks or {}, {}
-            for task_id in dict.fromkeys(task_ids.tolist()):
-                identity = digest(known[task_id]) if task_id in known else ""
-                if identities.setdefault(task_id, identity) != identity:
-                    if (task_id, identity) not in renumbered:
-                        renumbered[task_id, identity] = next(unused)
-                    new[task_id] = renumbered[task_id, identity]
-            task_ids = np.array([new.get(each, each) for each in task_ids.tolist()], task_ids.dtype)
-            tasks = {new.get(task_id, task_id): task for task_id, task in known.items()}
+            found = {old: (tasks or {}).get(old, _UNKNOWN) for old in task_ids.tolist()}
+            new = {old: numbering.id_for(old, task) for old, task in found.items()}
+            for old, task in found.items():
+                numbering.add(new[old], task)
+            task_ids = np.array([new[old] for old in task_ids.tolist()], task_ids.dtype)
+            tasks = {new[old]: task for old, task in found.items() if task is not _UNKNOWN}
         result.append((tasks, task_ids))
     return result
 
