@@ -57,6 +57,15 @@ def attributes(tree):
     return [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
 
 
+def inherited_methods(tree):
+    bases = {ast.unparse(base) for node in ast.walk(tree) for base in getattr(node, "bases", ())}
+    classes = (node for module in MODULES.values() for node in module.body)
+    parents = [node for node in classes if isinstance(node, ast.ClassDef) and node.name in bases]
+    return {
+        node.name for each in parents for node in each.body if isinstance(node, ast.FunctionDef)
+    }
+
+
 def on_self(node):
     return ast.unparse(node.value) in ("self", "cls", "super()")
 
@@ -96,6 +105,7 @@ def test_no_module_touches_anothers_privates(name):
     assert not [part for path in ours for part in path if is_private(part)]
     own = {node.attr for node in attributes(tree) if on_self(node) and type(node.ctx) is ast.Store}
     own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    own |= inherited_methods(tree)
     touched = {node.attr for node in attributes(tree) if not on_self(node)}
     assert not set(filter(is_private, touched)) - own - FOREIGN
 

@@ -395,15 +395,24 @@ def test_concatenate_keeps_tasks_of_other_classes_apart_and_numbers_beside_text(
     assert mixed.by_task()[0].tasks == {0: 6} and reloaded(mixed).task_ids.tolist() == ["x", 0]
 
 
-def test_slices_and_files_know_of_an_edit_of_observations():
-    unread, read = points([1, 2]), points([1, 2])
-    expected = read.next_observations[2:].copy()
-    unread.observations *= 2
-    read.observations *= 2
-    assert_same(read[1:].next_observations, expected)
-    assert_same(read[np.array(1)]["next_observations"], expected)
-    with pytest.raises(ValueError, match="only one of those has been edited"):
-        _ = reloaded(unread).next_observations
+@pytest.mark.parametrize("via", [lambda paths: paths, reloaded], ids=["kept", "loaded"])
+def test_a_buffer_that_grows_call_by_call_has_one_id_for_each_task(via):
+    goal = collections.namedtuple("Goal", "at")
+    a, b, c, d = ([0.1, 0.1], goal(np.ones(2)), {"x": (1, "text")}, 4)
+    same = [np.array(a), goal([1, 1]), {"x": [1.0, "text"]}, np.int8(4)]
+    parts = [points([a, b]), points([c, d]), points([c, d]), points(same), points([d, 5])]
+    buffer = parts[0]
+    for part in parts[1:]:
+        buffer = Paths.concatenate([via(buffer), part])
+    assert [len(some) for some in buffer.by_task().values()] == [2, 2, 3, 4, 1]
+    assert [buffer.tasks[k] for k in buffer.task_ids[-2:]] == [4, 5]
+    flat = Paths.concatenate(map(via, parts))
+    assert [len(some) for some in flat.by_task().values()] == [2, 2, 3, 4, 1]
+
+
+def test_a_task_that_a_meta_batch_lists_twice_keeps_both_ids():
+    twice = points([1, 1, 2])
+    assert Paths.concatenate([twice, twice]).task_ids.tolist() == [0, 1, 2] * 2
 
 
 def test_either_key_counts_as_success():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from vecexec._data import minari, results, storage, success, task_maps
+from vecexec._data.observed import Observed, map_rows, sample_of
 from vecexec._data.table import Table
 from vecexec._util import checks, trees
 from vecexec._util.pickling import public
@@ -24,13 +25,13 @@ else:
     from dataclasses import InitVar as _Extra
 
 _FLAT = ("observations", "actions", "rewards", "env_infos", "agent_infos", "states", "episode_ends")
-_PER_STEP = (*_FLAT, "_terminals")
+_PER_STEP = (*_FLAT, "_terminals", "_assigned_next")
 _INFOS = ("env_infos", "agent_infos", "reset_infos")
 
 
 @public
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Paths:
+class Paths(Observed):
     """Episodes end to end, as flat arrays. Observations and actions nest as their spaces do.
 
     `paths[i]` is a dict of one path's steps. A slice, mask or array of indices gives `Paths`.
@@ -77,44 +78,50 @@ class Paths:
     # In a `Batcher`'s slice, one row per path: its episode's steps, return and success before it.
     _earlier: _Extra[Array] = None
     _has_labels: _Extra[bool] = None  # the user has chosen the `task_ids`
-    _samples: _Extra[list[Any]] = None  # of `observations` and `final_observations`, as they came
+    _assigned_next: _Extra[Any] = None
+    _marks: _Extra[Any] = None
+
+    _remedy = (
+        "Use `paths = paths.map_observations(function)`, or edit observations and "
+        "final_observations alike."
+    )
 
     def __post_init__(self, *extras: Any) -> None:
-        self.tasks, self._terminals, self._earlier, self._has_labels, samples = extras
-        self._samples = samples or self._take_samples()
+        self.tasks, self._terminals, self._earlier, self._has_labels, *of_observed = extras
+        self._assigned_next, marks = of_observed
+        self._marks = marks or self._take_marks()
 
-    def _take_samples(self) -> list[Any]:
-        return [results.sample_of(each) for each in (self.observations, self.final_observations)]
+    def _observed(self) -> list[Any]:
+        return [self.observations, self.final_observations]
 
-    def _is_half_edited(self) -> bool:
-        """Whether the user has changed one of `observations` and `final_observations` alone."""
-        now = self._take_samples()
-        return sum(map(operator.ne, now, self._samples or now)) == 1
-
-    def _has_next_observations(self) -> bool:
-        return "next_observations" in vars(self) or not self._is_half_edited()
+    def _derive_next(self) -> Any:
+        return trees.apply(self._shifted, self.observations, self.final_observations)
 
     def _derived(self, fields: dict[str, Any], tasks: Any, *others: Paths) -> Paths:
-        """New paths of our rows, and of those of `others`. What is half edited stays so."""
-        has_labels = all(each._has_labels for each in (self, *others))
-        paths = Paths(**fields, tasks=tasks, _has_labels=has_labels)
-        if any(each._is_half_edited() for each in (self, *others)):
-            paths._samples = paths._half_edited_samples()
+        """Make paths from our rows and those of `others`. What is half edited there stays so."""
+        sources = self, *others
+        paths = Paths(**fields, tasks=tasks, _has_labels=all(each._has_labels for each in sources))
+        if half_edits := list(filter(None, map(Paths._half_edit, sources))):
+            paths._mark(half_edits[0])
         return paths
 
-    def _half_edited_samples(self) -> list[Any]:
-        return [None, self._take_samples()[1]]
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "tasks": task_maps.freeze(self.tasks)}
+        return {**super().__getstate__(), "tasks": task_maps.freeze(self.tasks)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, tasks=task_maps.thaw(state.get("tasks")))
+        super().__setstate__({**state, "tasks": task_maps.thaw(state.get("tasks"))})
+        self._compare_samples(vars(self).pop("_samples", None))
+
+    def _compare_samples(self, samples: list[Any] | None) -> None:
+        """Files and earlier releases' pickles say by samples what was edited."""
+        if samples:
+            self._mark([sample_of(field) != each for field, each in zip(self._observed(), samples)])
 
     def _fields(self) -> dict[str, Any]:
-        """All that has a row for each step or path."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"_terminals": self._terminals, "_earlier": self._earlier}
+        """Return every field that has a row for each step or for each path."""
+        names = [field.name for field in dataclasses.fields(self)]
+        names += "_terminals", "_earlier", "_assigned_next"
+        return {name: getattr(self, name) for name in names}
 
     @functools.cached_property
     def _ends(self) -> Array:
@@ -135,16 +142,21 @@ class Paths:
         following[self._ends - 1] = finals
         return following
 
-    @functools.cached_property
-    def next_observations(self) -> Any:
-        """Made on first use. A path's last row is its true final observation."""
-        if self._is_half_edited():
-            raise ValueError(
-                "next_observations are made on first use, from observations and "
-                "final_observations, but only one of those has been edited. Edit both alike, or "
-                "read next_observations first."
-            )
-        return trees.apply(self._shifted, self.observations, self.final_observations)
+    def map_observations(self, function: Callable[[Any], Any]) -> Paths:
+        """Return paths in which `function` has been applied to every field that holds observations.
+
+        For example, `paths.map_observations(normalizer)` has normalized `observations`,
+        `final_observations` and `next_observations`. The other arrays are shared with these paths.
+
+        Args:
+            function: It gets (rows, ...) observations, and returns as many rows in new arrays. It
+                is called several times, so it must treat each row on its own.
+        """
+        self._check_edits("map_observations")
+        fields = self._fields()
+        for name in ("observations", "final_observations", "_assigned_next"):
+            fields[name] = map_rows(function, fields[name])
+        return self._derived(fields, self.tasks)
 
     @property
     def terminals(self) -> Array:
@@ -185,18 +197,15 @@ class Paths:
             name: trees.take(value, steps if name in _PER_STEP else chosen)
             for name, value in self._fields().items()
         }
-        paths = self._derived(fields, task_maps.narrowed(self.tasks, fields["task_ids"]))
-        if "next_observations" in vars(self):
-            paths.next_observations = trees.take(self.next_observations, steps)
-        return paths
+        return self._derived(fields, task_maps.narrowed(self.tasks, fields["task_ids"]))
 
     def _path(self, i: int) -> dict[str, Any]:
         steps = slice(self._ends[i] - self.lengths[i], self._ends[i])
         flat = {name: getattr(self, name) for name in _FLAT}
         path = {name: trees.take(v, steps) for name, v in flat.items() if v is not None}
-        if "next_observations" in vars(self):
-            path["next_observations"] = trees.take(self.next_observations, steps)
-        elif not self._is_half_edited():
+        if self._assigned_next is not None:
+            path["next_observations"] = trees.take(self._assigned_next, steps)
+        elif not self._half_edit():
             path["next_observations"] = trees.apply(
                 lambda seen, finals: np.concatenate([seen[1:], finals[i : i + 1]]),
                 path["observations"],
@@ -357,7 +366,7 @@ class Paths:
         return {name: value for name, value in fields.items() if value is not None}
 
     def _padded_next(self, length: int | None) -> Any:
-        return _pad(self.next_observations, self._mask(length))
+        return _pad(self._fresh_next(), self._mask(length))
 
     def padded(self, length: int | None = None) -> dict[str, Any]:
         """The flat fields as `(paths, length, ...)` arrays, zero past each path's end, and `mask`.
@@ -366,7 +375,7 @@ class Paths:
             length: by default that of the longest path, and never less.
         """
         batch = self._padded_flat(length)
-        if self._has_next_observations():
+        if self._has_next():
             batch["next_observations"] = self._padded_next(length)
         return batch
 
@@ -377,12 +386,10 @@ class Paths:
 
         Arrays of objects stay as they are. "next_observations" is made only if it is read.
         """
-        batch = results.LazyDict(results.to_torch(self._padded_flat(length), device, dtype))
-        if self._has_next_observations():
-            batch["next_observations"] = results.Later(
-                lambda: results.to_torch(self._padded_next(length), device, dtype)
-            )
-        return batch
+        batch = results.to_torch(self._padded_flat(length), device, dtype)
+        return self._with_next(
+            batch, lambda: results.to_torch(self._padded_next(length), device, dtype)
+        )
 
     def to_minari(
         self,
@@ -404,14 +411,16 @@ class Paths:
             metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
         """
         append = checks.flag("append", append)
+        self._check_edits("The dataset")
         return minari.export(self._without(drop), dataset_id, env, append, metadata)
 
     @staticmethod
     def concatenate(parts: Iterable[Paths]) -> Paths:
-        """The `parts` one after the other. Info keys that only some have get masks.
+        """Return the `parts` one after the other, as one `Paths`.
 
-        A task whose id an earlier part has used for another task gets a new one. Labels that you
-        gave as `task_ids` stay as they are.
+        A task that equals one of an earlier part gets that one's id. A task whose id an earlier
+        part has used for another task gets a new id. Labels that you gave as `task_ids` stay as
+        they are. Info keys that only some parts have get masks.
         """
         parts = checks.sequence("parts", list(parts))
         for part in parts:
@@ -427,13 +436,15 @@ class Paths:
                 continue
             if name == "_terminals" and any(value is None for value in values):
                 continue
+            if name == "_assigned_next" and any(value is not None for value in values):
+                values = [part.next_observations for part in parts]
             if name == "_earlier" and any(value is not None for value in values):
                 values = [np.zeros((len(p), 3)) if v is None else v for p, v in zip(parts, values)]
             forms = [trees.apply(lambda array: array.shape[1:], value) for value in values]
             if odd := [form for form in forms if form != forms[0]]:
                 raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
             fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
-        each = task_maps.kept_apart([(p.tasks, p.task_ids, p._has_labels) for p in parts])
+        each = task_maps.renumbered([(p.tasks, p.task_ids, p._has_labels) for p in parts])
         ids = [task_ids for _, task_ids in each]
         is_mixed = len({array.dtype.kind for array in ids}) > 1  # or numbers would become text
         fields["task_ids"] = np.concatenate(ids, dtype=object if is_mixed else None)
@@ -449,9 +460,11 @@ class Paths:
                 or all of "env_infos".
         """
         kept = self._without(drop)
-        samples = self._half_edited_samples() if self._is_half_edited() else None
-        marks = {"_has_labels": self._has_labels, "_samples": samples}
-        storage.save(file, kept._fields() | marks, kept.tasks)
+        fields = kept._fields() | {"_has_labels": self._has_labels, "_samples": None}
+        if half_edit := self._half_edit():
+            pairs = zip(self._observed(), half_edit)
+            fields["_samples"] = [None if is_edited else sample_of(f) for f, is_edited in pairs]
+        storage.save(file, fields, kept.tasks)
 
     def _without(self, drop: Iterable[str]) -> Paths:
         names = [drop] if isinstance(drop, str) else list(drop)
@@ -466,7 +479,9 @@ class Paths:
         """Read a `file` that `save` wrote, in any release so far. Nothing is unpickled."""
         with storage.reading(file):
             fields, tasks = storage.load(file)
+            samples = fields.pop("_samples", None)
             paths = Paths(**fields, tasks=tasks)
+            paths._compare_samples(samples)
             if (paths.lengths < 1).any():
                 raise ValueError("it has a path without steps")
             for name, value in paths._fields().items():

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecexec._data import results
+from vecexec._data.observed import Observed, map_rows, sample_of
 from vecexec._util import checks, pickling, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
@@ -23,7 +24,7 @@ _PER_STEP = (
 
 @public
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Rollout:
+class Rollout(Observed):
     """What `Collector.collect` returns. It cuts across episodes and trials.
 
     Attributes:
@@ -61,13 +62,49 @@ class Rollout:
     # Each env's action, in the space's dtype, its reward and its done before the first step.
     _before: tuple[Any, Array, Array]
     _summary: dict[str, float]
+    # The rest is filled in when the rollout is made. They are fields so that `dataclasses.replace`
+    # keeps them: what the policy saw must not follow a trainer's scaled rewards.
+    prev_actions: Any = None
+    prev_rewards: Any = None
+    prev_dones: Any = None
+    _assigned_next: Any = None
+    _marks: Any = None
+
+    _leading = 2
+    _remedy = (
+        "Use `rollout = rollout.map_observations(function)`, or leave the rollout as it is and "
+        "keep your edited observations in a variable."
+    )
 
     def __post_init__(self) -> None:
-        # Trainers scale the rewards and replace other fields. What is derived must not follow.
-        self.prev_rewards = self._previous(self.rewards, self._before[1])
-        _ = self.prev_actions, self.prev_dones
-        self._observed = self.observations, self.last_observations
-        self._sample = results.sample_of(self._observed, leading=2)
+        self._fill_previous()
+        self._marks = self._marks or self._take_marks()
+
+    def _fill_previous(self) -> None:
+        action, reward, done = self._before
+        if self.prev_actions is None and action is not None:
+            self.prev_actions = trees.apply(self._previous, self.actions, action)
+        if self.prev_rewards is None:
+            self.prev_rewards = self._previous(self.rewards, reward)
+        if self.prev_dones is None:
+            self.prev_dones = self._previous(self.terminated | self.truncated, done)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases kept the raw observations in `_observed`, and a `_sample` of those."""
+        state = dict(state)
+        if raw := state.pop("_observed", None):
+            sample = sample_of(raw, leading=2)
+            is_in_place = state.pop("_sample", sample) != sample
+            is_assigned = (
+                raw[0] is not state["observations"],
+                raw[1] is not state["last_observations"],
+            )
+            state["_marks"] = [is_assigned[0] or is_in_place, is_assigned[1], False]
+        super().__setstate__(state)
+        self._fill_previous()
+
+    def _observed(self) -> list[Any]:
+        return [self.observations, self.last_observations, self._finals[1]]
 
     def __repr__(self) -> str:
         steps, envs = self.rewards.shape
@@ -83,41 +120,53 @@ class Rollout:
             key: data and pickling.load_stored(data) for key, data in sorted(self._tasks.items())
         }
 
-    @functools.cached_property
-    def next_observations(self) -> Any:
-        """Made on first use. At an episode's end, its true final observation."""
-        cells, finals = self._finals
-        now = results.sample_of(self._observed, leading=2)
-        if now != getattr(self, "_sample", now):  # a pickle of an earlier release has none
-            raise ValueError(
-                "next_observations are made on first use, but observations have been edited in "
-                "place since, and the episodes' final ones have not. Read next_observations first, "
-                "or assign a new array, as in `rollout.observations = rollout.observations - mean`."
-            )
+    def _derive_next(self) -> Any:
+        cells, _ = self._finals
 
         def shifted(seen: Array, last: Array, final: Array) -> Array:
             following = np.concatenate([seen[1:], last[None]])
             following[np.divmod(cells, seen.shape[1])] = final
             return following
 
-        return trees.apply(shifted, *self._observed, finals)
+        return trees.apply(shifted, *self._observed())
+
+    def map_observations(self, function: Callable[[Any], Any]) -> Rollout:
+        """Return a rollout in which `function` has been applied to all observations.
+
+        For example, `rollout.map_observations(normalizer)` has normalized `observations`,
+        `last_observations` and `next_observations`, and its `advantages` gives your critic
+        normalized ones. The other arrays are shared with this rollout.
+
+        Args:
+            function: It gets (rows, ...) observations, and returns as many rows in new arrays. It
+                is called several times, so it must treat each row on its own.
+        """
+        self._check_edits("map_observations")
+
+        def by_step(tree: Any) -> Any:
+            rows = trees.apply(lambda leaf: leaf.reshape(self.rewards.size, *leaf.shape[2:]), tree)
+            mapped = map_rows(function, rows)
+            return trees.apply(
+                lambda leaf: leaf.reshape(self.rewards.shape + leaf.shape[1:]), mapped
+            )
+
+        # The final observations go with the last ones, as there may be none of the former.
+        (cells, finals), envs = self._finals, self.rewards.shape[1]
+        ends = map_rows(function, _joined(self.last_observations, finals))
+        return dataclasses.replace(
+            self,
+            observations=by_step(self.observations),
+            last_observations=trees.take(ends, slice(envs)),
+            _finals=(cells, trees.take(ends, slice(envs, None))),
+            _assigned_next=by_step(self._assigned_next),
+            _marks=None,
+        )
 
     def _previous(self, values: Array, first: Array) -> Array:
         previous = np.empty(values.shape, first.dtype)
         previous[0], previous[1:] = first, values[:-1]
         previous[self.trial_starts] = None if first.dtype.hasobject else 0
         return previous
-
-    @functools.cached_property
-    def prev_actions(self) -> Any:
-        """What the policy saw as `ctx.prev_action`. None if the env declares no action space."""
-        first = self._before[0]
-        return None if first is None else trees.apply(self._previous, self.actions, first)
-
-    @functools.cached_property
-    def prev_dones(self) -> Array:
-        """What the policy saw as `ctx.prev_done`."""
-        return self._previous(self.terminated | self.truncated, self._before[2])
 
     def advantages(
         self,
@@ -160,10 +209,10 @@ class Rollout:
         return result
 
     def _ask_critic(self, critic: Callable[[Any], Any], is_truncated: Array) -> Array:
+        self._check_edits("The critic's input")
         cells, finals = self._finals
         needed = is_truncated.ravel()[cells]
-        finals = trees.take(finals, needed)
-        rows = trees.apply(lambda *parts: np.concatenate(parts), self._observed[1], finals)
+        rows = _joined(self.last_observations, trees.take(finals, needed))
         envs, found = is_truncated.shape[1], critic(rows)
         found = found[:, 0] if getattr(found, "shape", ())[1:] == (1,) else found
         found = checks.numbers("what the critic returns", found, envs + needed.sum(), "row")
@@ -180,7 +229,8 @@ class Rollout:
                 "critic itself."
             )
         is_between = (self.terminated[-1] | self.truncated[-1]) & ~self.trial_ends[-1]
-        is_of_next_observations = given.shape == shape and "next_observations" in vars(self)
+        has_read_next = self._cached_next is not None or self._assigned_next is not None
+        is_of_next_observations = given.shape == shape and has_read_next
         given = np.broadcast_to(given, shape).copy()
         if last_values is not None:
             given[-1] = checks.numbers("last_values", last_values, shape[1], "env")
@@ -209,6 +259,9 @@ class Rollout:
             return results.to_torch(getattr(self, name), device, dtype)
 
         names = (*_PER_STEP, "last_observations", "initial_state")
-        batch = results.LazyDict({n: tensors(n) for n in names if getattr(self, n) is not None})
-        batch["next_observations"] = results.Later(lambda: tensors("next_observations"))
-        return batch
+        batch = {name: tensors(name) for name in names if getattr(self, name) is not None}
+        return self._with_next(batch, lambda: tensors("next_observations"))
+
+
+def _joined(*parts: Any) -> Any:
+    return trees.apply(lambda *arrays: np.concatenate(arrays), *parts)

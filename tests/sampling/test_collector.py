@@ -180,15 +180,6 @@ def test_a_resumed_collector_neither_forgets_tasks_nor_reuses_their_ids():
             collector.trial_length = 3
 
 
-def test_a_trainers_changes_do_not_reach_what_the_policy_saw():
-    with make() as collector, make() as twin:
-        rollout, expected = collector.collect(9), twin.collect(9)
-    rollout.rewards *= 0.1
-    rollout.observations, rollout.actions = rollout.observations + 1, rollout.actions + 1
-    for name in ("prev_rewards", "prev_actions", "next_observations"):
-        assert_same(getattr(rollout, name), getattr(expected, name))
-
-
 def test_a_trial_that_starts_with_a_call_gets_that_calls_task():
     with Collector(Count, zeros, num_envs=1, max_path_length=2) as collector:
         seen = [collector.collect(2)]

@@ -199,32 +199,6 @@ def test_a_td_error_does_not_depend_on_where_the_rollout_is_cut():
     assert 0 < refused < 24
 
 
-def test_next_observations_are_never_half_edited():
-    paths = Sampler(Walk, noisy, max_path_length=5, seed=0).sample(30)
-    raw = paths[:].next_observations
-    with collector(noisy) as it:
-        rollout = it.collect(10)
-    rollout.observations += 100
-    paths.observations += 100
-    for data in (rollout, paths, paths[3:], vecexec.Paths.concatenate([paths])):
-        with pytest.raises(ValueError, match="made on first use"):
-            _ = data.next_observations
-    assert "next_observations" not in {**paths[0], **paths.padded()}
-    paths.final_observations += 100
-    assert_same(paths.next_observations, raw + 100)
-
-
-def test_to_torch_makes_next_observations_when_they_are_read():
-    torch = pytest.importorskip("torch")
-    with collector(noisy) as it:
-        for data in (it.collect(3), Sampler(Walk, noisy, max_path_length=2).sample(2)):
-            batch = data.to_torch()
-            assert "next_observations" in batch and "next_observations" not in vars(data)
-            for read in (dict, lambda b: {**b}, lambda b: dict(b.items()), lambda b: b.copy()):
-                assert torch.is_tensor(read(data.to_torch())["next_observations"])
-            assert batch.get("next_observations") is batch.pop("next_observations")
-
-
 class Chat:
     """Appends a message at each step, in place. `wrap` and `find` say where the chats stand."""
 

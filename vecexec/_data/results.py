@@ -75,17 +75,3 @@ class LazyDict(dict[str, Any]):
     def pop(self, key: str, *default: Any) -> Any:
         self.get(key)
         return super().pop(key, *default)
-
-
-def sample_of(tree: Any, leading: int = 1) -> list[bytes]:
-    """Some rows of each array, which tell later whether the user has edited it as a whole."""
-    samples = []
-    for leaf in trees.leaves(tree):
-        if not isinstance(leaf, np.ndarray):
-            samples.append(b"")
-        elif not leaf.dtype.hasobject:
-            rows = (
-                slice(None, None, size // (16 // leading**2) + 1) for size in leaf.shape[:leading]
-            )
-            samples.append(leaf[tuple(rows)].tobytes())
-    return samples

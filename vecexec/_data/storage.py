@@ -24,7 +24,7 @@ from vecexec._util.trees import Array
 
 FORMAT = "vecexec.paths"
 VERSION = 4
-_VERSION_WITHOUT_PATHLIB = 3  # what `save` writes if it can, so that earlier releases read the file
+_PLAIN_VERSION = 3  # what `save` writes if it can, so that earlier releases read the file
 _PATH = type(Path())  # not a subclass, which may stand for a URL
 
 # A file may unpack to so many times its size, and in any case to so many bytes.
@@ -53,7 +53,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self.heap = bytearray()  # the many small arrays inside object columns
-        self.version = _VERSION_WITHOUT_PATHLIB
+        self.version = _PLAIN_VERSION
 
     def field(self, value: Any, name: str) -> Any:
         if isinstance(value, dict):
@@ -180,6 +180,10 @@ class _Decoder:
 def save(file: File, fields: dict[str, Any], tasks: dict[Any, Any] | None) -> None:
     encoder = _Encoder()
     encoded = {name: encoder.field(value, name) for name, value in fields.items()}
+    if fields["_assigned_next"] is None:
+        del encoded["_assigned_next"]
+    else:
+        encoder.version = VERSION
     contents = {"fields": encoded, "tasks": encoder.tasks(tasks or {})}
     manifest = json.dumps({"format": FORMAT, "version": encoder.version, **contents}).encode()
     arrays: dict[str, Any] = {

@@ -1,0 +1,161 @@
+"""`next_observations`, which `Paths` and `Rollout` derive, and what happens when users edit them.
+
+Observations are stored in several fields: those before each step, and those at the ends of
+episodes. There is one rule. What needs all of these fields is made from them as they are now, and
+raises if the user has edited only some of them, since it would mix raw and edited observations.
+
+An edit shows in a field's *mark*: which arrays the field holds, and a sample of their rows. So
+every assignment is noticed, and so is an edit in place of all rows, as by `observations /= 255`. A
+checksum of all rows would cost more than collecting images does, and would be paid at each read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecexec._data import results
+from vecexec._util import checks, trees
+
+Sample = list[bytes]
+
+
+class Mark(NamedTuple):
+    ids: list[int]
+    sample: Sample
+
+
+def sample_of(tree: Any, leading: int = 1) -> Sample:
+    """Return up to 16 rows of each array. Rows are indexed by the first `leading` axes."""
+    samples = []
+    for leaf in trees.leaves(tree):
+        if not isinstance(leaf, np.ndarray):
+            samples.append(b"")
+        elif not leaf.dtype.hasobject:
+            steps = (size // (16 // leading**2) + 1 for size in leaf.shape[:leading])
+            samples.append(leaf[tuple(slice(None, None, step) for step in steps)].tobytes())
+    return samples
+
+
+def map_rows(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply the user's `function` to (rows, ...) observations, and check what it returns."""
+    checks.function("function", function, "function(observations)")
+    if tree is None:
+        return None
+    rows = len(trees.leaves(tree)[0])
+    result = trees.apply(trees.to_numpy, function(tree))
+    shapes = [leaf.shape for leaf in trees.leaves(result)]
+    if not shapes or any(shape[:1] != (rows,) for shape in shapes):
+        raise ValueError(f"function must return arrays of {rows} rows, got the shapes {shapes}.")
+    return result
+
+
+class Observed:
+    """The base of `Paths` and `Rollout`.
+
+    Attributes:
+        _marks: one for each of `_observed()`, from when those last agreed with each other. None
+            stands for a field that had been edited before this object was made.
+        _assigned_next: the user's own `next_observations`, which are then a field like any other.
+    """
+
+    _marks: Any
+    _assigned_next: Any = None
+    _cached_next: tuple[list[Mark], Any] | None = None  # with the marks that it was made under
+    _leading = 1  # the axes of `observations` that count steps
+    _remedy: str
+
+    def _observed(self) -> list[Any]:
+        """Return the fields that hold observations, and that the user must edit together."""
+        raise NotImplementedError
+
+    def _derive_next(self) -> Any:
+        raise NotImplementedError
+
+    def _take_marks(self) -> list[Mark]:
+        return [
+            Mark(list(map(id, trees.leaves(field))), sample_of(field, self._leading))
+            for field in self._observed()
+        ]
+
+    def _half_edit(self) -> list[bool] | None:
+        """Return which fields the user has edited, if those are some and not all."""
+        now = self._take_marks()
+        edited = [mark != then for mark, then in zip(now, self._marks)]
+        if all(edited):
+            self._marks = now
+        return edited if any(edited) and not all(edited) else None
+
+    def _mark(self, half_edit: list[bool] | None = None) -> None:
+        """Take the fields as they are for the unedited ones, except for those in `half_edit`."""
+        marks = self._take_marks()
+        edited = half_edit or [False] * len(marks)
+        self._marks = [None if is_edited else mark for mark, is_edited in zip(marks, edited)]
+
+    def _check_edits(self, what: str) -> None:
+        if self._half_edit():
+            raise ValueError(
+                f"{what} would mix edited observations with raw ones, as only some of the fields "
+                f"that hold observations have been edited. {self._remedy}"
+            )
+
+    def _has_next(self) -> bool:
+        return self._assigned_next is not None or not self._half_edit()
+
+    def _fresh_next(self) -> Any:
+        if self._assigned_next is not None:
+            return self._assigned_next
+        self._check_edits("next_observations")
+        return self._derive_next()
+
+    @property
+    def next_observations(self) -> Any:
+        """The observation after each step. At an episode's end, that is its final observation.
+
+        They are made from the other observations when you first read them, and again after you
+        have edited those. If you assign to this field, your value stays.
+
+        Raises:
+            ValueError: You have edited `observations`, but not the observations at the ends of
+                the episodes. Use `map_observations`, which edits them all.
+        """
+        if self._assigned_next is not None:
+            return self._assigned_next
+        marks = self._take_marks()
+        if self._cached_next is None or self._cached_next[0] != marks:
+            self._cached_next = marks, self._fresh_next()
+        return self._cached_next[1]
+
+    @next_observations.setter
+    def next_observations(self, value: Any) -> None:
+        self._assigned_next, self._cached_next = value, None
+
+    def _with_next(self, batch: dict[str, Any], make: Callable[[], Any]) -> dict[str, Any]:
+        """Add "next_observations" to a batch of tensors, to be made when they are first read."""
+        if not self._has_next():
+            return batch
+        marks = self._take_marks()
+
+        def later() -> Any:
+            if self._take_marks() != marks:
+                raise ValueError(
+                    "next_observations would not fit this batch, as the observations have been "
+                    "edited since to_torch() made it. Call map_observations before to_torch()."
+                )
+            return make()
+
+        return results.LazyDict(batch, next_observations=results.Later(later))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Marks hold ids, which mean nothing in a copy. So only their outcome goes along."""
+        state = {**vars(self), "_marks": self._half_edit()}
+        state.pop("_cached_next", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "next_observations" in state:  # where earlier releases kept both ours and the user's
+            self.next_observations = vars(self).pop("next_observations")
+        self._mark(state.get("_marks"))
