@@ -55,16 +55,28 @@ def test_it_is_frozen_while_data_is_collected_and_follows_into_workers(workers, 
     assert train(workers=workers, policy_in=policy_in) == train()
 
 
-def test_the_first_update_alone_says_what_an_observation_is():
-    data, normalizer = np.random.default_rng(0).normal([0, 50], 1, (500, 2)), Normalizer()
-    normalizer(data[0])
-    normalizer.update(data)
-    np.testing.assert_allclose(normalizer(data).mean(0), 0, atol=1e-4)
-    by_steps_and_envs, misled = data.reshape(50, 10, 2), Normalizer()
-    normalizer.update(by_steps_and_envs)
-    misled.update(by_steps_and_envs)
-    with pytest.raises(ValueError, match="pass the Rollout itself"):
-        misled(data)
+DATA = np.random.default_rng(0).normal([0, 50], [1, 9], (60, 2))
+
+
+@pytest.mark.parametrize(
+    ("batches", "batch_dims"), [(DATA, 0), ([DATA], 1), ([DATA.reshape(6, 10, 2)], 2)]
+)
+def test_the_first_update_must_say_what_an_observation_is(batches, batch_dims):
+    normalizer = Normalizer()
+    if batch_dims != 1:
+        with pytest.raises(ValueError, match=r"cannot tell.*batch_dims=0"):
+            normalizer.update(batches[0])
+    normalizer.update(batches[0], batch_dims=batch_dims)
+    for batch in batches[1:]:
+        normalizer.update(batch)
+    np.testing.assert_allclose(normalizer(DATA), (DATA - DATA.mean(0)) / DATA.std(0), atol=1e-6)
+    with pytest.raises(ValueError, match=r"shape \(2,\), as the first update had, got \(60, 2\)"):
+        normalizer.update(DATA, batch_dims=0)
+
+
+def test_one_observation_with_a_matrix_is_not_taken_for_rows():
+    with pytest.raises(ValueError, match="must agree in their first"):
+        Normalizer().update({"grid": np.ones((5, 5)), "at": np.ones(2)})
 
 
 def test_rewards_are_scaled_by_the_spread_of_their_running_sum():
@@ -86,7 +98,7 @@ def test_an_update_takes_little_more_memory_than_its_images():
     images = np.random.default_rng(0).integers(256, size=(300, 42, 42, 4), dtype=np.uint8)
     normalizer = vecexec.Normalizer()
     tracemalloc.start()
-    normalizer.update(images)
+    normalizer.update(images, batch_dims=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < images.nbytes

@@ -81,31 +81,78 @@ def _check_finite(name: str, values: Array) -> None:
         raise ValueError(f"{name} must be finite, got NaN or infinity. Nothing was updated.")
 
 
+def _check_plain_rows(leaves: dict[str, Array]) -> None:
+    """Refuse all but (rows, features), beside which other leaves may be (rows,).
+
+    A vector may be one observation or many, and three axes may be images or steps of envs.
+    """
+    shapes = {place: leaf.shape for place, leaf in leaves.items()}
+    if max(map(len, shapes.values())) != 2:
+        raise ValueError(
+            "The first update cannot tell what one observation is. batch must be a Rollout, Paths "
+            f"or of the shape (rows, features), got {shapes}. Pass batch_dims=0 for a single "
+            "observation, 1 for (rows, ...), or 2 for (steps, envs, ...)."
+        )
+
+
+def _row_shapes(leaves: dict[str, Array], batch_dims: int) -> dict[str, tuple[int, ...]]:
+    shapes = {place: leaf.shape for place, leaf in leaves.items()}
+    leading = {shape[:batch_dims] for shape in shapes.values()}
+    if len(leading) > 1 or len(leading.pop()) < batch_dims:
+        raise ValueError(
+            f"The arrays of batch must agree in their first batch_dims={batch_dims} axes, got "
+            f"{shapes}. For a single observation, pass batch_dims=0."
+        )
+    return {place: shape[batch_dims:] for place, shape in shapes.items()}
+
+
 @public
 class Normalizer:
-    """Shifts and scales observations to a mean of 0 and a variance of 1, within ±`clip`.
+    """Shifts and scales observations to a mean of 0 and a variance of 1.
 
-    The policy calls it, and the trainer updates it between calls, so paths stay the same on every
-    layout. It takes arrays, and dicts and tuples of them. It leaves text as it is, and until the
-    first update, everything.
+    Your policy calls it, and your trainer updates it between two calls of a sampler or collector.
+    Since it learns nothing while envs step, the data does not depend on the workers. It takes
+    arrays, and dicts and tuples of arrays. It leaves text as it is, and before the first update it
+    changes no values.
+
+    Args:
+        clip: Normalized values are clipped to plus and minus this number.
     """
 
     def __init__(self, clip: float = 10.0) -> None:
         self.clip = checks.number("clip", clip, _EPSILON)
         self._statistics: dict[str, RunningMeanStd] = {}
 
-    def update(self, batch: Any) -> None:
-        """Add `batch` to the statistics: a `Rollout`, `Paths`, or (rows, ...) observations.
+    def update(self, batch: Any, *, batch_dims: int | None = None) -> None:
+        """Add observations to the statistics.
 
-        The first update says what shape one observation has.
+        The first update fixes the shape of one observation. Later ones may have any leading axes.
+
+        Args:
+            batch: A `Rollout`, `Paths`, or observations.
+            batch_dims: How many leading axes of the arrays count observations: 0 for a single
+                observation, 1 for (rows, ...) and 2 for (steps, envs, ...). The first update needs
+                it, unless `batch` is a `Rollout`, `Paths` or of the shape (rows, features).
         """
-        leading = 2 if isinstance(batch, Rollout) else 1
-        is_known = isinstance(batch, Rollout | Paths)
+        batch_dims = checks.optional_integer("batch_dims", batch_dims, 0)
+        if isinstance(batch, Rollout | Paths):
+            batch, batch_dims = batch.observations, batch.rewards.ndim
+        leaves = self._leaves(batch)
+        if batch_dims is not None:
+            shapes = _row_shapes(leaves, batch_dims)
+        elif self._statistics:
+            shapes = {place: self._shape(place, leaf) for place, leaf in leaves.items()}
+        else:
+            _check_plain_rows(leaves)
+            shapes = _row_shapes(leaves, 1)
         rows = {}
-        for place, leaf in self._leaves(batch.observations if is_known else batch).items():
-            if place not in self._statistics and leaf.ndim < leading:
-                raise ValueError(f"{place} must have a row for each observation, got one number.")
-            shape = self._shape(place, leaf) if place in self._statistics else leaf.shape[leading:]
+        for place, leaf in leaves.items():
+            shape = shapes[place]
+            if place in self._statistics and shape != (known := self._shape(place, leaf)):
+                raise ValueError(
+                    f"{place} must have observations of shape {known}, as the first update had, "
+                    f"got {shape} with batch_dims={batch_dims}."
+                )
             rows[place] = leaf.reshape(math.prod(leaf.shape[: leaf.ndim - len(shape)]), *shape)
             if leaf.dtype.kind == "f":
                 _check_finite(place, leaf)
@@ -141,7 +188,7 @@ class Normalizer:
         if leaf.ndim < len(shape) or leaf.shape[leaf.ndim - len(shape) :] != shape:
             raise ValueError(
                 f"{place} must have rows of shape {shape}, as the first update had, got an array "
-                f"of shape {leaf.shape}. To update from a rollout, pass the Rollout itself."
+                f"of shape {leaf.shape}."
             )
         return shape
 
