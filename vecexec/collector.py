@@ -14,11 +14,11 @@ from vecexec._random import seeding
 from vecexec._sampling.base_sampler import BaseSampler
 from vecexec._sampling.context import MOST_SENT_TASKS, Policy
 from vecexec._sampling.loop import Pause
-from vecexec._sampling.plan import MOST_FAILURES, Plan, policies, seed_span
+from vecexec._sampling.plan import ENDLESS, MOST_FAILURES, Plan, policies, seed_span
 from vecexec._sampling.rollouts import TrialDraws, collect_steps, copy_state, make_rollout
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import PerEnv, TaskTable, checked_state
-from vecexec._util import checks
+from vecexec._util import checks, trees
 from vecexec._util.pickling import LazyPickle, public
 from vecexec._util.trees import Array
 from vecexec._workers.transport import Workers
@@ -47,6 +47,25 @@ class _Memory(NamedTuple):
     edition: int | None = None  # the table's, for which the running tasks' indices hold
     loaded: dict[str, Any] | None = None  # a checkpoint's tasks, until we have a table
     failed_steps: int = 0
+
+
+def _check_same_tasks(ours: list[Any], saved: Any) -> None:
+    """Both are `TaskTable.contents`. Beside other tasks, ids would mean other things."""
+    if ours == saved:
+        return
+
+    def described(contents: Any) -> str:
+        entries = checks.sequence("state['task_contents']", contents)
+        return ", ".join(
+            f"a list of {e[0]}" if e and type(e) is list else "a function" for e in entries
+        )
+
+    expected, found = described(saved), described(ours)
+    raise ValueError(
+        f"tasks must be those that the checkpoint's collector had, {expected}, got {found}"
+        f"{' with other values' if found == expected else ''}. To go on with other tasks, make the "
+        "collector without tasks, load the checkpoint, and then assign tasks and task_weights."
+    )
 
 
 @public
@@ -200,7 +219,7 @@ class Collector(BaseSampler):
         if self._table is not None:
             indices = [pause.episodes.task for pause in self._memory.pauses]
             return self._table.current(np.concatenate(indices))
-        if self._memory.loaded is not None:
+        if self._memory.loaded is not None or self._weights is not None:
             raise ValueError("tasks must be set, as the checkpoint's collector had some, got None.")
         return None
 
@@ -231,36 +250,67 @@ class Collector(BaseSampler):
         return trials + math.ceil(memory.failed_steps / self._trial_length)
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON-able data, from which a collector on any layout goes on with new trials."""
+        """Return a checkpoint as plain JSON data, from which a collector goes on with new trials.
+
+        It has `task_weights`, but only a checksum of `tasks`. Save those yourself if they change.
+        """
         with self._seeds.lock:
-            table, loaded = self._memory.table, self._memory.loaded
+            table, loaded, weights = self._memory.table, self._memory.loaded, self._weights
             return {
                 **super().state_dict(),
                 "format": STATE_FORMAT,
                 "version": STATE_VERSION,
                 "trials": self._next_trials().tolist(),
                 "tasks": loaded if table is None else table.state(),
+                "task_contents": None if self._table is None else self._table.contents(),
+                "task_weights": None if weights is None else trees.to_numpy(weights).tolist(),
+                "trial_length": self._trial_length,
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, which `state_dict` has given for the same `num_envs` and `tasks`."""
+        """Go on from a checkpoint, on any workers. It also restores `task_weights`.
+
+        Raises:
+            ValueError: The checkpoint's collector had another `num_envs`, `trial_length` or
+                `tasks`. To go on with other tasks on purpose, make the collector without `tasks`,
+                load the checkpoint, and then assign `tasks` and `task_weights`.
+        """
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
-        given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
-        trials = np.array([checks.integer("each of state['trials']", each, 0) for each in given])
+        trials = self._checked_trials(state)
         loaded = checked_state(state.get("tasks", ()), state["version"])
+        weights = state.get("task_weights", self._weights)  # earlier versions have none
+        if weights is not None and "task_weights" in state:
+            count = len(checks.sequence("state['task_weights']", weights))
+            weights = checks.numbers("state['task_weights']", weights, count, "task")
         with self._seeds.lock:
             table = None if self.tasks is None else TaskTable(self.tasks)
+            if table is not None and state.get("task_contents") is not None:
+                _check_same_tasks(table.contents(), state["task_contents"])
             if table is not None and loaded is not None:
                 table.load(loaded)
             self._load_seeds(state)
             # Version 1 has the trials that were running, and does not say which had taken steps.
             if state["version"] == 1 and self._seeds.calls > 0:
                 trials += 1
-            self._table = table
+            self._table, self._weights = table, weights
             if table is None or loaded is None:
                 self._go_to(trials, loaded=loaded)
             else:
                 self._go_to(trials, table=table)
+
+    def _checked_trials(self, state: Mapping[str, Any]) -> Array:
+        """Return the number of each env's next trial, which holds only for one `trial_length`."""
+        length = self._trial_length
+        if state.get("trial_length", length) != length:
+            raise ValueError(
+                f"trial_length must be {state['trial_length']!r}, as in the checkpoint, got "
+                f"{length}."
+            )
+        given = checks.sequence("state['trials']", state.get("trials"), self.num_envs)
+        trials = [checks.integer("each of state['trials']", each, 0) for each in given]
+        if max(trials) >= (stop := ENDLESS // length):
+            raise ValueError(f"each of state['trials'] must be below {stop}, got {max(trials)}.")
+        return np.array(trials, np.int64)
 
     def close(self) -> None:
         """Close the envs and the collector's own workers. `state_dict` still works."""

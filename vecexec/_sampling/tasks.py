@@ -235,6 +235,10 @@ class TaskTable(Sequence[Any]):
 
     # Checkpoints
 
+    def contents(self) -> list[list[int] | None]:
+        """Return the length and a checksum of each list as it is now, and None for a function."""
+        return [None if callable(each) else _summary(each) for each in self._sources]
+
     def state(self) -> dict[str, Any]:
         checksums = [list(pair) for pair in sorted(self._checksums.items())]
         counts = {"next_id": self._next_id, "functions": self._function_count}
@@ -251,6 +255,11 @@ class TaskTable(Sequence[Any]):
             self._checksums = {index: task_checksum(self[index]) for index in self._checksums}
 
 
+def _summary(tasks: Any) -> list[int]:
+    checksums = list(map(task_checksum, checks.sequence("tasks", tasks)))
+    return [len(checksums), task_checksum(checksums)]
+
+
 def task_seed(key: int, task: Any) -> int | None:
     """For a sampler's `set_task`. The task None must not draw, as no path could say what."""
     return None if task is None else seeding.child(key, task_checksum(task))
@@ -265,16 +274,22 @@ def checked_state(state: Any, version: int) -> dict[str, Any] | None:
             checksums, ids = zip(*state["listed"]) if state["listed"] else ((), ())
             state = {**state, "ids": ids, "checksums": enumerate(checksums)}
         return {
-            "ids": [int(each) for each in state["ids"]],
+            "ids": [_checked_id(each) for each in state["ids"]],
             "checksums": [[int(index), int(checksum)] for index, checksum in state["checksums"]],
-            "next_id": int(state["next_id"]),
-            "functions": int(state["functions"]),
+            "next_id": _checked_id(state["next_id"], EDITED),
+            "functions": _checked_id(state["functions"], EDITED // _PER_FUNCTION),
             "has_old_checksums": version < 3 or bool(state.get("has_old_checksums")),
         }
-    except (LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError, OverflowError):
         raise ValueError(
             f"state['tasks'] must come from state_dict(), got {checks.shown(state)}."
         ) from None
+
+
+def _checked_id(value: Any, stop: int = 1 << 63) -> int:
+    if not 0 <= int(value) < stop:
+        raise ValueError(value)
+    return int(value)
 
 
 def _trial_keys(keys: Array, branch: int, envs: Array, trials: Array) -> Array:
