@@ -16,6 +16,13 @@ from gymnasium.envs import registration
 _MISSING = object()
 # Packages that register their ids when they are imported.
 _REGISTRARS = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+_STEPS_THAT_PASS_ENDS_ON = {
+    f"{name}.step"
+    for name in (
+        *("Wrapper", "ObservationWrapper", "ActionWrapper", "RewardWrapper"),
+        *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "Monitor"),
+    )
+}
 
 
 def portable_spec(spec: registration.EnvSpec) -> registration.EnvSpec:
@@ -147,9 +154,17 @@ def _class_names(value: Any) -> set[str]:
 
 
 def time_limit(env: Any) -> int | None:
-    """Of a `TimeLimit` from any gym. Other envs have that attribute too, and end nothing."""
-    wrappers = [layer for layer in layers(env) if "TimeLimit" in _class_names(layer)]
-    limits = (_own(layer, "_max_episode_steps") for layer in wrappers)
+    """Return the steps after which a `TimeLimit` of any gym is sure to end the env's episodes.
+
+    A wrapper with a `step` of its own may join several episodes into one, so what lies under such a
+    wrapper does not count.
+    """
+    limits = []
+    for layer in layers(env):
+        if "TimeLimit" in _class_names(layer):
+            limits.append(_own(layer, "_max_episode_steps"))
+        elif getattr(layer.step, "__qualname__", "") not in _STEPS_THAT_PASS_ENDS_ON:
+            break
     return min(filter(None, limits), default=None)
 
 
@@ -211,6 +226,12 @@ class _OldEnv:
         elif seed is not None and self._seeder is not None:
             self._seeder.seed(seed)
         result = self._env.reset(**arguments)
+        if hasattr(result, "step_type"):  # its steps would pass for old gym's four values
+            raise TypeError(
+                "expected a Gymnasium or old-gym env, got one whose reset returns a TimeStep, as "
+                "in dm_env. Wrap it in an adapter from the package Shimmy, such as "
+                "DmControlCompatibilityV0."
+            )
         return result if self._has_info(result) else (result, {})
 
     def _has_info(self, result: Any) -> bool:
