@@ -4,6 +4,7 @@ An executor subclasses `BaseExecutor`. A sampler has a `Runner` collect its `Pla
 another library's batched envs subclasses `Batched`.
 """
 
+from vecexec._code.walk import Walk
 from vecexec._data import task_maps
 from vecexec._data.flat_space import Unusable
 from vecexec._data.infos import InfoPacker, as_table

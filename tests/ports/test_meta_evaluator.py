@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gymnasium.wrappers import RecordEpisodeStatistics
 from zoo import Script, zeros
 
 from vecexec import Act, MetaEvaluator, random_policy
@@ -195,3 +196,146 @@ def test_the_constructors_seed_covers_the_tasks():
         ):
             first, second = names(function, protocol)
             assert [first, second] == names(function, protocol) and first != second
+
+
+WEIGHTS = np.zeros(2)
+
+
+def by_global(obs, ctx):
+    return np.tile(WEIGHTS, (len(obs), 1))
+
+
+class Linear:
+    def __init__(self):
+        self.weights = np.zeros(2)
+
+    def __call__(self, obs, ctx):
+        return np.tile(self.weights, (len(obs), 1))
+
+
+class InPlace:
+    """Adds the task to the weights that `pick` chooses, and returns the policy that it got."""
+
+    def __init__(self, policy, pick):
+        self.policy, self.pick, self.adaptations = policy, pick, 0
+
+    def get_exploration_policy(self):
+        return self.policy
+
+    def adapt_policy(self, policy, paths):
+        self.adaptations += 1
+        self.pick(self, policy)[:] += paths.tasks[paths.task_ids[0]]
+        return lambda obs, ctx: policy(obs, ctx)
+
+
+def returns_by_task(algo):
+    with MetaEvaluator(Paid, sample_tasks=lambda n: [1, 3], **FEW) as evaluator:
+        figures = evaluator.evaluate(algo)
+    return [figures[f"MetaTest/{task}/AverageReturn"] for task in range(2)]
+
+
+def test_each_task_may_adapt_its_copy_in_place():
+    algo = InPlace(Linear(), lambda algo, given: given.weights)
+    assert returns_by_task(algo) == [2, 18]
+    assert algo.adaptations == 2 and not algo.policy.weights.any()
+
+
+@pytest.mark.parametrize(
+    ("policy", "pick"),
+    [(by_global, lambda algo, given: WEIGHTS), (Linear(), lambda algo, given: algo.policy.weights)],
+)
+def test_weights_that_tasks_would_share_are_refused(policy, pick):
+    with pytest.raises(ValueError, match="weights of its own"):
+        returns_by_task(InPlace(policy, pick))
+
+
+def test_an_algorithm_may_restore_one_policy_for_each_task():
+    class Restoring:
+        policy = Linear()
+
+        def get_exploration_policy(self):
+            self.policy.weights[:] = 0
+            return self.policy
+
+        def adapt_policy(self, policy, paths):
+            self.policy.weights += paths.tasks[paths.task_ids[0]]
+            return self.policy
+
+    assert returns_by_task(Restoring()) == [2, 18]
+
+
+class Remembers:
+    """Its action says what it remembers: the steps in its state, the last reward, its position."""
+
+    def __init__(self, has_objects):
+        self.has_objects = has_objects
+
+    def get_exploration_policy(self):
+        return self
+
+    def initial_state(self, n):
+        return [[] for _ in range(n)] if self.has_objects else np.zeros(n)
+
+    def __call__(self, obs, ctx):
+        if self.has_objects:
+            for history in ctx.state:
+                history.append("step")
+        else:
+            ctx.state[:] += 1
+        steps = np.array(list(map(len, ctx.state))) if self.has_objects else ctx.state
+        memory = steps + 10 * ctx.position + 100 * (ctx.prev_reward % 10)
+        return Act(np.column_stack([memory, memory]), state=ctx.state)
+
+
+class Succeeds(Paid):
+    """A task is the number of steps until the first success."""
+
+    def reset(self, **arguments):
+        self.steps = 0
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.steps += 1
+        info = {"success": self.steps >= self.factor}
+        return np.zeros(2, np.float32), float(action[0]), False, False, info
+
+
+@pytest.mark.parametrize("has_objects", [False, True])
+@pytest.mark.parametrize("layout", [{}, {"fixed_batch": True}, {"schedule": "alternate"}])
+def test_meta_worlds_test_episodes_start_from_the_same_memory(workers, has_objects, layout):
+    settings = {"protocol": "recurrent", "terminate_on_success": True, "workers": workers}
+    settings |= {**FEW, "n_exploration_eps": 2, "n_test_episodes": 3, **layout}
+    with MetaEvaluator(Succeeds, sample_tasks=lambda n: [1, 2], **settings) as evaluator:
+        figures = evaluator.evaluate(Remembers(has_objects))
+    assert curve(figures, "0") == [103, 527, 425, 425, 425]
+    assert curve(figures, "1") == [103, 527, 951, 951, 951]
+
+
+def test_meta_worlds_average_is_over_classes():
+    settings = {**FEW, "n_test_tasks": 4, "protocol": "recurrent", "terminate_on_success": True}
+    with MetaEvaluator(
+        Succeeds, sample_tasks=lambda n: [1, 1, 1, 9], task_names=str, **settings
+    ) as evaluator:
+        figures = evaluator.evaluate(Remembers(False))
+    assert figures["MetaTest/Average/SuccessRate"] == 0.5
+    assert figures["MetaTest/Average/SuccessAtPosition/4"] == 0.5
+    by_class = figures["MetaTest/1/AverageReturn"], figures["MetaTest/9/AverageReturn"]
+    assert figures["MetaTest/Average/AverageReturn"] == pytest.approx(np.mean(by_class))
+
+
+def test_episode_statistics_count_the_ends_by_success(workers, policy_in, tmp_path):
+    class Logged(RecordEpisodeStatistics):
+        def close(self):
+            with open(tmp_path / "lengths", "a") as file:
+                print(*self.length_queue, file=file)
+
+    settings = {**FEW, "terminate_on_success": True, "max_path_length": 4, "num_envs": 2}
+    with MetaEvaluator(
+        lambda: Logged(Succeeds()),
+        sample_tasks=lambda n: [1, 4],
+        workers=workers,
+        policy_in=policy_in,
+        **settings,
+    ) as evaluator:
+        evaluator.evaluate(Algo(False))
+    assert sorted((tmp_path / "lengths").read_text().split()) == ["1"] * 2 + ["4"] * 8

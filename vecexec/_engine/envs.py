@@ -133,6 +133,9 @@ class Envs(abc.ABC):
     def allow_new_tasks(self, rows: Iterable[int]) -> None:  # noqa: B027
         """The user is about to reach these envs, and may give them other tasks by hand."""
 
+    def record_ends(self, rows: list[int]) -> None:  # noqa: B027
+        """Tell the wrappers that count episodes that the sampler has ended those of `rows`."""
+
     def objects(self) -> list[Any]:
         """The envs, for the user."""
         self.allow_new_tasks(range(len(self.share)))

@@ -1,8 +1,10 @@
-"""Telling the wrappers that count episodes of those that `max_path_length` ends.
+"""Telling the wrappers that count episodes about the episodes that vecexec ends.
 
-They lie inside the env, so they do not see that truncation, and would log only the short episodes.
-A `TimeLimit` under them would count the wrong steps where a wrapper above them skips frames. So at
-the limit, each takes its last step once more, from a stand-in that reports it as truncated.
+`RecordEpisodeStatistics` and Stable-Baselines3's `Monitor` lie inside the env. They do not see that
+`max_path_length`, a success or another rule of a sampler has ended an episode, so they would log
+only the other episodes. A `TimeLimit` under them would count the wrong steps where a wrapper above
+them skips frames. So each takes its last step once more, from a stand-in that reports it as
+truncated.
 """
 
 from __future__ import annotations
@@ -17,12 +19,22 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from vecexec._util import gym_compat
 
 
-def adapt(env: Any, adapted: Any, is_last_step: Callable[[], bool]) -> Any:
-    """What to call in place of `adapted`."""
+def _recorders(env: Any) -> list[Any]:
     monitor = getattr(sys.modules.get("stable_baselines3.common.monitor"), "Monitor", ())
     kinds: Any = RecordEpisodeStatistics, monitor
-    recorders = [layer for layer in gym_compat.layers(env) if isinstance(layer, kinds)]
+    return [layer for layer in gym_compat.layers(env) if isinstance(layer, kinds)]
+
+
+def adapt(env: Any, adapted: Any, is_last_step: Callable[[], bool]) -> Any:
+    """Return what to call in place of `adapted`, so that ends at the path length limit count."""
+    recorders = _recorders(env)
     return _Recorded(adapted, recorders, is_last_step) if recorders else adapted
+
+
+def record_end(env: Any) -> None:
+    """Count an episode that has been ended after its last step had returned."""
+    for recorder in reversed(_recorders(env)):
+        _end_episode(recorder, {})
 
 
 class _Recorded:
@@ -53,9 +65,10 @@ def _episodes(recorder: Any) -> int:
 def _end_episode(recorder: Any, info: dict[str, Any]) -> dict[str, Any]:
     """A wrapper above it, as for Atari's lives, may skip the reset, so it starts anew itself."""
     if isinstance(recorder, RecordEpisodeStatistics):
-        recorder.episode_lengths -= 1
-        _step_again(recorder, 0, info)
-        recorder.episode_returns, recorder.episode_lengths = 0.0, 0
+        if recorder.episode_lengths:
+            recorder.episode_lengths -= 1
+            _step_again(recorder, 0, info)
+            recorder.episode_returns, recorder.episode_lengths = 0.0, 0
     elif recorder.rewards:
         recorder.total_steps -= 1
         _step_again(recorder, recorder.rewards.pop(), info)

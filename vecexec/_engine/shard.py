@@ -410,6 +410,9 @@ class Shard:
         self.envs.failures = {}
         return self._report(self.envs.edit(edits))
 
+    def record_ends(self, rows: list[int]) -> None:
+        self.envs.record_ends(rows)
+
     def _report(self, swapped: list[int]) -> Report:
         spaces, self.envs.new_spaces = self.envs.new_spaces, {}
         return Report(swapped, spaces, self._take_failures())

@@ -123,6 +123,15 @@ class Shards:
                 self._note(part.handle, report)
             self.journal.record(rows, name, zip(values, seeds), failed=self.failures)
 
+    def record_ends(self, rows: Array) -> None:
+        """Tell the wrappers that count episodes that the sampler has ended those of `rows`."""
+        with self.status.moving(False):
+            parts = self._partition.split(rows)
+            calls = [
+                part.handle.call("record_ends", (part.own_list(),), plain=True) for part in parts
+            ]
+            self.supervisor.gather(calls)
+
     def _undo_failed_tasks(self, rows: Array) -> None:
         if not self.journal.doubtful:
             return

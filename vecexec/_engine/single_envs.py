@@ -234,6 +234,11 @@ class SingleEnvs(Envs):
             if guard := self._slots[row].guard:
                 guard.forget()
 
+    def record_ends(self, rows: list[int]) -> None:
+        for row in rows if self.envs else ():  # there are none while a twin stands in for them
+            with self.calling(row, "recording an episode"):
+                episode_statistics.record_end(self.envs[row])
+
     def _set_attribute(self, row: int, name: str, data: Frozen) -> None:
         self.allow_new_tasks([row])
         with self.calling(row, f"setting {name}"):

@@ -270,7 +270,11 @@ class Context:
     @property
     def position(self) -> Array:
         """The episode's place in its trial."""
-        return self.episode % self._episodes.trial_length
+        positions, first_test = (
+            self.episode % self._episodes.trial_length,
+            self._batch.plan.first_test,
+        )
+        return positions if first_test is None else np.minimum(positions, first_test)
 
     @property
     def t(self) -> Array:

@@ -269,12 +269,12 @@ class Loop:
     def _cut_short(self, step: Step) -> None:
         """Add the plan's own reasons to end an episode to the step."""
         episodes, plan = self._episodes, self._plan
-        t = episodes.t[step.rows]
+        t, was_over = episodes.t[step.rows], step.terminated | step.truncated
         if plan.end_probability:
             draws = seeding.uniform(episodes.key[step.rows], t, _END_DRAW, ())
             step.truncated |= draws < plan.end_probability
-        if plan.success_ends_from is not None and step.infos is not None:
-            counts = episodes.episode[step.rows] % plan.trial_length >= plan.success_ends_from
+        if plan.first_test is not None and step.infos is not None:
+            counts = episodes.episode[step.rows] % plan.trial_length >= plan.first_test
             successes = success.successes_in(step.infos)
             step.terminated |= False if successes is None else successes & counts
         over = step.terminated | step.truncated
@@ -283,6 +283,8 @@ class Loop:
             step.truncated |= long_enough
             over = long_enough if plan.ignore_done else over | long_enough
         over[step.lost] = True
+        if len(cut := step.rows[over & ~was_over]):
+            self._engine.record_ends(cut)
         step.ended = over.nonzero()[0]
         step.finals = [array.take(step.ended, 0) for array in step.observations]
 

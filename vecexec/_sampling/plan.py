@@ -31,7 +31,9 @@ class Plan(NamedTuple):
     trial_length: int = 1
     seed_span: int = 1  # so many episodes of a job in a row share their env seed
     end_probability: float = 0.0  # of truncation after each step
-    success_ends_from: int | None = None  # the position in a trial from which a success terminates
+    # The position in a trial at which Meta-World's kind of test episodes begin. Each of those ends
+    # with its first success, and starts from the memory that the policy had before the first.
+    first_test: int | None = None
     ignore_done: bool = False  # only `lengths` ends an episode
     eval: bool = False
     agent_info: Any = None
@@ -40,7 +42,7 @@ class Plan(NamedTuple):
     @property
     def ends_episodes(self) -> bool:
         """Whether it has reasons of its own for that, which shards do not know."""
-        has_rule = self.lengths is not None or self.success_ends_from is not None
+        has_rule = self.lengths is not None or self.first_test is not None
         return has_rule or self.end_probability > 0
 
 

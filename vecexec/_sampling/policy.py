@@ -24,6 +24,7 @@ from vecexec._sampling.context import Act, Batch, Context
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.plan import Plan
 from vecexec._sampling.policy_state import Regrouping, State, checked_initial
+from vecexec._sampling.rewinding import Rewinder
 from vecexec._util import checks, generators, trees
 from vecexec._util.digest import Scan
 from vecexec._util.heartbeat import HEARTBEAT
@@ -97,6 +98,7 @@ class PolicyCaller:
         except USER_ERRORS as error:
             raise blame("being unpickled", error) from error
         self._plan = plan
+        self._rewinder = Rewinder(self._episodes, plan.first_test) if plan.first_test else None
         of_envs = self._engine.description.sources & ~Source.SPACES
         if (
             has_threads
@@ -177,6 +179,8 @@ class PolicyCaller:
 
     def _regroup(self, acting: Array) -> None:
         groups, old = self._groups(acting), self.states()
+        if self._rewinder is not None:
+            old = self._rewinder.rewind(acting, old)
         states = [(policy, State(envs, None)) for policy, envs in groups]
         if old or any(hasattr(self._policies[policy][0], "initial_state") for policy, _ in groups):
             states = self._carry_states(old, acting, groups)

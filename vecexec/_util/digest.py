@@ -50,7 +50,9 @@ class Scan:
         self._contents = contents
         self._objects = objects
         self._hash = hashlib.sha1()
-        visited: dict[int, tuple[int, Any]] = {}  # it keeps them alive, so their ids stay theirs
+        # It keeps the objects alive, so their ids stay theirs.
+        self._visited: dict[int, tuple[int, Any]] = {}
+        visited = self._visited
         stack = [value]
         while stack:
             value = stack.pop()
@@ -68,6 +70,10 @@ class Scan:
                     self._add(f"{type(value).__qualname__} {len(parts)}")
                 stack += reversed(parts)
         self.digest = self._hash.hexdigest()
+
+    def has_met(self, part: Any) -> bool:
+        """Return whether the value is this very object, or holds it."""
+        return id(part) in self._visited
 
     def _add(self, atom: Any) -> None:
         if self._contents:

@@ -1,11 +1,12 @@
-"""Meta-testing, named as in garage: explore, adapt, test."""
+"""`MetaEvaluator`, named as in garage: it explores, lets an algorithm adapt, and tests."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from vecexec._internal import (
     Quota,
     Seeded,
     TaskTable,
+    Walk,
     draw_tasks,
     policies,
     port_runner,
@@ -23,12 +25,17 @@ from vecexec._internal import (
     seeding,
 )
 from vecexec._util import checks, gym_compat, pickling
-from vecexec._util.digest import digest
+from vecexec._util.digest import Scan, digest
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 from vecexec.paths import Paths
 
 _PROTOCOLS = ("batch", "sequential", "recurrent")
+_IN_PLACE = (
+    "adapt_policy must return a policy with weights of its own, but it has changed a value in {}. "
+    "All tasks are tested side by side, so they cannot share weights. Keep the weights in the "
+    "policy object, and adapt the one that adapt_policy is given, or return a new one."
+)
 
 
 class _Outcome(NamedTuple):
@@ -41,19 +48,54 @@ def _own_copy(policy: Any) -> Any:
     return pickling.loads(pickling.freeze(policy, "a policy for MetaEvaluator"))
 
 
-def _summary(paths: Paths, discount: float) -> dict[str, float]:
+def _shared_digest(policy: Any) -> str:
+    """Return a digest of the variables that a policy's code names, which a copy may still share."""
+    return digest(Walk(policy).values())
+
+
+def _adapt(algo: Any, paths: Paths) -> Any:
+    """Return a copy of the policy that `algo` makes of one task's exploration `paths`."""
+    explorer = algo.get_exploration_policy()
+    given = _own_copy(explorer)
+    explorer_before, given_before = _shared_digest(explorer), digest(given)
+    adapted = algo.adapt_policy(given, paths)
+    returns_given = Scan(adapted, contents=False).has_met(given) and digest(given) == given_before
+    if returns_given and _shared_digest(explorer) != explorer_before:
+        raise ValueError(
+            _IN_PLACE.format("the exploration policy, but not in the copy that it got")
+        )
+    return _own_copy(adapted)
+
+
+def _adapt_to_each(algo: Any, explored: Iterable[Paths]) -> list[Any]:
+    """Return a policy for each task. Adapting to one task must not change another's policy."""
+    adapted, digests = [], []
+    for paths in explored:
+        adapted.append(_adapt(algo, paths))
+        digests.append(_shared_digest(adapted[-1]))
+    if list(map(_shared_digest, adapted)) != digests:
+        raise ValueError(_IN_PLACE.format("the policy that it had returned for an earlier task"))
+    return adapted
+
+
+def _summary(paths: Paths, weights: Array, discount: float) -> dict[str, float]:
+    """`weights` says how much each path counts."""
+
+    def mean(values: Array) -> float:
+        return float(np.average(values, weights=weights))
+
     returns = paths.returns()
     summary = {
         "NumEpisodes": len(paths),
-        "AverageReturn": float(returns.mean()),
-        "AverageDiscountedReturn": float(paths.returns(discount).mean()),
-        "StdReturn": float(returns.std()),
+        "AverageReturn": mean(returns),
+        "AverageDiscountedReturn": mean(paths.returns(discount)),
+        "StdReturn": math.sqrt(mean(np.square(returns - mean(returns)))),
         "MaxReturn": float(returns.max()),
         "MinReturn": float(returns.min()),
-        "TerminationRate": float(paths.terminated.mean()),
+        "TerminationRate": mean(paths.terminated),
     }
-    if (rate := paths.summary().get("success_rate")) is not None:
-        summary["SuccessRate"] = rate
+    if "success_rate" in paths.summary():
+        summary["SuccessRate"] = mean(paths.successes())
     return summary
 
 
@@ -81,16 +123,28 @@ def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any
 class MetaEvaluator(BaseSampler):
     """Measures how well an algorithm adapts to new tasks.
 
+    It explores each task, lets the algorithm adapt, and runs test episodes. The tasks run side by
+    side, each with its own copy of the policy.
+
     Args:
-        sample_tasks: `sample_tasks(n_test_tasks)` gives the tasks of one evaluation.
-        n_exploration_eps, n_test_episodes: for each task.
-        prefix: of the figures' names.
-        task_names: a name per task, or `f(task) -> name`. Tasks of one name are reported together.
-        protocol: "batch" explores, adapts once and tests. "sequential" adapts after each
-            exploration episode, to all of them so far, as PEARL does. "recurrent" runs one trial
-            of exploration and test episodes, through which the policy keeps its state, as in RL².
-        terminate_on_success: a test episode ends with its first success, as in Meta-World's papers.
-        env, max_path_length, settings: as for `Sampler`.
+        env: As for `Sampler`.
+        sample_tasks: `sample_tasks(n_test_tasks)` returns the tasks of one evaluation.
+        n_test_tasks: The number of tasks in one evaluation.
+        n_exploration_eps: The episodes of each task that the algorithm may adapt to.
+        n_test_episodes: The episodes of each task that the figures are taken from.
+        max_path_length: As for `Sampler`.
+        prefix: The start of each figure's name.
+        task_names: A name for each task, or a function that returns a task's name. Tasks of one
+            name are reported together.
+        protocol: "batch" explores, adapts once and tests, as for MAML. "sequential" adapts after
+            each exploration episode, to all of them so far, as PEARL does. "recurrent" runs
+            exploration and tests as one trial, through which the policy keeps its state, as in RL².
+        terminate_on_success: Follow the protocol of Meta-World's papers. A test episode ends with
+            its first success. A recurrent policy starts each test episode from the memory that the
+            exploration has left. Each of `task_names` counts alike in the average, however many
+            tasks have it.
+        **settings: Further arguments of `Sampler`, such as `workers` and `seed`, but not
+            `on_error`.
     """
 
     def __init__(
@@ -124,9 +178,15 @@ class MetaEvaluator(BaseSampler):
         super().__init__(port_runner(env, max_path_length=max_path_length, **settings))
 
     def evaluate(self, algo: Any, *, seed: int | None = None) -> dict[str, float]:
-        """`algo` needs `get_exploration_policy()`, and to adapt, `adapt_policy(policy, paths)`.
+        """Run one evaluation, and return its figures by name.
 
-        A `seed` fixes tasks and episodes. The call then neither reads nor advances `calls`.
+        Args:
+            algo: It needs a method `get_exploration_policy()`. Unless the protocol is "recurrent",
+                it also needs `adapt_policy(policy, paths)`, which gets a copy of the exploration
+                policy and one task's paths, and returns the adapted policy. An attribute `discount`
+                is used for the discounted return.
+            seed: With a seed, each call has the same tasks and episodes, and `calls` is neither
+                read nor advanced.
         """
         is_recurrent = self._protocol == "recurrent"
         for method in ["get_exploration_policy"] + ([] if is_recurrent else ["adapt_policy"]):
@@ -158,12 +218,17 @@ class MetaEvaluator(BaseSampler):
         curves = {"Return": [paths.returns() for paths in outcome.by_position]}
         if "success_rate" in outcome.tested.summary():
             curves["Success"] = list(map(_successes, outcome.by_position))
+        weights = np.ones(len(names))
+        if self._ends_at_success:  # Meta-World averages over classes, and not over tasks
+            weights /= [names.count(name) for name in names]
         figures: dict[str, float] = {}
         for name, has_task in groups.items():
-            summary = _summary(outcome.tested[has_task[outcome.tested.task_ids]], discount)
+            tested = outcome.tested[has_task[outcome.tested.task_ids]]
+            summary = _summary(tested, weights[tested.task_ids], discount)
             for figure, curve in curves.items():
                 for position, values in enumerate(curve):
-                    summary[f"{figure}AtPosition/{position}"] = float(values[has_task].mean())
+                    mean = np.average(values[has_task], weights=weights[has_task])
+                    summary[f"{figure}AtPosition/{position}"] = float(mean)
             figures |= {f"{self._prefix}/{name}/{key}": value for key, value in summary.items()}
         return figures
 
@@ -171,28 +236,23 @@ class MetaEvaluator(BaseSampler):
         length = self._explorations + self._tests
         policy = _own_copy(algo.get_exploration_policy())
         first = self._explorations if self._ends_at_success else None
-        plan = Plan(
-            policies((policy, None)), trial_length=length, eval=True, success_ends_from=first
-        )
+        plan = Plan(policies((policy, None)), trial_length=length, eval=True, first_test=first)
         paths = sample_paths(self._runner, plan, Quota(1), tasks, next(seeds))
         by_position = [paths[paths.positions == position] for position in range(length)]
         return _Outcome(paths[paths.positions >= self._explorations], by_position)
 
     def _adapt_and_test(self, algo: Any, tasks: TaskTable, seeds: Iterator[int | None]) -> _Outcome:
         is_sequential = self._protocol == "sequential"
-        explorer = _own_copy(algo.get_exploration_policy())
-        plan = Plan(policies((explorer, None)))
+        plan = Plan(policies((_own_copy(algo.get_exploration_policy()), None)))
         explored: list[Paths] = []
         for episodes in [1] * self._explorations if is_sequential else [self._explorations]:
             latest = sample_paths(self._runner, plan, Quota(episodes), tasks, next(seeds))
             numbers = latest.episode_ids + len(explored)
             explored.append(dataclasses.replace(latest, episode_ids=numbers, trial_ids=numbers))
-            adapted = [
-                (_own_copy(algo.adapt_policy(_own_copy(explorer), paths)), None)
-                for paths in Paths.concatenate(explored).by_task().values()
-            ]
-            plan = Plan(policies(*adapted), policy_ids=range(len(tasks)))
-        plan = plan._replace(eval=True, success_ends_from=0 if self._ends_at_success else None)
+            adapted = _adapt_to_each(algo, Paths.concatenate(explored).by_task().values())
+            pairs = [(policy, None) for policy in adapted]
+            plan = Plan(policies(*pairs), policy_ids=range(len(tasks)))
+        plan = plan._replace(eval=True, first_test=0 if self._ends_at_success else None)
         tested = sample_paths(self._runner, plan, Quota(self._tests), tasks, next(seeds))
         if not is_sequential:
             return _Outcome(tested, [])
