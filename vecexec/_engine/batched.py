@@ -1,4 +1,4 @@
-"""A shard's envs, when they are the rows of one natively batched env."""
+"""The back end of a shard whose envs are the rows of one natively batched env."""
 
 from __future__ import annotations
 
@@ -34,10 +34,12 @@ def _check_infos(infos: Any) -> None:
 
 
 class PerRow(list[Any]):
-    """An answer to `call` that has an entry for each row, and is not for all of them."""
+    """A result of `call` that holds one entry per row. Any other result applies to all rows."""
 
 
 class BatchedRows(Envs):
+    """Calls the user's `BatchedEnv`, which is `envs[0]`, and checks what it returns."""
+
     back_end = "a batched env"
 
     def build(self, key: int) -> Description:
@@ -76,7 +78,7 @@ class BatchedRows(Envs):
         return []
 
     def blame(self, row: int, doing: str, error: BaseException, hint: str = "") -> EnvError:
-        """`row` is only the call's first, unless the error says which it is about."""
+        """Blame the row that the error names, or else `row`, which is the first row of the call."""
         return super().blame(getattr(error, "vecexec_row", row), doing, error, hint)
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
@@ -90,7 +92,7 @@ class BatchedRows(Envs):
             streams.seed(int(seeds[0]))
         if isinstance(seeds, np.ndarray) and not hasattr(env, "takes_array_of_seeds"):
             seeds = seeds.tolist()
-        try:  # as `calling` does, without the cost of a generator
+        try:  # This does what `calling` does, without the cost of a generator.
             observations, infos = streams.run(env.reset, index.copy(), seeds, options)
             HEARTBEAT.cells[BEATS] = next(HEARTBEAT.ticks)
             self._store(trees.index_of(index), len(rows), observations)
@@ -104,7 +106,9 @@ class BatchedRows(Envs):
         self, rows: Array | None, actions: list[Array], raw_infos: bool
     ) -> tuple[Infos | None, Rows]:
         size = len(actions[0])
-        if not size and self.factory.capabilities.resets_rows:  # the other kind resets in a step
+        # An env that cannot reset single rows resets them in its `step`, so it is called even for
+        # no rows.
+        if not size and self.factory.capabilities.resets_rows:
             return None, []
         results = self.results
         where = ... if rows is None else trees.index_of(rows)

@@ -1,7 +1,8 @@
 """The arrays through which actions reach the shards and results come back.
 
-They lie in shared memory where there is any. A shard without it has arrays of its own, and the
-rows that matter are *carried* in the messages. So are observations that are not numbers.
+The arrays lie in shared memory where that is available. Without it, a shard has arrays of its own,
+and the rows that changed are *carried*, which means sent inside the messages. Observations that are
+not numbers are always carried.
 """
 
 from __future__ import annotations
@@ -21,9 +22,9 @@ from vecexec._util import checks, trees
 from vecexec._util.trees import Array
 
 _ALIGN = 64  # a cache line
-_HEADER = 1 << 14  # bytes in front of an info table
+_HEADER = 1 << 14  # the bytes in front of an info table that describe its schema
 
-# What actions may have on their way through shared memory, by the `str` of the dtype.
+# The dtypes that actions can have in shared memory, each with its name in a `StepCommand`.
 ACTION_DTYPES = {np.dtype(code): np.dtype(code).str for code in "?bhiqBHIQefd"}
 
 
@@ -32,7 +33,7 @@ def _padded(size: int) -> int:
 
 
 def _result_fields(space: FlatSpace) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-    """The shape of a row and the dtype of each array of `Results`."""
+    """Return the row shape and the dtype of each array of `Results`."""
     scalars = [((), np.dtype(kind)) for kind in (np.float64, bool, bool, bool, np.int64)]
     return scalars + 2 * [(leaf.row_shape, leaf.dtype) for leaf in space.leaves]
 
@@ -40,14 +41,14 @@ def _result_fields(space: FlatSpace) -> list[tuple[tuple[int, ...], np.dtype[Any
 class Results:
     """Each env's latest results, one row per env. Numeric arrays lie in `memory`.
 
-    Without `shared`, the other end of the pipe has a `Results` of its own.
+    If `shared` is false, the process at the other end of the pipe has its own `Results`.
 
     Attributes:
-        rewards, terminated, truncated, done: of the env's last step. A reset outside a step clears
-            the flags.
-        steps: taken in its episode.
+        rewards, terminated, truncated, done: the results of the env's last step. A reset outside a
+            step clears the flags.
+        steps: the number of steps that the env has taken in its episode.
         observations: an array for each leaf of the space.
-        finals: likewise, the last observation of the last episode that ended.
+        finals: for each leaf, the last observation of the env's last finished episode.
     """
 
     def __init__(self, space: FlatSpace, rows: int, memory: memoryview, shared: bool) -> None:
@@ -83,13 +84,16 @@ class Results:
         return [array for array in arrays if array.dtype.hasobject or not self._shared]
 
     def part(self, share: range) -> Results:
-        """A view of some rows."""
+        """Return a view of the rows in `share`."""
         part = copy.copy(self)
         part._name([array[share.start : share.stop] for array in self._arrays])
         return part
 
     def set_flags(self, rows: Array | None, terminated: Array, truncated: Array) -> Any:
-        """After a step of `rows`, or of all, whose flags are clear. Return those that ended."""
+        """Store the flags of a step of `rows` (None means all), and return the rows that ended.
+
+        The flags of those rows must be false beforehand.
+        """
         none = bytes(len(terminated))  # comparing bytes is quicker than `any`
         has_truncated = truncated.tobytes() != none
         if not has_truncated and terminated.tobytes() == none:
@@ -104,17 +108,18 @@ class Results:
         return ended if rows is None else rows[ended]
 
     def export(self, rows: Any, finals: bool) -> list[Any]:
-        """What must travel in a message of `rows`, or of all for None."""
+        """Return the carried results of `rows` (None means all), packed for a message."""
         arrays = self._carried_with_finals if finals else self.carried
         return [_pack(array if rows is None else array[rows]) for array in arrays]
 
     def accept(self, rows: Any, exported: Sequence[Any]) -> None:
+        """Store what `export` returned in the other process."""
         for array, packed in zip(self._carried_with_finals, exported):
             array[slice(None) if rows is None else rows] = _unpack(packed)
 
 
 def _pack(array: Array) -> Any:
-    """Built-in types, which pickle several times quicker than arrays."""
+    """Convert an array to built-in types, which pickle several times faster."""
     if not array.dtype.hasobject:
         return array.dtype.str, array.shape, array.tobytes()
     values = array.tolist()
@@ -131,11 +136,11 @@ def _unpack(packed: Any) -> Array:
 
 
 class Inputs:
-    """What a step takes: each leaf of the actions, then the next episodes.
+    """The inputs of a step: an array for each leaf of the actions, then the next episodes.
 
-    Actions keep the dtype that the caller gave them, so each input has room for every width, one
-    after the other. Steps of different envs can then be under way with different dtypes, and each
-    is a plain contiguous array. Pages that are never touched take no memory.
+    Actions keep the dtype that the caller gave them. So each input has four areas in a row, for
+    items of 1, 2, 4 and 8 bytes. Steps of different envs can then be under way with different
+    dtypes, and each uses a plain contiguous array. Pages that are never touched take no memory.
     """
 
     def __init__(self, space: FlatSpace, rows: int, memory: memoryview) -> None:
@@ -152,7 +157,7 @@ class Inputs:
         return sum((1 + 2 + 4 + 8) * _padded(math.prod(shape)) for shape in shapes)
 
     def arrays(self, dtypes: Sequence[str]) -> list[Array]:
-        """The first inputs, one for each of `dtypes`."""
+        """Return views of the first `len(dtypes)` inputs, with those dtypes."""
         arrays, offset = [], 0
         for shape, name in zip(self._shapes, dtypes):
             dtype, count = np.dtype(name), _padded(math.prod(shape))
@@ -163,19 +168,19 @@ class Inputs:
 
 
 class SharedSchema(NamedTuple):
-    """A schema for an `InfoTable`. It is replaced as a whole, so Ctrl-C cannot tear it."""
+    """The schema of an `InfoTable`. It is replaced as a whole, so Ctrl-C cannot split it."""
 
-    number: int  # 0 for none
+    number: int  # 0 means that there is no schema
     schema: InfoSchema | None
-    records: Array  # (envs,) of `schema.item`
+    records: Array  # one `schema.item` for each env
 
 
 class InfoTable:
-    """A record for each env, in the schema that the engine shares with its shards.
+    """Holds each env's info as a record of fixed size, so that infos need no pickling.
 
-    The engine shares a schema when a step has brought it for all rows, by writing it in front of
-    the records. Its commands then carry the schema's number, and a shard whose infos have that
-    schema writes them here.
+    Once all rows of a step have returned infos of one schema, the engine *shares* that schema by
+    writing it in front of the records. Its commands then carry the schema's number, and a shard
+    whose infos have that schema writes them here.
     """
 
     def __init__(self, rows: int, memory: memoryview) -> None:
@@ -189,7 +194,10 @@ class InfoTable:
         return _HEADER + _padded(min(rows * MAX_RECORD, max(rows * 256, 1 << 24)))
 
     def share(self, schema: InfoSchema) -> bool:
-        """Return whether the schema has changed. No step that uses the old one may be under way."""
+        """Share `schema` if it is new and fits, and return whether that happened.
+
+        No step that uses the old schema may be under way.
+        """
         if schema is self.shared.schema:
             return False
         number = self.shared.number + 1
@@ -201,7 +209,7 @@ class InfoTable:
         return True
 
     def look_up(self, number: int) -> SharedSchema:
-        """The schema that a command names."""
+        """Return the schema with the number that a command gave, or else the empty schema."""
         if number and number != self.shared.number:
             found, _, description = self._header.tobytes().rstrip().partition(b" ")
             self.shared = self._shared_schema(int(found), described(description))
@@ -215,7 +223,7 @@ class InfoTable:
         self.shared.records.put(rows, np.frombuffer(infos.data, infos.schema.item))
 
     def read(self, rows: Array) -> Records:
-        """A copy of the ascending `rows`."""
+        """Return a copy of the records of `rows`, which must be ascending."""
         _, schema, records = self.shared
         assert schema is not None
         some = records if len(rows) == self._rows else records.take(rows)
@@ -223,9 +231,9 @@ class InfoTable:
 
 
 class Buffers:
-    """Results, inputs, and a table each for the infos of steps and of resets, for `rows` envs.
+    """The results, the inputs, and the tables of step infos and reset infos, for `rows` envs.
 
-    They lie in `region` if there is one, and otherwise in this process's own memory.
+    They lie in the shared `region` if there is one, and otherwise in this process's own memory.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Calling an env's factory, and finding out what the factory and its envs draw from."""
+"""Calling an env's factory, and finding out which random generators it and its envs use."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ from vecexec._random.sources import diverge, sources_of
 from vecexec._random.streams import Source, Streams, process_wide
 from vecexec._util import generators, gym_compat
 
-# Finding out what a first env draws means watching the process's generators, with no other build.
+# To learn what a first env draws, we watch the global generators. No other thread may build a first
+# env meanwhile.
 _finding_out = threading.RLock()
 
 
 class Built(NamedTuple):
     env: Any
     streams: Streams
-    draws: int | None  # the same for two constructors that have drawn the same. None for no draws.
+    draws: int | None  # a checksum of the constructor's random draws, or None if it made none
 
 
 class Builder:
-    """Builds the envs of one `maker`: a factory, a `Cloner` or a `Batched`.
+    """Builds the envs of one `maker`, which is a factory, a `Cloner` or a `Batched`.
 
-    A factory's code need not show the class of its envs, which may be known only from the first.
-    If that one has drawn from the user's generators, they are put back and it is built again.
+    A factory's code does not always show which class it builds, so we may learn only from the first
+    env which generators need streams. If that env has drawn from the user's generators, we restore
+    them and build the env again.
     """
 
     def __init__(self, maker: Any, hooks: Hooks) -> None:
@@ -44,7 +46,7 @@ class Builder:
         self._is_known = False  # whether a first env has shown what its constructor draws
 
     def build(self, make: Callable[[], Any], key: int) -> Built:
-        """Call `make`, with streams that follow from `key`."""
+        """Call `make` with random streams that are seeded from `key`."""
         with contextlib.nullcontext() if self._is_known else _finding_out:
             built = None if self._is_known else self._build_first(make, key)
             self._is_known = True
@@ -53,7 +55,7 @@ class Builder:
         return built
 
     def study(self, env: Any) -> Source:
-        """Return what an env draws from. Later constructors get streams for that too."""
+        """Return the generators that `env` draws from. Later constructors get streams for them."""
         classes = (type(env), *map(type, gym_compat.layers(env)))
         if classes not in self._of_envs:
             diverge(Walk(*classes).values())
@@ -70,7 +72,8 @@ class Builder:
         moved = [each for each in unforeseen if generators.checksum(each) != checksums.get(each)]
         for generator in states.keys() & moved:  # torch may have been imported only now
             generators.set_state(generator, states[generator])
-        # A module may draw when it is imported, as it will not do for the next env.
+        # A module may draw random numbers when it is imported. That happens for the first env only,
+        # which would then differ from the others.
         may_differ = built.draws is not None and len(sys.modules) > modules
         if not moved and not may_differ:
             return built

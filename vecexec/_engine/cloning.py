@@ -1,4 +1,4 @@
-"""Copies of an env that the user has passed as an instance."""
+"""Copying an env that the user has passed as an instance, so that each row gets its own."""
 
 from __future__ import annotations
 
@@ -16,23 +16,25 @@ from vecexec._util.digest import Scan
 
 ADVICE = "Pass a factory instead, as in `lambda: MyEnv(...)`."
 
-Place = tuple[int, str]  # of an attribute: the depth of its layer, and its name
+Place = tuple[int, str]  # locates an attribute by the depth of its wrapper and its name
 
 
 def _fresh(kind: Any, bit_generator: Any = None) -> Any:
-    """A generator for a clone, seeded from the clone's own `np.random` stream."""
+    """Return a new generator for a clone, seeded from the clone's own `np.random` stream."""
     seed = int.from_bytes(np.random.bytes(16), "little")
     return kind(bit_generator(seed) if bit_generator else seed)
 
 
 def _reseeded(data: bytes) -> Any:
-    """The same for kinds whose constructor takes no seed, or unknown arguments."""
+    """Unpickle and reseed a generator whose constructor we do not know how to call."""
     generator = mirror.load(data)
     generators.seed(generator, int.from_bytes(np.random.bytes(8), "little"))
     return generator
 
 
 class _Pickler(pickling.Pickler):
+    """Pickles an env so that each copy gets freshly seeded generators."""
+
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), gymnasium.Space) and vars(value).get("_np_random"):
             unseeded = copy.copy(value)
@@ -64,7 +66,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether it is safe to copy. A bare integer or text may be a connection or a path."""
+    """Return whether `value` is safe to copy. Bare integers and strings may be handles or paths."""
     leaves = trees.leaves(value)
     is_plain = all(trees.is_numeric(leaf) or type(leaf) is str for leaf in leaves)
     return (
@@ -73,15 +75,16 @@ def _is_data(value: Any) -> bool:
 
 
 def _may_lose(layer: Any) -> bool:
+    """Return whether the layer's class customizes pickling, and so may drop attributes."""
     ways = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
     return any(way in vars(base) for base in type(layer).__mro__[:-1] for way in ways)
 
 
 class Cloner:
-    """A factory that gives copies of `env` as it is now, each with its own random streams.
+    """A factory that returns copies of `env` as it is now, each with its own random streams.
 
-    Many envs, as MuJoCo's do, pickle only their constructor's arguments. A clone then gets the
-    instance's data back, and is refused if it still differs.
+    Many envs, such as MuJoCo's, pickle only their constructor's arguments. We then copy the
+    instance's plain data into the clone, and refuse the clone if it still differs.
     """
 
     def __init__(self, env: Any) -> None:
@@ -97,7 +100,7 @@ class Cloner:
         self._fingerprints = {place: fingerprint(value) for place, value in found.items()}
         self._attributes = pickling.dumps({at: found[at] for at in found if _is_data(found[at])})
         scan = Scan(env, contents=False)
-        self.code = scan.code  # for whoever follows what the envs use, as a pickle hides that
+        self.code = scan.code  # the pickle hides the env's code from a `Walk`, so it is listed here
         self.has_generators = bool(scan.generators)
 
     def __call__(self) -> Any:
@@ -123,7 +126,7 @@ class Cloner:
         for depth, name in lost:
             old, new = found.get((depth, name), np.empty(0)), data[depth, name]
             is_view = type(old) is np.ndarray and old.base is not None and old.flags.writeable
-            if is_view and old.shape == np.shape(new):  # of the simulator's memory, perhaps
+            if is_view and old.shape == np.shape(new):  # it may be a view of the simulator's memory
                 old[...] = new
             else:
                 setattr(layers[depth], name, new)

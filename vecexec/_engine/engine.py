@@ -1,4 +1,4 @@
-"""Stepping and resetting all shards as one batch of envs."""
+"""Stepping and resetting all shards as one batch of envs. `shards.py` has the other calls."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _dtype_of = operator.attrgetter("dtype")
 
 
 class Engine(Shards):
-    """It splits each step or reset among the shards, and joins their results."""
+    """Splits each step or reset among the shards, and joins their results."""
 
     def observe(self, rows: Array) -> list[Array]:
-        """A copy of the observations of the idle `rows`."""
+        """Return a copy of the observations of `rows`, which must be idle."""
         return [array.take(rows, 0) for array in self._partition.results.observations]
 
     # Stepping
@@ -35,13 +35,15 @@ class Engine(Shards):
         rows: Array | None = None,
         raw_infos: bool = False,
     ) -> None:
-        """Start a step of the ascending, idle `rows`, or of all envs.
+        """Start a step of `rows`, which must be ascending and idle. None means all envs.
 
-        `inputs` are the leaves of their actions, and for the mode PLANNED their next episodes.
-        With `raw_infos`, `Step.infos.table().rows()` will be the envs' dicts as they were.
+        `inputs` has an array for each leaf of the actions. In the mode PLANNED, a last array holds
+        the next episodes. With `raw_infos`, `Step.infos.table().rows()` will return the info dicts
+        just as the envs gave them.
         """
         status = self.status
-        self.supervisor.check_open()  # another thread may have closed it, and waits for this call
+        # Another thread may have begun to close it, and be waiting for this call.
+        self.supervisor.check_open()
         if not self.sync.is_current():
             self.update_workers(is_step=True)
         rows = self.all_rows if rows is None else rows
@@ -59,9 +61,10 @@ class Engine(Shards):
             status.steps.append(pending)
 
     def receive(self, min_rows: int | None = None, oldest: bool = False) -> Step:
-        """Wait for all stepping envs, or until `min_rows` are done, and take all that are.
+        """Wait until `min_rows` envs have stepped (None means all), and return all that have.
 
-        With `oldest`, wait for the envs of the first `send` alone. Envs in the caller step in here.
+        With `oldest`, wait only for the envs of the earliest `send`. The envs in the caller take
+        their step during this call.
         """
         status = self.status
         with status.moving():
@@ -88,12 +91,12 @@ class Engine(Shards):
     def step_again(
         self, inputs: list[Any], autoreset: Autoreset, rows: Array, is_unchecked: bool = False
     ) -> Step | None:
-        """`begin`, `check_ready`, `send` and `receive`, for a step that is just like the last.
+        """Take a whole step by a fast path if it is just like the last one, or else return None.
 
-        That is so if nothing has happened since that one, `rows` is the same object, and the
-        actions are one array of the same shape and dtype. There is then nothing to check or to work
-        out, which gains 2 to 13%. Otherwise, or if actions that are `is_unchecked` have a NaN,
-        this does nothing.
+        It is like the last if nothing has happened in between, `rows` is the same object, and the
+        actions are one array of the same shape and dtype. The checks and the planning of `begin`,
+        `check_ready`, `send` and `receive` can then be skipped, which gains 2 to 13%. With
+        `is_unchecked`, actions that contain NaN also return None.
         """
         status = self.status
         pending = status.last_step if status.phase is STEADY else None
@@ -118,7 +121,7 @@ class Engine(Shards):
         return step
 
     def _keep_for_reuse(self, done: PendingStep, step: Step) -> bool:
-        """Return whether `step_again` may repeat it."""
+        """Keep the step's plan if it is reusable. Return whether `step_again` may repeat it."""
         status = self.status
         has_new_schema = done.reported and self._partition.learn_schemas(step, not status.steps)
         status.last_step = done if done.reusable and not has_new_schema else None
@@ -130,7 +133,7 @@ class Engine(Shards):
     # Resetting
 
     def reset(self, rows: Array, seeds: list[Any], options: list[bytes | None]) -> Infos | None:
-        """Reset the ascending, idle `rows` and return their infos."""
+        """Reset `rows`, which must be ascending and idle, and return their infos."""
         self._undo_failed_tasks(rows)
         with self.status.moving():
             return self._finish_reset(self._start_reset(rows, seeds, options))
@@ -142,7 +145,7 @@ class Engine(Shards):
             self.supervisor.flush()
 
     def reset_wait(self, timeout: float | None) -> tuple[Array, Infos | None]:
-        """The rows of `reset_async`, and their infos."""
+        """Finish the reset that `reset_async` started, and return its rows and their infos."""
         pending = self.status.reset
         if pending is None or self.status.phase is not RESETTING:
             raise StateError("No reset is under way. Call reset_async() first.")

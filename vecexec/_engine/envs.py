@@ -1,4 +1,7 @@
-"""What a shard asks of its envs, be they single or batched."""
+"""The interface through which a shard calls its envs.
+
+It has three implementations, the *back ends*: `SingleEnvs`, `BatchedRows` and `StandIn`.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +31,16 @@ from vecexec._util.heartbeat import CLOSING, HEARTBEAT
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS, EnvError
 
-# Ascending rows, and their seeds. A list is quicker for few, and an array for many.
+# Rows are always ascending. A list is faster for a few rows or seeds, and an array for many.
 Rows = list[int] | Array
 Seeds = Sequence[int | None] | Array
 
 
 def agree(descriptions: Sequence[Description], alike: bool) -> Description:
-    """Join those of the shards. All envs must have the same shapes, and with `alike`, actions."""
+    """Merge the shards' descriptions, and check that all envs have spaces of the same shapes.
+
+    With `alike`, their action spaces must also be equal.
+    """
     notes = dict.fromkeys(note for each in descriptions for note in each.warnings)
     spaces_from: dict[int, Spaces] = {}
     for description in descriptions:
@@ -61,7 +67,7 @@ def agree(descriptions: Sequence[Description], alike: bool) -> Description:
 
 
 def note_if_different(spaces_from: dict[int, Spaces], index: int, spaces: Spaces) -> None:
-    """Extend a `Description.spaces_from`."""
+    """Add env `index` to a `Description.spaces_from` if its spaces differ from the last entry."""
     last = next(reversed(spaces_from.values()), None)
     if last is None or spaces.outlines() != last.outlines():
         spaces_from[index] = spaces
@@ -73,9 +79,10 @@ def warn(description: Description) -> None:
 
 
 class Envs(abc.ABC):
-    """Calls the envs `share`, and writes what they return into `results`.
+    """Calls the envs whose indices are `share`, and writes what they return into `results`.
 
-    Rows count from the first of them. `reset` and `step` must run within `borrower.call`.
+    Row 0 is the first of those envs. `reset` and `step` must run inside `borrower.call`, which
+    saves and restores the user's generators.
     """
 
     back_end = "single envs"  # for the `Description`
@@ -86,14 +93,14 @@ class Envs(abc.ABC):
     def __init__(self, factory: EnvFactory, share: range) -> None:
         self.factory = factory
         self.share = share
-        self.limit = factory.limit or sys.maxsize  # where the shard truncates. It never shrinks.
+        self.limit = factory.limit or sys.maxsize  # the shard truncates episodes at this length
         self.envs: list[Any] = []
-        self.streams: list[Streams] = []  # of each of those
-        self.borrower = Borrower(Source.NOTHING)  # of the generators that any of them uses
+        self.streams: list[Streams] = []  # one for each env
+        self.borrower = Borrower(Source.NOTHING)  # covers every generator that some env uses
         self._unclosed = enumerate(self.envs)
-        # Rows that have not been reset yet, and the seed for a reset that brings none.
+        # The rows that have never been reset, each with the seed to use if its reset gives none.
         self.first_seeds: dict[int, int | None] = dict.fromkeys(range(len(share)))
-        # What tasks have made of rows' spaces, until the shard has reported it.
+        # The spaces that new tasks have changed, by row, until the shard has reported them.
         self.new_spaces: dict[int, Spaces] = {}
         # With on_error="skip", the rows whose call has failed, until the shard has reported them.
         self.failures: dict[int, EnvError] = {}
@@ -102,28 +109,29 @@ class Envs(abc.ABC):
 
     @abc.abstractmethod
     def build(self, key: int) -> Description:
-        """Make the envs, whose constructors draw from streams under `key`."""
+        """Build the envs. The random numbers that their constructors draw are seeded from `key`."""
 
     @abc.abstractmethod
     def edit(self, edits: Sequence[Edit]) -> list[int]:
-        """Set tasks and attributes. Return the rows that have another env now."""
+        """Set tasks and attributes. Return the rows whose env a task hook has replaced."""
 
     @abc.abstractmethod
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
-        """Return the infos."""
+        """Reset `rows`, store their observations, and return their infos."""
 
     @abc.abstractmethod
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
     ) -> tuple[Infos | None, Rows]:
-        """Step `rows`, or all for None, whose flags are clear. Return infos, and rows that ended.
+        """Step `rows` (None means all). Return their infos, and the rows whose episode ended.
 
-        With `raw_infos`, the caller wants the infos as one dict per env in the end.
+        The flags of those rows must be false beforehand. `raw_infos` says that the user will get
+        the infos as one dict per env.
         """
 
     @abc.abstractmethod
     def offer_seed(self, row: int, seed: int) -> bool:
-        """Before a first reset without a seed. Return whether the row has any use for this one."""
+        """Offer a seed for a first reset that has none. Return whether the row uses it."""
 
     def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         self.results = results
@@ -131,23 +139,23 @@ class Envs(abc.ABC):
         self.actions = actions
 
     def allow_new_tasks(self, rows: Iterable[int]) -> None:  # noqa: B027
-        """The user is about to reach these envs, and may give them other tasks by hand."""
+        """Accept any task in these envs, since the user is about to get direct access to them."""
 
     def record_ends(self, rows: list[int]) -> None:  # noqa: B027
         """Tell the wrappers that count episodes that the sampler has ended those of `rows`."""
 
     def objects(self) -> list[Any]:
-        """The envs, for the user."""
+        """Return the env objects, for the user."""
         self.allow_new_tasks(range(len(self.share)))
         return list(self.envs)
 
     def classes(self) -> list[type]:
-        """Those of the envs and their wrappers."""
+        """Return the classes of the envs and their wrappers."""
         layers = (layer for env in self.envs for layer in gym_compat.layers(env))
         return list(dict.fromkeys(map(type, layers)))
 
     def construct(self, row: int, key: int, make: Callable[[], Any]) -> None:
-        """Add `make()` to the envs. What it draws follows from `key` and the env's index."""
+        """Add `make()` to the envs, with its random draws seeded from `key` and its index."""
         index = self.share[row]
         with self.calling(row, "its factory"):
             self.builder: Builder = self.factory.builder(index)  # a worker unpickles it here
@@ -159,12 +167,12 @@ class Envs(abc.ABC):
         self.draws.add(None if isinstance(self.builder.maker, Cloner) else draws)
 
     def add_sources(self, row: int, sources: Source) -> None:
-        """Give an env streams for these too."""
+        """Give the env of `row` streams for these generators too."""
         self.streams[row].use(self.streams[row].sources | sources)
         self.borrower = Borrower(self.borrower.sources | sources)
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
-        """`request` is a pickled `(function, args)`, to be run as `function(env, *args)`."""
+        """Return `function(env, *args)` for each row. `request` is `(function, args)`, pickled."""
         self.allow_new_tasks(rows)
         results = []
         for row in rows:
@@ -175,10 +183,10 @@ class Envs(abc.ABC):
         return results
 
     def close(self) -> EnvError | None:
-        """Return the first failure. However often it is interrupted, it closes each env once.
+        """Close the envs and return the first error. No env closes twice, even after an interrupt.
 
-        Many an env cannot close before its first reset. That is no fault of a run which had no
-        need of it.
+        Many envs cannot close before their first reset. Such an error is only logged, since the run
+        never needed that env.
         """
         failures = []
         for row, env in self._unclosed:
@@ -204,7 +212,7 @@ class Envs(abc.ABC):
 
     @contextlib.contextmanager
     def calling(self, row: int, doing: str) -> Iterator[None]:
-        """Around a call into an env, whose errors become ours."""
+        """Wrap a call into an env: turn its errors into `EnvError`s, and advance the heartbeat."""
         try:
             yield
         except USER_ERRORS as error:
@@ -224,7 +232,7 @@ class Envs(abc.ABC):
         return blamed
 
     def fail(self, row: int, error: EnvError) -> None:
-        """Raise the `error`, unless it is an env's own exception and we are to skip those."""
+        """Raise `error`, or only record it if it is the env's own and `on_error` is "skip"."""
         if not self.factory.skips or not error.can_be_skipped:
             raise error
         self.failures[row] = error

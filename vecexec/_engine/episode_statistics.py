@@ -1,10 +1,10 @@
 """Telling the wrappers that count episodes about the episodes that vecexec ends.
 
-`RecordEpisodeStatistics` and Stable-Baselines3's `Monitor` lie inside the env. They do not see that
-`max_path_length`, a success or another rule of a sampler has ended an episode, so they would log
-only the other episodes. A `TimeLimit` under them would count the wrong steps where a wrapper above
-them skips frames. So each takes its last step once more, from a stand-in that reports it as
-truncated.
+`RecordEpisodeStatistics` and Stable-Baselines3's `Monitor`, the *recorders*, lie inside the env.
+They do not see when `max_path_length`, a success or another rule of a sampler ends an episode, so
+they would leave such episodes out. A `TimeLimit` under them is no cure, because it counts the wrong
+steps if an outer wrapper skips frames. So we make each recorder repeat its last step on a dummy
+env, which reports that step as truncated.
 """
 
 from __future__ import annotations
@@ -26,13 +26,13 @@ def _recorders(env: Any) -> list[Any]:
 
 
 def adapt(env: Any, adapted: Any, is_last_step: Callable[[], bool]) -> Any:
-    """Return what to call in place of `adapted`, so that ends at the path length limit count."""
+    """Wrap `adapted` so that the env's recorders count episodes that end at `max_path_length`."""
     recorders = _recorders(env)
     return _Recorded(adapted, recorders, is_last_step) if recorders else adapted
 
 
 def record_end(env: Any) -> None:
-    """Count an episode that has been ended after its last step had returned."""
+    """Make the recorders count an episode that was ended after its last step had returned."""
     for recorder in reversed(_recorders(env)):
         _end_episode(recorder, {})
 
@@ -52,7 +52,7 @@ class _Recorded:
         counts = list(map(_episodes, self._recorders))
         *result, info = self._env.step(action)
         for recorder, count in zip(reversed(self._recorders), reversed(counts)):
-            if _episodes(recorder) == count:  # or the env has ended this one itself
+            if _episodes(recorder) == count:  # otherwise the env has ended the episode itself
                 info = _end_episode(recorder, dict(info))
         return *result, info
 
@@ -63,7 +63,11 @@ def _episodes(recorder: Any) -> int:
 
 
 def _end_episode(recorder: Any, info: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper above it, as for Atari's lives, may skip the reset, so it starts anew itself."""
+    """Make the recorder log its episode, and return `info` with the statistics added.
+
+    This also restarts its counters, since an outer wrapper, such as the one for Atari's lives, may
+    skip the next reset.
+    """
     if isinstance(recorder, RecordEpisodeStatistics):
         if recorder.episode_lengths:
             recorder.episode_lengths -= 1

@@ -27,35 +27,43 @@ _making_builders = threading.RLock()
 
 
 class Capabilities(NamedTuple):
-    """What envs can do for some rows alone. Only other libraries' batched envs lack any."""
+    """What envs can do to single rows. Only other libraries' batched envs lack an ability."""
 
-    seeds_rows: bool = True  # or else it takes seeds only for all rows at once
-    resets_rows: bool = True  # or else it steps all rows, and resets each one step after its end
+    seeds_rows: bool = True  # if false, the env takes seeds only for all rows at once
+    resets_rows: bool = True  # if false, it steps all rows, and resets each one step after its end
 
 
 @public
 class Batched:
-    """Pass as `env` to step natively batched envs: `make(n)` returns a `BatchedEnv` of `n` rows."""
+    """Runs a natively batched env, which steps many envs in one call. Pass it as `env`.
+
+    For example, if the class `Slides` follows the `BatchedEnv` protocol and its constructor takes
+    the number of envs, pass `vecexec.Batched(Slides)` to an executor, sampler or collector.
+
+    Args:
+        make: a class or function for which `make(n)` returns a `BatchedEnv` of `n` rows. With
+            workers, it is called once for each worker's share of the envs.
+    """
 
     capabilities = Capabilities()
-    has_states = False  # its envs have `get_states(rows)`, and take states in their reset options
-    time_limit: int | None = None  # at which the engine is to truncate its episodes
-    usual_size = 0  # the rows that a sampler should have, if that is more than its default
+    has_states = False  # whether its envs have `get_states(rows)`, and take states in reset options
+    time_limit: int | None = None  # the length at which the engine must truncate its episodes
+    usual_size = 0  # the number of rows that a sampler should have, if more than its default
 
     def __init__(self, make: Callable[[int], BatchedEnv]) -> None:
         checks.function("make", make, "make(n)")
         self._make = make
 
     def build(self, size: int, limit: int | None) -> BatchedEnv:
-        """For the engine: an env of `size` rows, whose episodes it will truncate at `limit`."""
+        """Return an env of `size` rows. The engine calls this, and will truncate at `limit`."""
         return self._make(size)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Twinned:
-    """The single envs of a spec, for which a batched twin may stand in.
+    """An env spec whose single envs may be replaced by their batched twin (see `stand_in.py`).
 
-    With `is_asked_for`, it does so also for so few envs that it is no faster.
+    With `is_asked_for`, the twin is used even for so few envs that it is no faster.
     """
 
     spec: EnvSpec
@@ -84,12 +92,12 @@ def _maker(env: Any, name: str) -> Callable[[], Any]:
 
 
 def count_listed(env: Any) -> int | None:
-    """The number of envs, if the `env` argument is a list with an entry for each."""
+    """Return the number of envs if the `env` argument is a list of them, and otherwise None."""
     return len(checks.sequence("env", env)) if isinstance(env, list | tuple) else None
 
 
 class EnvFactory:
-    """Makes the envs of all shards. `size` is their number.
+    """Makes the envs of all shards. `size` is the total number of envs.
 
     With `native`, observations keep the dtype that the env gives them. With `alike`, all envs must
     have the same action space.
@@ -105,7 +113,7 @@ class EnvFactory:
         alike: bool = False,
     ) -> None:
         self.batched = isinstance(env, Batched)
-        # Each single env has some objects of ours, and perhaps a random stream of 2.5 kB.
+        # Each single env costs some objects of ours, and perhaps a random stream of 2.5 kB.
         checks.fits(f"{size:,} envs", size * (1024 if self.batched else 4096))
         hooks = Hooks(settings.set_task, settings.init_state, settings.get_state)
         hooks.check(self.batched, self.batched and env.has_states)
@@ -137,12 +145,12 @@ class EnvFactory:
         return {**vars(self), "_builders": {}}
 
     def flat_spaces(self, description: Description) -> tuple[FlatSpace, FlatSpace]:
-        """Of the observations and the actions."""
+        """Return the flat forms of the observation space and the action space."""
         observations, actions = description.spaces
         return FlatSpace(observations, cast=not self.native), FlatSpace(actions)
 
     def watch(self) -> Watch:
-        """Start to watch what the envs will use, for the sake of workers."""
+        """Start to watch the globals that the envs will use, so that workers can follow edits."""
         watch = Watch(self._parts.open())
         self.watch_number = watch.number
         return watch
@@ -155,14 +163,14 @@ class EnvFactory:
         return hooks
 
     def twinned(self) -> Twinned | None:
-        """If all envs are of one id."""
+        """Return the envs' spec if `env` was one id, and otherwise None."""
         if not self._is_of_id:
             return None
         (spec,) = self.maker(0).args
         return Twinned(spec, *self._twin_settings)
 
     def builder(self, index: int) -> Builder:
-        """For env `index`. All shards in one process share it, and what it finds out."""
+        """Return the builder of env `index`. All shards in one process share it."""
         maker = self.maker(index)
         with _making_builders:
             if id(maker) not in self._builders:
@@ -170,6 +178,6 @@ class EnvFactory:
         return self._builders[id(maker)]
 
     def maker(self, index: int) -> Any:
-        """The factory of env `index`, or the `Batched`."""
+        """Return the factory of env `index`, or the `Batched`."""
         parts = self._open()
         return parts[1 + index % (len(parts) - 1)]

@@ -17,7 +17,7 @@ from vecexec._util import checks, generators, gym_compat
 from vecexec._util.digest import task_checksum
 from vecexec.protocols import GetState, InitState, TaskHook
 
-INIT_STATE = "init_state"  # the reset option that carries one
+INIT_STATE = "init_state"  # the reset option that holds the state to start from
 STATE = "vecexec.state"  # the info key under which a step's starting state travels
 _UNKNOWN = object()
 
@@ -28,7 +28,10 @@ class Hooks(NamedTuple):
     get_state: GetState | None = None
 
     def check(self, batched: bool, has_states: bool) -> None:
-        """`has_states`: the batched env does what the hooks of `vecexec.states` do."""
+        """Raise if a hook is not a function, or cannot be used with this kind of env.
+
+        `has_states` says that the batched env itself does what the hooks of `vecexec.states` do.
+        """
         forms = ("set_task(env, task)", 'init_state(env, state), or "options"', "get_state(env)")
         for name, hook, form in zip(self._fields, self, forms):
             if hook is None or (name == "init_state" and hook == "options"):
@@ -47,9 +50,10 @@ class Hooks(NamedTuple):
                 )
 
     def give_task(self, env: Any, task: Any, bits: np.random.BitGenerator) -> Any:
-        """Return the env to use from now on.
+        """Set the env's task, and return the env to use from now on.
 
-        Meanwhile its `np_random` draws from `bits`, or its draws would depend on earlier episodes.
+        During the call, the env's `np_random` draws from `bits`. Otherwise what `set_task` draws
+        would depend on the episodes that the env has run before.
         """
         *_, inner = gym_compat.layers(env)
         name = "_np_random" if hasattr(inner, "_np_random") else "np_random"
@@ -78,7 +82,7 @@ class Hooks(NamedTuple):
         return env if other is None else other
 
     def adapt(self, env: Any) -> Any:
-        """What to call `reset` and `step` on. For most envs that is the env itself."""
+        """Return the object to call `reset` and `step` on, which is usually the env itself."""
         has_states = callable(self.init_state) or self.get_state is not None
         return _WithStates(env, self) if has_states else gym_compat.adapt(env)
 
@@ -94,9 +98,9 @@ def _task_setter(env: Any) -> Any:
 
 
 def sample_tasks(env: Any, key: int, *args: Any) -> Any:
-    """`args` are the number of tasks, and a seed if the user gave one.
+    """Call the env's `sample_tasks`. `args` are the number of tasks, and the user's seed if any.
 
-    What it draws follows from `key`, and leaves the streams of the env's episodes as they were.
+    Its random draws are seeded from `key`, and do not advance the streams of the env's episodes.
     """
     method = gym_compat.attribute(env, "sample_tasks")
     if not gym_compat.accepts(method, *args):
@@ -106,7 +110,10 @@ def sample_tasks(env: Any, key: int, *args: Any) -> Any:
 
 
 def draw_tasks(function: Callable[..., Any], key: int, *args: Any) -> Any:
-    """One that only has `default_rng(seed)` to draw from gets a seed in place of its None."""
+    """Call a function that draws tasks, with its random draws seeded from `key`.
+
+    If it has a parameter `seed=None` and uses no generator that we could seed, it gets a `seed`.
+    """
     seeded = Seeded(function)
     lacks_seed = len(args) == 1 and gym_compat.default_of(function, "seed") is None
     if lacks_seed and not seeded.has_generators:
@@ -115,7 +122,10 @@ def draw_tasks(function: Callable[..., Any], key: int, *args: Any) -> Any:
 
 
 class TaskGuard:
-    """Notices a reset that replaces the task, where the env has a `get_task` or says so."""
+    """Raises if an env replaces its task by itself, since its data would get the wrong task.
+
+    It can tell only for an env that has `get_task` or `sample_tasks_on_reset`.
+    """
 
     def __init__(self, env: Any) -> None:
         self._get_task = getattr(gym_compat.owner(env, "get_task"), "get_task", None)
@@ -135,14 +145,14 @@ class TaskGuard:
         self._key = _UNKNOWN
 
     def note(self, given: Any) -> None:
-        """After `set_task`. Some envs take a task on only in their next reset."""
+        """Remember the env's task after `set_task`. Some envs show it only after the next reset."""
         before = self._key
         self._hold(self._read())
         if before is not _UNKNOWN and self._key == before != task_checksum(given):
             self.forget()
 
     def check(self) -> None:
-        """After a reset."""
+        """Raise if the task is no longer the one that was set. Call this after each reset."""
         if self._drawer is not None and self._drawer.sample_tasks_on_reset:
             raise Refusal(
                 f"has replaced its task in reset. Remove its {type(self._drawer).__name__}."
@@ -157,6 +167,8 @@ class TaskGuard:
 
 
 class _WithStates:
+    """Runs the hook `init_state` after a reset, and `get_state` before each step."""
+
     def __init__(self, env: Any, hooks: Hooks) -> None:
         self._env = env
         self._adapted = gym_compat.adapt(env)

@@ -1,4 +1,4 @@
-"""Each env's task and attributes, so that a new shard can take a lost one's place."""
+"""Recording each env's task and attributes, so that they can be set again after a restart."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Entry = tuple[Frozen, int | None]  # a task and its seed, or the value of an att
 
 
 class Journal:
-    """`doubtful` has the rows that may not hold their task, as setting one failed."""
+    """Holds what was set on each row. A row is `doubtful` if setting its task may have failed."""
 
     def __init__(self) -> None:
         self._entries: dict[int, dict[str | None, Entry]] = {}  # the task is under None
@@ -19,7 +19,7 @@ class Journal:
     def record(
         self, rows: list[int], name: str | None, entries: Iterable[Entry], failed: Collection[int]
     ) -> None:
-        """The rows that have `failed` keep their last entry, and stay doubtful."""
+        """Record an edit of `rows`. Those in `failed` keep their old entry, and stay doubtful."""
         for row, entry in zip(rows, entries):
             if row not in failed:
                 of_row = self._entries.setdefault(row, {})
@@ -33,11 +33,11 @@ class Journal:
         return self._entries.get(row, {}).get(None)
 
     def task(self, row: int) -> Entry | None:
-        """The one that an env is known to hold, if it is a pickle."""
+        """Return the task that the row is known to hold, or None if unknown or not a pickle."""
         entry = self.recorded_task(row)
         return entry if entry and row not in self.doubtful and type(entry[0]) is bytes else None
 
     def edits(self, share: range) -> list[Edit]:
-        """What to do to the new envs of a shard."""
+        """Return the edits that bring the new envs of a shard up to date."""
         rows = enumerate(self._entries.get(row, {}) for row in share)
         return [(row, name, *entry) for row, entries in rows for name, entry in entries.items()]

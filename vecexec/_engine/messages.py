@@ -29,28 +29,29 @@ class Autoreset(enum.IntEnum):
 
 SAME_STEP, NEXT_STEP, DISABLED, PLANNED = Autoreset
 
-# The columns of the input "next episodes", which comes with the mode PLANNED: the env is reset
-# with the seed if its episode ends after fewer steps than the bound.
+# In the mode PLANNED, a step has an extra input, the "next episodes", with these two columns. If an
+# env's episode ends after fewer than BOUND steps, the env is reset with SEED.
 SEED, BOUND = 0, 1
 
 
 class Description(NamedTuple):
-    """What a shard says of its envs once it has built them."""
+    """What a shard reports about its envs once it has built them."""
 
     metadata: dict[str, Any]
     render_mode: str | None
     warnings: list[str]
-    spaces_from: dict[int, Spaces]  # by env: the first one's, and where they differ from the last
+    # By env index. It has the first env, and each env whose spaces differ from the one before it.
+    spaces_from: dict[int, Spaces]
     classes: Sequence[str] = ()  # of the envs and their wrappers, as "module:name"
-    constructors_draw: bool = False  # from `np.random`, `random` or torch
-    # One checksum of what each constructor has drawn, unless its env is a clone.
+    constructors_draw: bool = False  # whether any has drawn from `np.random`, `random` or torch
+    # The distinct checksums of what the constructors drew. None stands for no draws, or a clone.
     draws: frozenset[int | None] = frozenset()
-    sources: Source = Source.NOTHING  # for which some env has streams
+    sources: Source = Source.NOTHING  # the generators for which some env has streams
     back_end: str = ""  # what steps the envs and why, in words
 
     @property
     def spaces(self) -> Spaces:
-        """The first env's."""
+        """The spaces of the first env."""
         return next(iter(self.spaces_from.values()))
 
     def check_tasks(self, tasks: Iterable[Any]) -> None:
@@ -69,33 +70,34 @@ class Description(NamedTuple):
         return self.spaces_from[max(start for start in self.spaces_from if start <= index)]
 
 
-# A value for an env: its pickle, an array of numbers that nobody changes, or what nobody can.
+# A value on its way to an env: a pickle, a numeric array that nobody changes, or an immutable.
 Frozen = bytes | Array | Any
 
 
 def thaw(data: Frozen) -> Any:
+    """Return a private copy of the value that `data` holds."""
     return mirror.load(data) if type(data) is bytes else trees.snapshot(data)
 
 
 def thaw_each(values: Sequence[Frozen]) -> list[Any]:
-    """For the rows of a batched env, which may share one object."""
+    """Thaw values for the rows of a batched env. Rows with the same value share one copy."""
     distinct = dict(zip(map(id, values), values))
     thawed = {key: thaw(value) for key, value in distinct.items()}
     return [thawed[id(value)] for value in values]
 
 
-# A row, the name of an attribute or None for the task, the value, and the seed of what
-# `set_task` draws, or None if it must not. There can be thousands in a message, and a plain tuple
-# pickles four times quicker than a named one.
+# An edit is (row, name, value, seed). `name` is an attribute's, or None for the task. `seed` seeds
+# what `set_task` draws, and None means that it must not draw. A message can hold thousands of
+# edits, and a plain tuple pickles four times faster than a named one.
 Edit = tuple[int, str | None, Frozen, int | None]
 
 
 class Report(NamedTuple):
     """What has happened to a shard's rows in a reset or an edit."""
 
-    swapped: list[int]  # they have another env now
-    spaces: dict[int, Spaces]  # that have changed
-    failures: dict[int, EnvError]  # with on_error="skip"
+    swapped: list[int]  # the rows whose env a task hook has replaced
+    spaces: dict[int, Spaces]  # by row, the spaces that have changed
+    failures: dict[int, EnvError]  # by row, with on_error="skip"
 
 
 class LastSeen(NamedTuple):
@@ -111,9 +113,9 @@ class StepCommand(NamedTuple):
 
     autoreset: Autoreset
     raw_infos: bool
-    schemas: tuple[int, int]  # the numbers of those shared for infos and reset infos
-    dtypes: tuple[str, ...]  # of the inputs
-    rows: Array | None  # None for all that the shard has
+    schemas: tuple[int, int]  # the numbers of the shared schemas of step infos and reset infos
+    dtypes: tuple[str, ...]  # one for each input
+    rows: Array | None  # None means all rows of the shard
 
     def encode(self) -> bytes:
         words = [int(self.autoreset), int(self.raw_infos), *self.schemas, *self.dtypes]
@@ -133,17 +135,17 @@ class StepCommand(NamedTuple):
         )
 
 
-# What a shard has to say of most steps fits into these bits.
+# For most steps, a shard's whole answer is these three bits.
 EVENTFUL = 1  # some episode ended or began
 INFOS = 2  # the infos of all envs that moved are in their table
-RESET_INFOS = 4  # and so are those of all that were reset
+RESET_INFOS = 4  # the infos of all envs that were reset are in their table
 
-# It then answers with `ANSWERS[bits]`, and `answer[1]` gives them back.
+# The shard sends `ANSWERS[bits]`, and the engine reads the bits as `answer[1]`.
 ANSWERS = [RAW + bytes([bits]) for bits in range(8)]
 
 
 class StepReply(NamedTuple):
-    """The answer for a step of which there is more to say."""
+    """A shard's answer to a step, when the three bits are not enough."""
 
     bits: int
     infos: Infos | None  # of the envs that moved, unless they are in the table

@@ -1,13 +1,13 @@
-"""Running each phase of a step for all envs, before the next phase of any.
+"""Running the first phase of a step for all envs, then the second for all, and so on.
 
 A simulator, NumPy and an env's own code evict each other from the processor's caches. So ten
-Meta-World envs are about a tenth quicker if all run their physics, then all observe, and so on.
+Meta-World envs are about a tenth faster if all run their physics, and then all observe.
 
-An env takes part if its own class has the method `vecexec_step_phases(action)`. That returns the
-functions with which `step(action)` would begin. It returns none to take this step as a whole, as it
-must if a user has replaced its `step`. We call each as `function(action)`, in their order. The
-ordinary loop then calls `step` with the very same action object, by which the env knows to do only
-the rest. A wrapper has no such method, so the env under it takes whole steps. This protocol is
+An env takes part if its own class has the method `vecexec_step_phases(action)`, which returns the
+functions that `step(action)` would call first. We call each as `function(action)`, in order. The
+ordinary loop then calls `step` with the very same action object, which tells the env to do only the
+rest. An env returns no functions to take the step as a whole, and must do so if a user has replaced
+its `step`. A wrapper has no such method, so a wrapped env takes whole steps. This protocol is
 private to the envs that we ship.
 """
 
@@ -26,7 +26,10 @@ Phased = dict[int, tuple[Any, Streams]]
 
 
 def has_phases(env: Any, streams: Streams) -> bool:
-    """The streams of `random` and torch have to be saved after each call, so they rule it out."""
+    """Return whether the env can step in phases.
+
+    It cannot if it draws from `random` or torch, whose streams must be saved after each call.
+    """
     return hasattr(type(env), "vecexec_step_phases") and not streams.keeps
 
 
@@ -48,7 +51,7 @@ def run_phases(
             for (row, action), function in zip(chosen, phase):
                 if function is not None:
                     heartbeat[BEATS] = next(ticks)
-                    _, streams = phased[row]  # which fails once a signal handler has closed the env
+                    _, streams = phased[row]  # this fails once a signal handler has closed the env
                     for install in streams.installs:
                         install()
                     function(action)

@@ -22,9 +22,9 @@ class Settings:
     """The fields are the public arguments of the same names.
 
     Attributes:
-        limits: the three timeouts and `restarts`.
-        on_error: None for the classes that do not offer it, which raise.
-        shares_policy: a policy in workers is the user's own object, as those are threads.
+        limits: the three timeouts and `restarts`, checked.
+        on_error: None for the classes that lack this argument. They always raise.
+        shares_policy: whether workers use the user's own policy object, as threads do.
     """
 
     max_path_length: int | None = None
@@ -70,18 +70,18 @@ class Settings:
             )
 
     def root(self) -> int:
-        """The root of all seeds. For `seed=None`, the first call takes it from `np.random`."""
+        """Return the root of all seeds. For `seed=None`, it is drawn once from `np.random`."""
         if self.seed is None:
             self.seed = seeding.take_root()
         return self.seed
 
     def root_if_needed(self) -> int:
-        """What `root` would give now. Whoever goes on to use it must call that."""
+        """Return what `root` would, without advancing `np.random`. If you use it, call `root`."""
         return seeding.peek_root() if self.seed is None else self.seed
 
     @staticmethod
     def of(arguments: Mapping[str, Any]) -> Settings:
-        """From those of a constructor's `locals()` that are settings."""
+        """Pick the settings out of a constructor's `locals()`."""
         if "on_error" in arguments:
             checks.choice("on_error", arguments["on_error"], get_args(OnError))
         names = arguments.keys() & {field.name for field in dataclasses.fields(Settings)}

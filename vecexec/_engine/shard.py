@@ -1,4 +1,8 @@
-"""The step counters, the path length limit and the auto-reset rule, for every back end."""
+"""One block of envs in one process, as the engine sees it.
+
+A `Shard` counts steps, applies `max_path_length` and resets envs automatically, in the same way for
+every back end. It leaves the calls of the envs themselves to an `Envs` (see `envs.py`).
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,7 @@ from vecexec._util.heartbeat import HEARTBEAT, STARTING, in_worker
 from vecexec._util.trees import Array
 from vecexec.errors import EnvError
 
-_FEW = 12  # up to so many rows are copied quicker one by one
+_FEW = 12  # up to this many rows are copied faster one by one
 _NOBODY: list[int] = []  # never changed
 _copy = np.ndarray.copy
 
@@ -53,7 +57,7 @@ def _bytes_of(array: Array) -> Any:
 
 
 class _Order:
-    """What `Shard._step` is to do."""
+    """The arguments of one `Shard._step`."""
 
     def __init__(
         self, autoreset: Autoreset, raw_infos: bool, rows: Array | None, inputs: list[Array]
@@ -63,27 +67,29 @@ class _Order:
         self.rows = rows
         self.inputs = inputs
         self.where = ... if rows is None else trees.index_of(rows)
-        self.picks: Array | None = None  # the rows of `inputs` to use, unless all
-        # The schemas of the infos that may go into the tables, and our bytes of the first table.
+        self.picks: Array | None = None  # the rows of `inputs` to use, or None for all
+        # Infos with these schemas go into the shared tables. `records` is the part of the table of
+        # step infos that belongs to this step's rows, as bytes.
         self.schema: InfoSchema | None = None
         self.reset_schema: InfoSchema | None = None
         self.records: Any = None
 
 
 class Shard:
-    """The envs `share`, all in one process. Rows count from the first of them.
+    """Runs the envs whose indices are `share`, all in one process. Row 0 is the first of them.
 
-    What their constructors draw follows from `key`. In a worker, the generators of the whole
-    process follow from `worker_key`.
+    `key` seeds what their constructors draw. In a worker, `worker_key` seeds the global generators
+    of the process.
     """
 
     def __init__(self, factory: EnvFactory, share: range, key: int, worker_key: int) -> None:
         self._size = len(share)
         self._ones = np.ones(self._size, np.int64)
         self._everyone = np.ones(self._size, bool)
-        self._safe_steps = 0  # no env reaches the limit within so many steps
+        self._safe_steps = 0  # no env can reach the limit within this many steps
         self._flags_set = False  # whether some row may be marked as terminated or truncated
-        self._lost: set[int] = set()  # rows whose episode went with the shard before this one
+        # Rows whose episode was lost with the shard that this replaces.
+        self._lost: set[int] = set()
         seed_worker(worker_key)
         self.envs = envs_for(factory, share)
         crowded = machine.CROWDED.set(in_worker() or len(share) < factory.size)
@@ -103,25 +109,25 @@ class Shard:
             constructors_draw=self.envs.constructors_draw,
             draws=frozenset(self.envs.draws),
         )
-        seed_worker(worker_key)  # once more, as a module may have seeded them when it was imported
+        seed_worker(worker_key)  # again, since a module may have seeded them on import
 
     # Stepping
 
     def step(
         self, autoreset: Autoreset, raw_infos: bool, rows: Array | None, inputs: list[Array]
     ) -> Answer:
-        """Step the ascending `rows`, or all for None, and reset those that `autoreset` says to.
+        """Step `rows` (ascending, or None for all), and reset those that `autoreset` says to.
 
-        `inputs` are the leaves of their actions, and for the mode PLANNED their next episodes.
+        `inputs` are the same as for `Engine.send`.
         """
         return self._run(_Order(autoreset, raw_infos, rows, inputs))
 
     def prepare(self, command: StepCommand) -> Callable[[], Answer]:
-        """A function that does what `step` does, with the inputs that are in the buffers then."""
+        """Return a function that runs `command` on the inputs that are in the buffers by then."""
         return functools.partial(self._run, self._order(command))
 
     def handler(self, command: bytes) -> Callable[[], Answer]:
-        """`prepare`, for a command that has come through a pipe."""
+        """Do as `prepare` does, for a command that has come through a pipe."""
         return self.prepare(StepCommand.decode(command))
 
     def _run(self, order: _Order) -> Answer:
@@ -145,13 +151,14 @@ class Shard:
 
     def _step(self, order: _Order) -> Answer:
         results, autoreset, rows = self._results, order.autoreset, order.rows
-        if order.picks is None:  # copies, as an env may keep or change its action
+        if order.picks is None:  # both branches copy, as an env may keep or change its action
             actions = [*map(_copy, order.inputs)]
         else:
             actions = [array.take(order.picks, 0) for array in order.inputs]
         next_episodes = actions.pop() if autoreset is PLANNED else None
 
-        # Some envs sit this step out: those that are reset in its place, and those that were lost.
+        # Two kinds of envs do not move in this step: the `resting` ones, which the mode NEXT_STEP
+        # resets instead, and those whose episode was `lost` with a worker.
         resting = lost = _NOBODY
         if self._flags_set:
             if autoreset is NEXT_STEP:
@@ -211,7 +218,10 @@ class Shard:
         return StepReply(bits, infos, reset_infos, lost, carried, self._take_failures())
 
     def _end_failed(self, ended: Rows) -> list[int]:
-        """Rows whose step has failed keep their last observation, and end. Return all that have."""
+        """Truncate the rows whose step failed, and return them along with those in `ended`.
+
+        A failed row keeps its last observation, and gets no reward.
+        """
         failed = list(self.envs.failures)
         self._results.rewards[failed] = 0.0
         self._results.truncated[failed] = self._results.done[failed] = True
@@ -229,7 +239,7 @@ class Shard:
         )
 
     def _done_among(self, rows: Array | None) -> Array:
-        """Those of `rows` whose flags say that their episode has ended."""
+        """Return those of `rows` whose flags say that their episode has ended."""
         done = self._results.done
         found: Array = done.nonzero()[0] if rows is None else rows[done[rows]]
         return found
@@ -245,18 +255,21 @@ class Shard:
             self._flags_set = bool(np.count_nonzero(results.done))
 
     def _lost_among(self, rows: Array | None, resting: list[int]) -> list[int]:
-        """Those of `rows` whose episode is to be reported as lost in this step."""
+        """Return those of `rows` whose episode must be reported as lost in this step."""
         lost = self._lost if rows is None else self._lost.intersection(rows.tolist())
         return sorted(lost.difference(resting))
 
     def _step_around(
         self, resting: list[int], lost: list[int], order: _Order, actions: list[Array]
     ) -> tuple[Array, Infos | None, Rows]:
-        """Step the others, and return them first. These get no reward, and the lost ones end."""
+        """Step all rows but `resting` and `lost`. Return the moved rows, infos and ended rows.
+
+        The rows that are left out get no reward, and the lost ones are truncated.
+        """
         results, rows = self._results, order.rows
         still = np.array(resting + lost)
         results.rewards[still] = 0.0
-        results.steps[still[: len(resting)]] = -1  # so that the limit cannot strike them
+        results.steps[still[: len(resting)]] = -1  # so that the limit does not truncate them
         moves = self._everyone.copy()
         moves[still] = False
         positions = (moves if rows is None else moves[rows]).nonzero()[0]
@@ -269,7 +282,7 @@ class Shard:
         return moving, infos, ended
 
     def _truncate(self, rows: Array | None) -> Array:
-        """Truncate those of `rows` that are at the limit. Return all of them that have ended."""
+        """Truncate those of `rows` that are at the limit. Return all of `rows` that have ended."""
         results = self._results
         which = slice(None) if rows is None else rows
         at_limit = results.steps[which] >= self.envs.limit
@@ -292,7 +305,7 @@ class Shard:
     def _planned_resets(
         self, ended: Rows, lost: list[int], rows: Array | None, next_episodes: Array
     ) -> tuple[Array, Array]:
-        """The rows that have a next episode, and its seed."""
+        """Return the ended rows that have a next episode, and the seeds of those episodes."""
         over = np.setdiff1d(ended, lost).astype(np.intp) if lost else np.asarray(ended)
         plans = next_episodes
         if len(over) < len(plans):
@@ -307,7 +320,7 @@ class Shard:
     def reset(
         self, rows: list[int], seeds: list[int | None], options: list[bytes | None]
     ) -> tuple[Infos | None, list[Any], Report]:
-        """Return the infos, what must be carried of the results, and what else has happened."""
+        """Reset `rows`. Return their infos, the carried results, and a report of changes."""
         self.envs.failures = {}  # a call that was cut short may have left some
         given = [data and mirror.load(data) for data in options]
         infos = self.envs.borrower.call(self._reset, rows, seeds, given)
@@ -336,14 +349,14 @@ class Shard:
         return infos
 
     def _first_seed(self, row: int) -> int | None:
-        """If the reset fails, the next gets another seed, as this one may be to blame."""
+        """Return the row's first seed, and store another for a retry in case this one fails."""
         seed = self.envs.first_seeds.get(row)
         if seed is not None:
             self.envs.first_seeds[row] = seeding.env_seed(seeding.child(seed, 0))
         return seed
 
     def offer_seeds(self, key: int) -> bool:
-        """For envs that have no seed for their first reset. Return whether any has taken one."""
+        """Offer seeds to the envs that have none for their first reset. Return if any took one."""
         unseeded = [row for row, seed in self.envs.first_seeds.items() if seed is None]
         taken = [self.envs.offer_seed(row, self._seed_of(row, key)) for row in unseeded]
         return any(taken)
@@ -368,10 +381,10 @@ class Shard:
         actions: FlatSpace,
         key: int | None,
     ) -> None:
-        """Take the place `share` in buffers for `rows` envs.
+        """Start to use the rows `share` of buffers that have `rows` rows.
 
-        `memory` is the engine's own, shared with it, or neither. With `key`, each env's first reset
-        is seeded from it.
+        `memory` is the engine's own `Buffers`, a shared region, or None if the shard must allocate
+        its own. If there is a `key`, each env's first reset is seeded from it.
         """
         self._share = share
         is_engines = isinstance(memory, Buffers)
@@ -381,7 +394,7 @@ class Shard:
         self._results = results = self._buffers.results.part(share)
         self._carries = not is_engines and bool(results.carried)
 
-        # Memoryviews, which take numbers and bytes several times quicker than arrays do.
+        # Writing numbers and bytes is several times faster through a memoryview than an array.
         self._steps: Any = results.steps.data
         flags = results.terminated, results.truncated, results.done
         self._flags: list[Any] = [array.data for array in flags]
@@ -396,7 +409,7 @@ class Shard:
             self.envs.first_seeds = {row: self._seed_of(row, key) for row in range(self._size)}
 
     def take_over(self, last: LastSeen) -> None:
-        """Stand in for a lost shard. Its running episodes end as truncated at their next step."""
+        """Replace a lost shard. Its running episodes are truncated at their next step."""
         results = self._results
         for array, observations in zip(results.observations, last.observations):
             array[...] = observations

@@ -27,11 +27,11 @@ from vecexec.errors import EnvError, VecExecError
 
 
 class Shards:
-    """The factory's envs, or only those in `part`. An env's *row* counts from the first of them.
+    """The base of `Engine`, with all of its work except stepping and resetting.
 
-    This is the half of an `Engine` that neither steps nor resets. Each of the user's calls runs
-    inside `serving()`, and starts with `begin`. `generation` counts the engines before this one
-    that had these envs.
+    It holds the factory's envs, or only those in `part`. Row 0 is the first of them. Each of the
+    user's calls runs inside `serving()`, and starts with `begin`. `generation` is the number of
+    earlier engines that ran these envs.
     """
 
     description: Description
@@ -53,11 +53,13 @@ class Shards:
         self.indices = part or range(factory.size)
         self.size = len(self.indices)
         self.status = Status(self.size)
-        self.spaces: dict[int, Spaces] = {}  # where tasks have changed them. Replaced, not edited.
+        # The spaces that tasks have changed, by row. This dict is replaced, never edited.
+        self.spaces: dict[int, Spaces] = {}
         self.journal = Journal()
-        self.failures: dict[int, EnvError] = {}  # skipped ones, by row, until the loop takes them
-        # Without a seed, `np.random` must move only if the envs need a number, and then alike on
-        # every layout. So what only workers need follows from the system's entropy.
+        self.failures: dict[int, EnvError] = {}  # skipped errors by row, until the loop takes them
+        # Without a seed, we may draw from the user's `np.random` only if the envs need a number,
+        # and the draws must not depend on the number of workers. So seeds that only workers need
+        # come from the system's entropy.
         self._has_first_seeds = settings.seed is not None
         self._constructors_root = settings.root_if_needed()
         self._workers_root = secrets.randbits(128) if settings.seed is None else settings.seed
@@ -90,13 +92,13 @@ class Shards:
         self.supervisor.begin(keep_calls=bool(self.status.steps))
 
     def begin_on(self, rows: Any, sent: Sequence[Any]) -> None:
-        """`begin` a call for which `rows` must be idle."""
+        """Begin a call that needs `rows` to be idle, and that will send the values `sent`."""
         self.begin()
         self.status.check_idle(rows)
         self.update_workers(sent)
 
     def update_workers(self, sent: Sequence[Any] = (), is_step: bool = False) -> None:
-        """Give them the user's edits, and what the values that are about to be `sent` use."""
+        """Send the workers the user's edits of globals, and the globals that `sent` uses."""
         with self.status.moving(False):
             self.sync.update(sent, is_step)
 
@@ -109,7 +111,7 @@ class Shards:
         values: Sequence[Frozen],
         seeds: Sequence[int | None],
     ) -> None:
-        """Set an attribute, or for `name=None` the task, of the ascending, idle `rows`."""
+        """Set an attribute, or the task if `name` is None, of `rows` (ascending and idle)."""
         with self.status.moving(name is None):
             if name is None:
                 self.journal.doubtful.update(rows)
@@ -133,19 +135,20 @@ class Shards:
             self.supervisor.gather(calls)
 
     def _undo_failed_tasks(self, rows: Array) -> None:
+        """Where setting a task has failed, restore the previous task before `rows` are reset."""
         if not self.journal.doubtful:
             return
         doubtful = sorted(self.journal.doubtful.intersection(rows.tolist()))
         tasks = list(filter(None, map(self.journal.recorded_task, doubtful)))
-        if len(tasks) < len(doubtful):  # only new envs are without a task
+        if len(tasks) < len(doubtful):  # an env had no task before, and only a new env has none
             self._rebuild()
         elif doubtful:
             self.edit(doubtful, None, *zip(*tasks))
 
     def apply(self, rows: Sequence[int], doing: str, function: Any, *args: Any) -> list[Any]:
-        """One of the user's calls: `function(env, *args)` for the ascending `rows`.
+        """Return `function(env, *args)` for each of the ascending `rows`, as a whole user's call.
 
-        Arguments and results are copies.
+        The arguments and the results are copied.
         """
         request = pickling.freeze((function, args), f"each argument for {doing}")
         with self.serving():
@@ -167,7 +170,7 @@ class Shards:
         return self.spaces.get(row) or self._spaces_as_built
 
     def local_envs(self) -> list[Any]:
-        """Those in this process."""
+        """Return the envs that are in this process."""
         self.supervisor.check_open()
         assert self.supervisor.local is not None
         shard: Shard = self.supervisor.local.target
@@ -184,7 +187,7 @@ class Shards:
     # Seeds
 
     def _seed_first_resets(self) -> None:
-        """Without a seed, the first reset that brings none takes a number from `np.random`."""
+        """If there is no seed, seed the envs' first resets with a number from `np.random`."""
         if not self._has_first_seeds:
             key = seeding.branch(self.settings.root_if_needed(), seeding.ENVS, 0)
             calls = [handle.call("offer_seeds", (key,)) for handle in self.supervisor.handles]
@@ -193,7 +196,7 @@ class Shards:
             self._has_first_seeds = True
 
     def rebuild_from(self, root: int) -> None:
-        """Build all envs anew, so that what their constructors draw follows from this `root`."""
+        """Build all envs anew, with their constructors' random draws seeded from `root`."""
         self._constructors_root = self._workers_root = root
         self._rebuild()
 
@@ -205,9 +208,10 @@ class Shards:
         self.supervisor.rebuild()
 
     def _set_up(self, handles: list[Handle]) -> None:
-        """The supervisor calls this. Build the envs, and give them what the lost ones had."""
+        """Build the envs of `handles`, and restore what lost ones had. The supervisor calls it."""
         self.status.last_step = None
-        if not self.supervisor.restarted:  # nobody will be told which episodes were lost
+        # No step will report lost episodes, so all envs must reset.
+        if not self.supervisor.restarted:
             self.status.mark(slice(None), needs_reset=True)
         descriptions = self.sync.build(handles, lambda: self._create_shards(handles))
         if not hasattr(self, "description"):
@@ -251,6 +255,7 @@ class Shards:
         self.spaces = {row: each for row, each in self.spaces.items() if row not in handle.share}
         if edits := self.journal.edits(handle.share):
             (report,) = self._call_each("edit", {handle: (edits,)})
-            for error in report.failures.values():  # of a task that the lost env has taken
+            # The lost env accepted this task, so do not skip it.
+            for error in report.failures.values():
                 raise error
             self._note(handle, report._replace(swapped=[]))

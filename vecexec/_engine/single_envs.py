@@ -1,4 +1,4 @@
-"""A shard's envs, when they are ordinary ones that a Python loop steps."""
+"""The back end of a shard whose envs are ordinary ones, which a Python loop steps one by one."""
 
 from __future__ import annotations
 
@@ -34,22 +34,22 @@ _METHODS = ("reset", "step", "set_task", "reset_task", "close")
 
 
 class _Slot:
-    """What the loops need of one env."""
+    """What the step and reset loops need to know about one env."""
 
     __slots__ = ("env", "guard", "row", "view")
 
     def __init__(self, row: int, env: Any, view: Any) -> None:
         self.row = row
         self.env = env  # adapted, so that it has Gymnasium's `reset` and `step`
-        self.view = view  # of its observation, or None if that takes the general writer
-        self.guard: TaskGuard | None = None  # once it has a task
+        self.view = view  # its row of the observations, or None if it needs the general writer
+        self.guard: TaskGuard | None = None  # set once the env has a task
 
 
 class SingleEnvs(Envs):
     def step(
         self, rows: Array | None, actions: list[Array], raw_infos: bool
     ) -> tuple[Infos | None, Rows]:
-        # The hot loop of the library: names are local, and rare cases cost a branch.
+        # This is the hottest loop of the library, so it uses local names and inlines its work.
         chosen = self._all if rows is None else rows.tolist()
         slots = self._slots if rows is None else map(self._slots.__getitem__, chosen)
         each_action: Any = actions[0] if self._simple_actions else self.actions.rows(actions)
@@ -87,7 +87,7 @@ class SingleEnvs(Envs):
         return packer.finish(infos, chosen) if infos else None, ended
 
     def _hint(self, actions: list[Array], error: BaseException) -> str:
-        """A space's `contains` looks at the dtype too, and a bare `assert` says nothing."""
+        """Return a hint if an `assert space.contains(action)` may have failed on the dtype."""
         for leaf, array in zip(self.actions.leaves, actions):
             if isinstance(error, AssertionError) and not np.can_cast(array.dtype, leaf.dtype):
                 return f", on an action of {array.dtype} where its space has {leaf.dtype}"
@@ -119,14 +119,14 @@ class SingleEnvs(Envs):
                     slot.guard.check()
             except USER_ERRORS as error:
                 self.fail(row, self.blame(row, "reset", error))
-        if self._new_tasks:  # some envs take a task on only in their next reset
+        if self._new_tasks:  # some envs apply a task only in their next reset
             for row in sorted(self._new_tasks.intersection(rows) - self.failures.keys()):
                 self._note_spaces(row)
                 self._new_tasks.remove(row)
         return self._reset_packer.finish(infos, rows) if infos else None
 
     def _convert(self, slot: _Slot, observation: Any) -> None:
-        """From now on, this env's observations take the writer that converts and explains."""
+        """Store the observation with the general writer, which this env uses from now on."""
         slot.view = None
         self._write(slot.row, observation)
 
@@ -162,7 +162,7 @@ class SingleEnvs(Envs):
         return env
 
     def _claim(self, row: int, env: Any) -> None:
-        """Check that `env` is an env, and no other row's."""
+        """Check that `env` is an env, and that no other row has the same object."""
         if not gym_compat.is_env(env):
             raise Unusable(f"expected an env with reset and step, got {checks.shown(env)}")
         if hasattr(type(env), "max_num_agents"):
@@ -181,7 +181,7 @@ class SingleEnvs(Envs):
 
     def attach(self, results: Results, observations: FlatSpace, actions: FlatSpace) -> None:
         super().attach(results, observations, actions)
-        # A memoryview takes one number several times quicker than an array does.
+        # Writing one number is several times faster through a memoryview than an array.
         self._rewards: Any = results.rewards.data
         self._terminated: Any = results.terminated.data
         self._truncated: Any = results.truncated.data
@@ -219,7 +219,7 @@ class SingleEnvs(Envs):
         return swapped
 
     def offer_seed(self, row: int, seed: int) -> bool:
-        """An `np_random` that the env's factory has seeded stays as it is."""
+        """Use `seed`, but leave an `np_random` that the env's factory has seeded as it is."""
         env, streams = self.envs[row], self.streams[row]
         if gym_compat.lacks_generator(env):
             self.first_seeds[row] = seed
@@ -248,7 +248,7 @@ class SingleEnvs(Envs):
             self._use(row, self.envs[row])
 
     def _follow(self, row: int, value: Any) -> None:
-        """A task or an attribute may bring code that draws."""
+        """Give the row streams for any generators that code in a task or an attribute uses."""
         if not _is_plain(value) and (new := sources_of(Walk(value)) & ~self.streams[row].sources):
             self._draws_from(row, new)
 
@@ -259,7 +259,7 @@ class SingleEnvs(Envs):
         self._use(row, self.envs[row])
 
     def _set_task(self, row: int, data: Frozen, seed: int | None) -> bool:
-        """Return whether the row has another env now."""
+        """Set the row's task. Return whether the hook has replaced its env."""
         old, slot = self.envs[row], self._slots[row]
         with self.calling(row, "set_task"):
             task, guard, slot.guard = thaw(data), slot.guard or TaskGuard(old), None
@@ -268,7 +268,8 @@ class SingleEnvs(Envs):
             if env is not old:
                 known = self.streams[row].sources
                 self._swap(row, env, seeding.child(seed or 0, self.share[row]))
-                if self.streams[row].sources != known:  # its constructor has had no streams
+                # If the new env needs more streams, the hook built it without them. Run it again.
+                if self.streams[row].sources != known:
                     return self._set_task(row, data, seed) or True
                 guard = TaskGuard(env)
             elif self._hooks.set_task is not None:
@@ -286,7 +287,7 @@ class SingleEnvs(Envs):
         return env is not old
 
     def _give_task(self, row: int, task: Any, seed: int | None) -> tuple[Any, bool]:
-        """Return the env to use, and whether it has drawn anything where there is no `seed`."""
+        """Set the task. Return the env to use, and whether it drew numbers without a `seed`."""
         env, streams, sources = self.envs[row], self._task_streams, self.streams[row].sources
         if streams.sources is not sources:
             streams.use(sources)
@@ -324,7 +325,7 @@ class SingleEnvs(Envs):
             raise self.blame(row, "describing itself", error) from error
 
     def _use(self, row: int, env: Any) -> None:
-        """Also for the same env again, whose `reset` may take other arguments now."""
+        """Make `env` the row's env. Call this also after changing an env, to adapt it anew."""
         self.envs[row] = env
         self._slots[row].env = self._adapt(row, env)
 
@@ -335,7 +336,8 @@ class SingleEnvs(Envs):
             self._phased[row] = env, streams
         else:
             self._phased.pop(row, None)
-        # The row's streams are the same as this wrapper's, and are borrowed once for all rows.
+        # Skip `OwnGenerators`: the row's streams do the same, and save the user's generators only
+        # once for all rows.
         adapted = self._hooks.adapt(env.env if type(env) is wrapper.OwnGenerators else env)
         if streams.sources:
             adapted = wrapper.WithStreams(env, adapted, streams)
@@ -345,7 +347,7 @@ class SingleEnvs(Envs):
 
 
 def _is_plain(value: Any) -> bool:
-    """As most tasks are. They hold no code, and no env's id."""
+    """Return whether `value` clearly holds no code and no env id, as is true of most tasks."""
     parts = value.values() if type(value) is dict else [value]
     texts = (part for part in parts if not trees.is_numeric(part) and part is not None)
     return all(type(text) is str and not registry.is_id(text) for text in texts)
@@ -359,16 +361,19 @@ def as_reward(reward: Any) -> float:
 
 
 def flat_view(space: FlatSpace, arrays: list[Array], row: int) -> memoryview | None:
-    """For a flat space, the quickest way: `view[:] = observation` checks shape and dtype in C.
+    """Return a view of the row's observation if the space is one vector, and otherwise None.
 
-    It raises for whatever needs converting, which is then for an `observation_writer`.
+    `view[:] = observation` is the fastest way to store it, and checks shape and dtype in C. It
+    raises for anything that needs converting, which an `observation_writer` then handles.
     """
     is_flat = space.simple and len(space.leaves[0].row_shape) == 1
     return arrays[0][row].data if is_flat else None
 
 
 def observation_writer(space: FlatSpace, arrays: list[Array]) -> Callable[[int, Any], None]:
-    """`write(row, observation)` for any space. For the leaf "at" of two floats it comes to this:
+    """Generate a function `write(row, observation)` that checks and stores any observation.
+
+    For a leaf "at" that holds two floats, its code is:
 
     try: value = observation["at"]
     except (LookupError, TypeError): leaf.find(observation, "the observation")  # which explains
@@ -387,7 +392,7 @@ def observation_writer(space: FlatSpace, arrays: list[Array]) -> Callable[[int, 
         elif leaf.shape:
             ndarray, shape = code.value(np.ndarray), code.value(leaf.shape)
             unfit = f"type(value) is not {ndarray} or value.shape != {shape}"
-            if leaf.dtype.kind == "f":  # which takes any numbers
+            if leaf.dtype.kind == "f":  # a float array accepts numbers of any dtype
                 unfit += " or value.dtype.kind not in 'biuf'"
             else:
                 unfit += f" or value.dtype != {code.value(leaf.dtype)}"

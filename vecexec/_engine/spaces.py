@@ -14,11 +14,11 @@ from vecexec._util import gym_compat
 
 
 class Refusal(Exception):
-    """An env has done something that we cannot follow. The catcher knows whose."""
+    """An env did something that we cannot support. `Envs.blame` adds which env it was."""
 
 
 def outline(space: Any) -> Any:
-    """A space as plain data that can be a key."""
+    """Return a hashable summary of a space, by which spaces are compared."""
     if isinstance(space, spaces.Box):
         return "Box", space.shape, space.dtype.str, space.low.tobytes(), space.high.tobytes()
     if isinstance(space, spaces.Discrete):
@@ -37,7 +37,11 @@ def outline(space: Any) -> Any:
 
 
 def batch_each(each: Sequence[Any], as_tuple: bool) -> Any:
-    """Spaces of different kinds or dtypes become a `Tuple`, or else all count as the first."""
+    """Return the batched space for envs that have the spaces `each`.
+
+    Spaces of different kinds or dtypes cannot be batched. They become a `Tuple` if `as_tuple` is
+    set, and otherwise all count as the first.
+    """
     distinct = {id(space): space for space in each}.values()
     first = outline(each[0])
     if all(outline(space) == first for space in distinct):
@@ -49,7 +53,7 @@ def batch_each(each: Sequence[Any], as_tuple: bool) -> Any:
 
 
 class Spaces(NamedTuple):
-    """None where an env declares none."""
+    """An env's two spaces. A space is None if the env does not declare it."""
 
     observation: Space[Any] | None
     action: Space[Any] | None

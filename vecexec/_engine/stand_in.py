@@ -1,8 +1,8 @@
-"""A shard's envs, when they have an id whose batched twin can stand in for them.
+"""The back end of a shard whose envs have an id with a batched twin.
 
-The twin gives the bits of the single envs, and nobody outside the shard knows of it. When the user
-asks for anything that it cannot do, the shard builds the single envs, hands each the state of its
-row, and goes on with those for good.
+A *twin* is a batched env that gives exactly the same bits as the single envs of an id, so nobody
+outside the shard needs to know of it. When the user asks for anything that the twin cannot do, the
+shard builds the single envs, gives each the state of its row, and uses them from then on.
 """
 
 from __future__ import annotations
@@ -30,17 +30,20 @@ from vecexec._util.heartbeat import BEATS, HEARTBEAT, STARTING
 from vecexec._util.trees import Array
 from vecexec.errors import USER_ERRORS
 
-# Any one env can answer these for all, whatever its state and task are.
+# These attributes and methods depend on no state or task, so one env can answer for all.
 _QUESTIONS = {"spec", "render_mode", "metadata", "observation_space", "action_space"}
 _QUESTIONS |= {"env_is_wrapped", "sample_tasks"}
 
 
 class CannotServe(Exception):
-    """A twin raises this before it has moved any row. The message completes "single envs, as"."""
+    """A twin cannot do what is asked. It must raise this before it has moved any row.
+
+    The message gives the reason, and is shown after the words "single envs, as".
+    """
 
 
 class Twin(Protocol):
-    """A `BatchedEnv` whose results need no checks, and which can hand its rows over."""
+    """A `BatchedEnv` whose results need no checks, and which can hand its rows to single envs."""
 
     def step(self, rows: Array, actions: Array) -> Any: ...
     def reset(self, rows: Array, seeds: Any, options: Sequence[Any]) -> Any: ...
@@ -48,25 +51,27 @@ class Twin(Protocol):
     def get_states(self, rows: Array) -> Array: ...
 
     def hand_over(self, row: int, env: Any) -> None:
-        """Put an unwrapped env, which has had the row's task and last seed, into its state."""
+        """Copy the row's state into an unwrapped env that has had the row's task and last seed."""
 
 
 class Offer(NamedTuple):
     """A twin that fits an id, its hooks and a number of rows."""
 
-    build: Callable[[Any], Twin]  # from one unwrapped env, which it may change
+    build: Callable[[Any], Twin]  # takes one unwrapped env, which it may change
     check: Callable[[], None]  # raises `CannotServe` if the user has changed the envs' code
-    as_before: Callable[[], AbstractContextManager[None]]  # to build envs as if nothing had changed
+    # In this context, envs are built as if their code had not changed.
+    as_before: Callable[[], AbstractContextManager[None]]
     time_limit: int | None
-    reads_file: bool  # of the user's, which may change or go, so the single envs are built at once
+    # The env reads a file of the user's that may change, so the single envs are built at once.
+    reads_file: bool
 
 
 def envs_for(factory: EnvFactory, share: range) -> Envs:
-    """The quickest back end for these envs."""
+    """Return the fastest back end that can run these envs."""
     if factory.batched:
         return BatchedRows(factory, share)
     envs = SingleEnvs(factory, share)
-    with envs.calling(0, "its factory"):  # which a worker unpickles here
+    with envs.calling(0, "its factory"):  # a worker unpickles the factory here
         twinned = factory.twinned()
     try:
         if twinned is None:
@@ -83,7 +88,10 @@ def envs_for(factory: EnvFactory, share: range) -> Envs:
 
 
 class StandIn(SingleEnvs):
-    """While there is a `_twin`, no single env runs, and one `_example` speaks for them."""
+    """Steps the `_twin` while there is one, and the single envs after that.
+
+    Meanwhile one single env, the `_example`, answers questions about spaces and the like.
+    """
 
     back_end = "the batched twin"
 
@@ -95,8 +103,8 @@ class StandIn(SingleEnvs):
         self._everyone = np.arange(len(share))
         self._pack, self._pack_reset = BatchPacker().pack, BatchPacker().pack
         self._records_states = factory.hooks().get_state is not None
-        self._tasks: dict[int, Edit] = {}  # the last of each row
-        self._seeds: dict[int, int] = {}  # likewise
+        self._tasks: dict[int, Edit] = {}  # each row's last task
+        self._seeds: dict[int, int] = {}  # each row's last seed
 
     def build(self, key: int) -> Description:
         self._key = key
@@ -169,7 +177,7 @@ class StandIn(SingleEnvs):
         return self._pack_reset(infos, len(chosen)) if infos else None
 
     def edit(self, edits: Sequence[Edit]) -> list[int]:
-        """The single envs also get the tasks that are wrong, and say what is wrong with them."""
+        """Give tasks to the twin. Attributes, and tasks that it refuses, go to the single envs."""
         if self._twin is not None:
             rows, names, values, _ = zip(*edits)
             try:
@@ -203,7 +211,7 @@ class StandIn(SingleEnvs):
         return self._example.classes()
 
     def _hand_over(self, reason: object) -> None:
-        """The twin stays as it is until the end, so this can begin again after a Ctrl-C."""
+        """Switch to single envs. The twin is dropped last, so this can restart after a Ctrl-C."""
         twin = self._twin
         if twin is None:
             return

@@ -19,13 +19,13 @@ from vecexec.errors import StateError
 
 
 class Phase(enum.Enum):
-    """Every call that moves envs goes from one of the first four through UNKNOWN to another.
+    """What the whole batch is doing. A call that moves envs always passes through UNKNOWN.
 
-    `Status` makes the changes, but for those to and from STEADY, which a step makes.
+    `Status` makes most changes of phase. `Engine` makes those to and from STEADY.
     """
 
     IDLE = enum.auto()  # nothing is under way
-    STEADY = enum.auto()  # likewise, and nothing has happened since `last_step`
+    STEADY = enum.auto()  # as IDLE, and nothing has happened since `last_step`
     STEPPING = enum.auto()  # `steps` have been sent and not received
     RESETTING = enum.auto()  # `reset` has been started and not finished
     UNKNOWN = enum.auto()  # a call is moving envs, or was cut short. Nobody knows which have moved.
@@ -41,14 +41,14 @@ class PendingReset(NamedTuple):
 
 
 class Status:
-    """The `phase` of the whole batch, and the state of each env:
+    """Tracks the `phase` of the whole batch, and which of these states each env is in:
 
         needs a reset --reset--> idle --send--> stepping --receive--> idle
 
     Attributes:
-        steps: those under way, oldest first.
-        reset: the one under way.
-        last_step: the last one received, if it can be used again.
+        steps: the steps that are under way, oldest first.
+        reset: the reset that is under way.
+        last_step: the last step that was received, if its plan can be used again.
         results: the engine's buffers, once it has them.
     """
 
@@ -56,7 +56,7 @@ class Status:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._before_step: LastSeen | None = None  # the stepping envs, if anyone may ask
+        self._before_step: LastSeen | None = None  # kept only after `remember_stepping_envs`
         self.forget()
 
     def forget(self) -> None:
@@ -114,7 +114,7 @@ class Status:
         return rows[:0] if self._needs_reset is None else rows[self._needs_reset[rows]]
 
     def stepping(self, oldest: bool = False) -> Array:
-        """The rows that have been sent a step and not received, or those of the first `send`."""
+        """Return the rows whose step is under way. With `oldest`, only the earliest `send`'s."""
         if self.phase is not STEPPING:
             return np.empty(0, np.intp)
         if oldest or len(self.steps) == 1:
@@ -122,7 +122,7 @@ class Status:
         return np.sort(np.concatenate([pending.rows for pending in self.steps]))
 
     def check_idle(self, rows: Sequence[int] | Array | None = None) -> None:
-        """Raise if one of `rows`, or any env for None, is stepping."""
+        """Raise if one of `rows` (None means all) is stepping."""
         if self.phase is STEPPING:
             busy = self.stepping() if rows is None else np.intersect1d(self.stepping(), rows)
             if len(busy):
@@ -132,7 +132,7 @@ class Status:
                 )
 
     def check_ready(self, autoreset: Autoreset, rows: Array | None = None) -> None:
-        """Raise unless `rows`, or all envs for None, can step."""
+        """Raise unless `rows` (None means all) can step."""
         self.check_idle(rows)
         due = self._needs_reset
         if autoreset is DISABLED:
@@ -147,14 +147,14 @@ class Status:
     def _name(self, rows: Array) -> str:
         return "The envs" if len(rows) == self._size else f"Envs {rows.tolist()}"
 
-    # What the caller has last been told, while workers write the next step into the buffers
+    # What the caller last saw. Workers overwrite that in the buffers while they step.
 
     @property
     def remembers(self) -> bool:
         return self._before_step is not None
 
     def remember_stepping_envs(self) -> None:
-        """From now on, pay one more copy per step, so that `last_seen` is right for them."""
+        """Copy the envs' results before each step from now on, so that `last_seen` has them."""
         if self._before_step is None:
             self.phase = IDLE if self.phase is STEADY else self.phase
             self._before_step = self.last_seen()
@@ -164,7 +164,7 @@ class Status:
             _copy_rows(self._before_step, self._in_buffers(), rows)
 
     def last_seen(self) -> LastSeen:
-        """A copy, for every env."""
+        """Return a copy of what the caller last saw of every env."""
         seen: LastSeen = trees.apply(np.ndarray.copy, self._in_buffers())
         if self._before_step is not None:
             for pending in self.steps:

@@ -36,24 +36,24 @@ _NOWHERE.flags.writeable = False
 
 
 class Step:
-    """What some envs gave in one step. It shares no memory with the engine.
+    """The results of one step of n envs. It shares no memory with the engine.
 
     `ended`, `reset` and `lost` are ascending positions in `rows`. For a step of all envs, those
     are the rows themselves.
 
     Attributes:
-        rows: (n,) the envs, ascending. Not to be changed.
-        observations: (n, ...) for each leaf of the space. Of an env that was reset, the first of
-            its new episode.
+        rows: (n,) the envs, ascending. Do not change this array.
+        observations: (n, ...) for each leaf of the space. For an env that was reset, this is the
+            first observation of its new episode.
         rewards, terminated, truncated: (n,)
-        infos: of the n steps, or None if there were none.
+        infos: the infos of the n steps, or None if there were none.
         done: (n,) terminated or truncated. None if no episode ended or began.
         ended: where an episode ended.
         finals: (len(ended), ...) for each leaf: the last observations of those episodes.
         reset: where the shard has reset the env.
-        reset_infos: of those resets, or None.
+        reset_infos: the infos of those resets, or None.
         lost: where the episode was lost with a worker, or has failed. It counts as truncated.
-        failures: by row, why those have failed that were not lost with a worker.
+        failures: by row, the errors of the envs that failed under `on_error="skip"`.
         trial_infos: (n,) arrays that an executor with trials adds to the infos.
     """
 
@@ -74,13 +74,13 @@ class Step:
 
 
 class Part(NamedTuple):
-    """What falls to one shard of a call on some rows."""
+    """One shard's part of a call on some rows."""
 
     handle: Handle
-    results: Results  # of all of the shard's envs
-    span: slice  # of the call's rows
-    rows: Array  # the ones in `span`
-    own_rows: Array | None  # the same as the shard counts them, or None if they are all that it has
+    results: Results  # for all of the shard's envs
+    span: slice  # where this part lies among the call's rows
+    rows: Array  # the rows in `span`, as the engine numbers them
+    own_rows: Array | None  # the same rows as the shard numbers them, or None for all of its rows
 
     def own_list(self) -> list[int]:
         rows: list[int] = (self.rows - self.handle.share.start).tolist()
@@ -88,7 +88,7 @@ class Part(NamedTuple):
 
 
 class Partition:
-    """Which shard has which envs, and the buffers in which they all are."""
+    """Knows which shard has which envs, and holds the buffers of all of them."""
 
     def __init__(self, supervisor: Supervisor, observations: FlatSpace, actions: FlatSpace) -> None:
         self._handles = supervisor.handles
@@ -104,14 +104,14 @@ class Partition:
         self._results = [self.results.part(handle.share) for handle in self._handles]
 
     def place_of(self, handle: Handle) -> tuple[Any, int, range]:
-        """For `Shard.attach`: the memory, its rows, and the shard's among them."""
+        """Return the first three arguments of `Shard.attach` for this shard."""
         memory = self._buffers if isinstance(handle, LocalHandle) else self._region
         if memory is None:
             return None, len(handle.share), range(len(handle.share))
         return memory, len(self.all_rows), handle.share
 
     def split(self, rows: Sequence[int] | Array) -> list[Part]:
-        """The parts of the ascending `rows`."""
+        """Split the ascending `rows` into one part for each shard that has some of them."""
         rows = np.asarray(rows, np.intp)
         cuts = [*rows.searchsorted(self._starts).tolist(), len(rows)]
         parts = []
@@ -128,7 +128,7 @@ class Partition:
         return pending
 
     def learn_schemas(self, step: Step, is_idle: bool) -> bool:
-        """Have infos like the step's come through the buffers. Return whether that is new."""
+        """Share the schemas of the step's infos with the shards. Return whether any was new."""
         pairs = (self._buffers.infos, step.infos), (self._buffers.reset_infos, step.reset_infos)
         is_new = False
         for table, infos in pairs:
@@ -138,7 +138,7 @@ class Partition:
 
 
 def join_infos(pieces: Sequence[tuple[Array, Infos]], rows: Array) -> Infos:
-    """The infos of the ascending `rows`, from pairs of some of those rows and their infos."""
+    """Return the infos of the ascending `rows`, given pairs of (some rows, their infos)."""
     if len(pieces) == 1 and pieces[0][1].size == len(rows):
         return pieces[0][1]
     covered = np.concatenate([some for some, _ in pieces])
@@ -148,7 +148,7 @@ def join_infos(pieces: Sequence[tuple[Array, Infos]], rows: Array) -> Infos:
 
 
 class StepKind(NamedTuple):
-    """What, besides its rows, decides how a step travels."""
+    """Everything besides its rows that decides how a step is sent to the shards."""
 
     autoreset: Autoreset
     raw_infos: bool
@@ -156,15 +156,15 @@ class StepKind(NamedTuple):
 
 
 class PendingStep:
-    """A step of the ascending `rows`, with a part for each shard that has some of them.
+    """The plan for a step of the ascending `rows`, with a part for each shard that has some.
 
-    Code that runs once per step finds the caches cold, as the envs have run in between, and each
-    line of it costs microseconds. So whatever does not depend on the actions' values is worked out
-    here, once. One that is `reusable` serves the next step too, if that is of the same kind.
+    Code that runs once per step finds the processor's caches cold, because the envs ran in between.
+    Each line of it then costs microseconds. So whatever does not depend on the actions' values is
+    worked out here, once. A plan that is `reusable` also serves the next step of the same kind.
 
     Attributes:
         inputs: the arrays that the inputs go into, at the index `where`.
-        local: runs the part in this process, if there is one, which is then the first.
+        local: a function that runs the part in this process, if any. That part is `parts[0]`.
         remote: a call for each of the other parts.
     """
 
@@ -179,8 +179,8 @@ class PendingStep:
         self.local: Callable[[], Answer] | None = None
         self.remote: dict[RemoteCall, None] = {}
         self.reusable = False
-        self.shape: tuple[int, ...] = ()  # of the actions, if `step_again` can take them
-        self.reported = False  # some shard had more to say of its last step than a few bits
+        self.shape: tuple[int, ...] = ()  # the actions' shape, if `step_again` can take them
+        self.reported = False  # whether some shard answered the last step with a `StepReply`
         self._buffers = buffers
         self._results = results = buffers.results
         self._outputs = [results.rewards, results.terminated, results.truncated]
@@ -190,7 +190,7 @@ class PendingStep:
             self._outputs, self._take = [a[self.where] for a in self._outputs], np.ndarray.copy
 
     def route(self, inputs: list[Array], actions: FlatSpace, shared: bool) -> None:
-        """Decide how each shard gets its order. `shared`: whether workers see the buffers."""
+        """Decide how each shard gets its order. `shared` says whether workers see the buffers."""
         buffers, raw_infos, numeric = self._buffers, self.kind.raw_infos, actions.numeric
         dtypes = tuple(ACTION_DTYPES.get(array.dtype, "") for array in inputs)
         regular = numeric and all(dtypes)
@@ -206,7 +206,7 @@ class PendingStep:
                 self.local = functools.partial(handle.around, handle.target.prepare(command))
             elif regular and shared and not isinstance(handle, LocalHandle):
                 self.remote[handle.command(command.encode())] = None
-            else:  # it gets a copy of its inputs
+            else:  # this shard cannot use the buffers, so it gets a copy of its inputs
                 self.reusable = False
                 copies = [trees.snapshot(array[part.span]) for array in inputs]
                 args = self.autoreset, raw_infos, part.own_rows, copies
@@ -232,17 +232,17 @@ class PendingStep:
         return pending
 
     def of_parts(self, parts: list[Part]) -> PendingStep:
-        """One like this, for parts that are under way already."""
+        """Return a step of the same kind for `parts`, which are already under way."""
         rows = np.sort(np.concatenate([part.rows for part in parts]))
         return PendingStep(self._buffers, self.kind, rows, parts)
 
     def read(self, answers: Sequence[Any]) -> Step:
-        """Copy out what the shards have left. `answers` has one for each part."""
+        """Copy the shards' results out of the buffers. `answers` has one answer for each part."""
         step = Step()
         step.rows = rows = self.rows
         results = self._results
         some_bits, common_bits, reported = 0, INFOS, False
-        lacks_reset_infos = False  # some shard may have reset envs, and have left none
+        lacks_reset_infos = False  # whether some shard may have reset envs without writing infos
         for answer in answers:
             if type(answer) is StepReply:
                 reported = True
@@ -298,7 +298,7 @@ class PendingStep:
             step.lost = np.union1d(step.lost, step.rows.searchsorted(list(step.failures)))
 
     def _step_infos(self, step: Step, answers: Sequence[Any]) -> Infos | None:
-        """This also finds the lost episodes."""
+        """Return the infos of the envs that moved. This also sets `step.lost`."""
         lost = [
             part.handle.share[row]
             for part, answer in zip(self.parts, answers)
@@ -325,9 +325,9 @@ class PendingStep:
     def _join(
         self, answers: Sequence[Any], bit: int, table: InfoTable, called: Array | None, rows: Array
     ) -> Infos | None:
-        """The infos of `rows`, of the kind that `bit` stands for.
+        """Gather the step infos or the reset infos of `rows`, as `bit` says.
 
-        Each shard has them for its envs that the mask `called` selects, or for all with None.
+        Each shard has infos for those of its envs that the mask `called` selects. None means all.
         """
         pieces: list[tuple[Array, Infos]] = []
         for part, answer in zip(self.parts, answers):
@@ -343,7 +343,7 @@ class PendingStep:
 def wait_for_some(
     steps: list[PendingStep], supervisor: Supervisor, min_rows: int | None
 ) -> tuple[PendingStep, list[Answer], list[PendingStep]]:
-    """Run the local parts, and wait until `min_rows` envs are done, or all for None.
+    """Run the local parts, and wait until `min_rows` envs are done. None means all.
 
     Return the parts that are done as one step, its answers, and what is still pending.
     """
