@@ -1,4 +1,4 @@
-"""Which episode runs in which env, and which comes after it, as arrays with a row per env."""
+"""A loop's record of which episode runs in which env, and which one comes after it."""
 
 from __future__ import annotations
 
@@ -25,30 +25,30 @@ _MAX_PIECES = 32
 
 
 class Episodes:
-    """Plain data, so that a copy can restore a loop. Rows of envs without a job mean little.
+    """Holds arrays with a row per env. It is plain data, so a copy can restore a loop.
 
-    An env is *free*, or has a job. Then it is *due* until it has been reset for the job's current
-    episode, and *running* until that ends.
+    An env is *free* if it has no job, and its rows then mean little. An env with a job is *due*
+    until it has been reset for the job's current episode, and *running* until that episode ends.
 
     Attributes:
-        beginnings: it grows whenever some env gets another episode.
+        beginnings: a counter that grows whenever some env gets another episode.
         tasks, task, task_id: each env's `Task`, its index in the list, and its id.
-        rank: orders the jobs by task and first trial, whichever envs they are in.
+        rank: sorts the jobs by task and first trial, whichever envs they are in.
         episode, key, t: the episode's number, the key of its noise, and its steps so far.
-        earlier_steps: those of the trial's earlier episodes.
-        following: the engine's input "next episodes": the seed of the job's next episode, and the
-            length below which this one must stay for the job to go on.
-        prev_actions, prev_rewards: of the last step. The actions have the space's dtype.
+        earlier_steps: the steps of the trial's earlier episodes.
+        following: the engine's input "next episodes". It has the seed of the job's next episode,
+            and the length that this episode must stay below for the job to go on.
+        prev_actions, prev_rewards: those of the last step. The actions have the space's dtype.
         finals: for each leaf, the last observation of the trial's previous episode.
-        totals: the episode's return so far, that of the trial's earlier episodes, and whether the
-            episode has had a success, which is NaN until the env reports on that.
+        totals: three columns: the episode's return so far, the return of the trial's earlier
+            episodes, and whether the episode has had a success (NaN until the env reports on it).
     """
 
     def __init__(
         self, size: int, trial_length: int, observations: FlatSpace, actions: FlatSpace
     ) -> None:
         self.trial_length = trial_length
-        self.seed_span = 1  # the plan's
+        self.seed_span = 1  # a copy of `Plan.seed_span`
         self.beginnings = 0
         self.has_job = np.zeros(size, bool)
         self.running = np.zeros(size, bool)
@@ -65,15 +65,18 @@ class Episodes:
         self.prev_rewards = np.zeros(size)
         self.finals = observations.zeros(size) if trial_length > 1 else []
         self.totals = np.zeros((size, 3))
-        self._infos: list[tuple[Array, Infos | None]] = []  # of some envs each. Later ones count.
+        # Pairs of some envs and their latest infos. A later pair overrides an earlier one.
+        self._infos: list[tuple[Array, Infos | None]] = []
         self._trial_stop = np.zeros(size, np.int64)  # the first episode past the trial
         self._next_episode = np.zeros(size, np.int64)
         self._next_key = np.zeros(size, np.uint64)
-        # Of each env's job:
+        # These describe each env's job.
         self._job_key = np.zeros(size, np.uint64)
-        self._jump = np.zeros(size, np.int64)  # from the last episode of a trial to the next first
+        # What to add to a trial's last episode to get the next trial's first.
+        self._jump = np.zeros(size, np.int64)
         self._stop = np.zeros(size, np.int64)  # the first trial that is not the job's
-        self._missing_steps = np.zeros(size, np.int64)  # of `min_steps`, when the trial began
+        # The steps that the job still lacked of its `min_steps` when this trial began.
+        self._missing_steps = np.zeros(size, np.int64)
         self._options: dict[int, Any] = {}
 
     def copy(self) -> Episodes:
@@ -83,34 +86,34 @@ class Episodes:
         twin.finals = [array.copy() for array in self.finals]
         return twin
 
-    # What can be read off
+    # Queries
 
     @property
     def have_options(self) -> bool:
         return bool(self._options)
 
     def trial_steps(self) -> Array:
-        """The steps that each env's trial has taken, or 0 for a free env."""
+        """Return the steps that each env's trial has taken, or 0 for a free env."""
         steps: Array = (self.earlier_steps + self.t) * self.has_job
         return steps
 
     def next_trials(self) -> Array:
-        """For jobs of consecutive trials: the first one of each env that has not taken a step."""
+        """Return each env's first trial that has taken no step. Trials must be consecutive."""
         is_unstarted = self.has_job & (self.trial_steps() == 0)
         trials: Array = self.episode // self.trial_length + ~is_unstarted
         return trials
 
     def seeds(self, envs: Any) -> Array:
-        """The env seeds of these envs' episodes."""
+        """Return the reset seeds of these envs' episodes."""
         return self._seeds_of(self.key[envs], self.episode[envs], envs)
 
     def _seeds_of(self, keys: Array, episodes: Array, envs: Any) -> Array:
-        if self.seed_span > 1:  # they share that of the first
+        if self.seed_span > 1:  # the episodes of a span share the seed of its first
             keys = seeding.children(self._job_key[envs], episodes - episodes % self.seed_span)
         return seeding.env_seeds(keys)
 
     def options(self, envs: Array) -> list[bytes | None]:
-        """The pickled reset options of these envs' episodes."""
+        """Return the pickled reset options of these envs' episodes."""
         if not self._options:
             return [None] * len(envs)
         given = map(self._options.get, envs.tolist())
@@ -118,7 +121,7 @@ class Episodes:
         return [each[j] if isinstance(each, dict) else each for each, j in zip(given, episodes)]
 
     def infos(self, envs: Array) -> Table:
-        """Of their last resets or steps."""
+        """Return the infos of these envs' last resets or steps."""
         return arrange([(some, as_table(infos, len(some))) for some, infos in self._infos], envs)
 
     # Steps
@@ -153,7 +156,7 @@ class Episodes:
     # From one episode to the next
 
     def admit(self, envs: Array, jobs: Sequence[Job], key: int) -> None:
-        """Put each job into its env, with its first episode. `key` is the plan's."""
+        """Give each env its job, which starts with its first episode. `key` is the plan's key."""
         facts = [
             (task.index, task.id, trials.start, trials.step, trials.stop, stream, min_steps)
             for task, trials, stream, min_steps, _, _ in jobs
@@ -163,7 +166,7 @@ class Episodes:
             self.tasks[env] = job.task
             if job.options is not None or env in self._options:
                 self._options[env] = job.options
-            if job.task.id >= EDITED:  # other envs may still run what stood in its place
+            if job.task.id >= EDITED:  # other envs may still run the task as it was before the edit
                 self.task[(self.task == job.task.index) & (self.task_id != job.task.id)] = UNLISTED
         self.has_job[envs] = True
         self.task[envs], self.task_id[envs] = indices, ids
@@ -199,7 +202,7 @@ class Episodes:
         self._start_trials(envs[goes_on], following[goes_on])
 
     def stop_after_trials(self) -> None:
-        """Take from each job the trials that have not taken a step."""
+        """Remove from each job the trials that have not taken a step."""
         self._stop = self.next_trials()
         unstarted = self.has_job & (self.trial_steps() == 0)
         self.has_job[unstarted] = self.running[unstarted] = False
@@ -207,7 +210,7 @@ class Episodes:
         self._look_ahead()
 
     def goes_on(self, envs: Array) -> Array:
-        """For envs whose episode has just ended: whether their job has another."""
+        """Return, for envs whose episode has just ended, whether their job has another."""
         more: Array = self.t[envs] < self.following[envs, BOUND]
         return more
 
@@ -233,7 +236,7 @@ class Episodes:
         return starting
 
     def _look_ahead(self) -> None:
-        """For all envs, as that takes fewer calls of NumPy than picking out those that changed."""
+        """Work out each env's next episode. Doing all envs takes the fewest NumPy calls."""
         self.beginnings += 1
         length, missing = self.trial_length, self._missing_steps
         if length == 1:

@@ -1,4 +1,4 @@
-"""Trials in an executor, whose user steps the envs: a new task before each trial's first reset."""
+"""Trials in an executor, where the user steps the envs. Each trial begins with a new task."""
 
 from __future__ import annotations
 
@@ -14,14 +14,19 @@ from vecexec._random import seeding
 from vecexec._sampling.tasks import NO_TASK, UNLISTED, Task, TaskTable
 from vecexec._util.trees import Array
 
-_DRAWN = 1 << 61  # the ids of a function's tasks are hashes above this, as a seed restarts trials
+# A task that a function drew gets a hash above this as its id. Trial numbers would not be unique,
+# because a seeded reset restarts them.
+_DRAWN = 1 << 61
 
 
 class ExecutorTrials:
-    """The executor calls it around resets and steps. For SAME_STEP, it does the resets itself.
+    """Counts each env's episodes, and sets a new task when a trial begins.
+
+    The executor calls it around resets and steps. In the mode SAME_STEP, this class does the resets
+    itself, since the task must be set between an episode's end and its reset.
 
     Attributes:
-        tasks: each env's current one.
+        tasks: each env's current task.
     """
 
     def __init__(self, engine: Engine, table: TaskTable, length: int, autoreset: Autoreset) -> None:
@@ -35,11 +40,11 @@ class ExecutorTrials:
         self._root = engine.settings.root
         self._keys = np.zeros(size, np.uint64)  # 0 until an env's first reset
         self._next_trials = np.zeros(size, np.int64)
-        self._episodes = np.zeros(size, np.int64)  # that have ended in the trial
-        self._has_ended = np.zeros(size, bool)  # and the env has not been reset since
+        self._episodes = np.zeros(size, np.int64)  # how many episodes of the trial have ended
+        self._has_ended = np.zeros(size, bool)  # an episode has ended, and no reset has followed
 
     def before_reset(self, envs: Array, seeds: Sequence[int | None]) -> None:
-        """A reset goes on with a trial only if it has no seed, and follows an episode's end."""
+        """Start new trials, except in envs that have just ended an episode and get no seed."""
         for env, seed in zip(envs.tolist(), seeds):
             if seed is not None:
                 self._keys[env] = seeding.branch(seed, seeding.TRIALS)
@@ -54,7 +59,7 @@ class ExecutorTrials:
             self._engine.status.mark(due, needs_reset=False)  # their next step resets them
 
     def after_step(self, step: Step) -> None:
-        """Add the two infos, and the resets."""
+        """Add the infos `task_id` and `trial_end`. For SAME_STEP, reset the envs that ended."""
         ended, trial_ends = step.rows[step.ended], np.zeros(len(step.rows), bool)
         step.trial_infos = {"task_id": self._ids[step.rows], "trial_end": trial_ends}
         if not len(ended):

@@ -1,4 +1,8 @@
-"""The one loop: act, step, record. It runs in the caller or in a worker, over an `Engine`."""
+"""The loop of all samplers and collectors: call the policy, step the envs, record the step.
+
+A `Loop` runs in the caller or in a worker, on an `Engine`. Its `Scheduler` gives jobs to envs, its
+`Episodes` keep the books, and a `PathBuffer` or a `RolloutBuffer` records the data.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +33,15 @@ from vecexec._util.memory import Recycler
 from vecexec._util.trees import Array
 from vecexec.errors import EnvError, StateError, VecExecError
 
-_END_DRAW = -2  # policies' draws count up from 1
+# The number of the random draw for `end_probability`. A policy's draws count up from 1.
+_END_DRAW = -2
 _NOBODY = np.empty(0, np.intp)
 
 Watcher = Callable[[Any, Any], None]  # called after each step, with the episodes and the buffer
 
 
 class Pause(NamedTuple):
-    """A loop between two runs. The `states` of one in this process are the very ones it runs on."""
+    """Where a loop stands between two runs. A loop in this process goes on using these `states`."""
 
     episodes: Episodes
     observations: list[Array]
@@ -44,15 +49,15 @@ class Pause(NamedTuple):
 
 
 class Result(NamedTuple):
-    buffer: Any  # None if the run is suspended, as it lacks jobs
-    pause: Pause | None  # after a chunk with `steps`
+    buffer: Any  # None if the run is suspended because it lacks jobs
+    pause: Pause | None  # set after a chunk with `steps`, and for a suspended run
 
 
 class Loop:
-    """A call gives it a plan with `start`, and then chunks to `run`. In between it is paused.
+    """Runs episodes. Give it a plan with `start`, and then call `run` for each chunk.
 
-    A running env is *ready* when it waits for an action. The `schedule` of the settings says which
-    of those the policy gets, and which steps the loop waits for.
+    A running env is *ready* when it waits for an action. The setting `schedule` decides which ready
+    envs the policy gets, and which steps the loop waits for.
     """
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
@@ -62,12 +67,14 @@ class Loop:
         in_workers = settings.policy_in == "workers"
         self._generators = CopysGenerators() if in_workers and not settings.shares_policy else None
         self._has_threads = settings.shares_policy
-        self._schedule = "lockstep" if in_workers else settings.schedule  # there, nobody waits
+        # A loop in a worker has all of its envs in its own process, so it has nothing to wait for.
+        self._schedule = "lockstep" if in_workers else settings.schedule
         largest = math.ceil(engine.size / 2) if self._schedule == "alternate" else engine.size
         self._fixed_size = largest if settings.fixed_batch else None
         self._memory = Recycler()
-        self._buffer: Any = None  # during a run, and while that is suspended
-        self._observed: tuple[Array, list[Array]] = _NOBODY, []  # the last step's envs, and theirs
+        self._buffer: Any = None  # exists during a run, also a suspended one
+        # The envs of the last step, and their observations.
+        self._observed: tuple[Array, list[Array]] = _NOBODY, []
         engine.supervisor.on_close(self._release)
 
     def _release(self) -> None:
@@ -85,7 +92,7 @@ class Loop:
         return self._engine.sample_tasks(key, *args)
 
     def start(self, plan: Plan, is_resuming: bool) -> None:
-        """Take `plan` for the next chunks. Unless it `is_resuming`, forget all episodes."""
+        """Use `plan` for the next chunks. Forget all episodes, unless `is_resuming` is set."""
         engine = self._engine
         if not is_resuming:
             flat_spaces = engine.observations, engine.actions
@@ -98,7 +105,7 @@ class Loop:
             self._generators.follow(plan, engine.description.spaces.action)
 
     def restore(self, pause: Pause) -> None:
-        """Go on from a `pause` in envs that were not there, and so with new trials."""
+        """Continue from a `pause` in other envs. The trials that were running are abandoned."""
         self._take(pause.episodes.copy(), pause.observations)
 
     def _take(self, episodes: Episodes, observations: list[Array]) -> None:
@@ -111,7 +118,7 @@ class Loop:
     # One chunk
 
     def run(self, chunk: Chunk, watcher: Watcher | None = None) -> Result:
-        """Run until no env has both an episode and steps left, or go on with a suspended run."""
+        """Run until no env has both an episode and steps left. This resumes a suspended run."""
         self._chunk, self._watcher, self._lacks_jobs = chunk, watcher, False
         try:
             if self._buffer is None:
@@ -160,13 +167,15 @@ class Loop:
             self._buffer = RolloutBuffer(chunk.steps, size, engine.observations, self._memory)
         else:
             self._buffer = PathBuffer(engine.observations, engine.actions, bool(chunk.steps))
-        self._streaks: dict[int, tuple[int, int]] = {}  # by env: its steps left, and failures there
+        # By env: the steps that it had left at its last failure, and its failures in a row.
+        self._streaks: dict[int, tuple[int, int]] = {}
         self._scheduler.begin_run(chunk.jobs)
-        self._left = np.full(size, chunk.steps) if chunk.steps else None  # each env's steps
-        self._rounds = self._stepping = 0  # steps received, and envs whose step is under way
+        # The steps that each env has left.
+        self._left = np.full(size, chunk.steps) if chunk.steps else None
+        self._rounds = self._stepping = 0  # the results received, and the envs now stepping
         self._next_check = 16 if self._engine.factory.limit is None and not chunk.steps else -1
         running = episodes.running.nonzero()[0]
-        if len(lost := self._status.needing_reset(running)):  # they have been built anew
+        if len(lost := self._status.needing_reset(running)):  # these envs have been rebuilt
             self._abandon(lost, trees.take(self._at_pause, lost))
             episodes.skip_trials(lost, replace=not self._plan.is_rollout)
             self._scheduler.set_tasks(episodes, lost[episodes.has_job[lost]].tolist())
@@ -190,10 +199,10 @@ class Loop:
         return Pause(self._episodes.copy(), observations, states)
 
     def _locate(self, error: EnvError) -> None:
-        """Add which episode it was."""
+        """Add the task, the episode and its seed to an env's error."""
         episodes, env = self._episodes, error.env_index - self._engine.indices.start
         if error.task is None and 0 <= env < self._engine.size and episodes.has_job[env]:
-            if error.doing == "reset" and episodes.running[env]:  # one that came with a step
+            if error.doing == "reset" and episodes.running[env]:  # it was the next episode's reset
                 episodes.advance(np.array([env]), keeps_totals=False)
             error.task = int(episodes.task_id[env] if self._plan.is_rollout else episodes.task[env])
             error.episode = int(episodes.episode[env])
@@ -204,7 +213,7 @@ class Loop:
     # One step
 
     def _send(self, envs: Array) -> Step | None:
-        """Return the step if it is over already."""
+        """Call the policy for `envs` and start their step. Return the step if it is complete."""
         engine, episodes, buffer = self._engine, self._episodes, self._buffer
         is_all = len(envs) == len(self._ready)
         self._ready = _NOBODY if is_all else np.setdiff1d(self._ready, envs, assume_unique=True)
@@ -220,7 +229,8 @@ class Loop:
         inputs, autoreset = actions, DISABLED
         if self._resets_in_step:
             following = episodes.following[where]
-            if self._left is not None and not self._plan.is_rollout:  # a slice ends without a reset
+            # Unlike a rollout, a slice of paths does not reset an env after its last step.
+            if self._left is not None and not self._plan.is_rollout:
                 following = following.copy()
                 following[self._left[envs] == 1, BOUND] = 0
             inputs, autoreset = [*actions, following], PLANNED
@@ -252,7 +262,7 @@ class Loop:
             self._watcher(episodes, self._buffer)
 
     def _note_losses(self, step: Step) -> None:
-        """Before the step counts. These envs have not taken it."""
+        """Record the envs that were lost or have failed. The step does not count for them."""
         envs = step.rows[step.lost]
         if step.failures:
             self._record(step.failures)
@@ -267,7 +277,7 @@ class Loop:
         self._ready = np.sort(np.concatenate([self._ready, envs])) if len(self._ready) else envs
 
     def _cut_short(self, step: Step) -> None:
-        """Add the plan's own reasons to end an episode to the step."""
+        """End the episodes that the plan's own rules end, by changing the step's flags."""
         episodes, plan = self._episodes, self._plan
         t, was_over = episodes.t[step.rows], step.terminated | step.truncated
         if plan.end_probability:
@@ -291,11 +301,12 @@ class Loop:
     # Between episodes
 
     def _end_episodes(self, step: Step) -> Array:
-        """Return the envs of the step that are still running, in their old episodes or new."""
+        """Record the ended episodes. Return the step's envs that are running, or running again."""
         episodes, ended, finals = self._episodes, step.ended, step.finals
         if len(step.lost):
             lost = step.rows[step.lost]
-            if self._left is None:  # none of the trial's steps has been handed out
+            # No step of the trial has been returned yet, so it can run again.
+            if self._left is None:
                 has_failed = np.isin(lost, list(step.failures))
                 episodes.repeat_trials(lost[~has_failed])
                 lost = lost[has_failed]
@@ -326,7 +337,11 @@ class Loop:
         self._buffer.abandon(self._episodes, envs, last_observations)
 
     def _record(self, failures: Mapping[int, EnvError]) -> None:
-        """These envs' trials have failed. A collector must get steps from every env in the end."""
+        """Record that these envs' trials have failed.
+
+        In a chunk with `steps`, every env must take its steps in the end. So this raises for an env
+        that fails too often in a row.
+        """
         for error in failures.values():
             self._locate(error)
         self._buffer.failures += failures.values()
@@ -344,7 +359,7 @@ class Loop:
                 raise error
 
     def _skip_failures(self) -> Array:
-        """After tasks have been set or envs reset. Return the envs in which that has failed."""
+        """Skip the trials whose `set_task` or reset has just failed, and return their envs."""
         if not self._engine.failures:
             return _NOBODY
         failures, self._engine.failures = self._engine.failures, {}
@@ -355,7 +370,7 @@ class Loop:
         return envs
 
     def _start_episodes(self) -> None:
-        """Give free envs jobs, and reset those that are due. After a failure, some stay idle."""
+        """Give jobs to free envs, and reset the due ones. A failure leaves some envs idle."""
         episodes, scheduler = self._episodes, self._scheduler
         self._has_idle_envs = False
         if self._engine.factory.capabilities.resets_rows or not episodes.running.any():
@@ -381,7 +396,7 @@ class Loop:
             self._skip_failures()
 
     def _reset_due(self) -> None:
-        """A rollout's env is also reset after its last step, for `last_observations`."""
+        """Reset the due envs. A rollout resets after its last step too, for `last_observations`."""
         episodes, left = self._episodes, self._left
         is_due = episodes.has_job & ~episodes.running
         if left is not None:
@@ -399,7 +414,7 @@ class Loop:
             self._make_ready(due)
 
     def _begun(self, envs: Array, infos: Infos | None) -> None:
-        """These envs have been reset."""
+        """Note that these envs have been reset."""
         self._episodes.running[trees.index_of(envs)] = True
         self._episodes.note_infos(envs, infos)
         self._buffer.begin(self._episodes, envs, infos)

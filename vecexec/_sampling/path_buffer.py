@@ -1,4 +1,4 @@
-"""The buffer for whole episodes: steps as they happen, and their sorting into `Paths`."""
+"""Recording whole episodes in the order of time, and sorting them into `Paths` afterwards."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from vecexec.paths import Paths
 
 
 class Index(NamedTuple):
-    """The finished paths, by task and then by episode."""
+    """Lists the finished paths, by task and then by episode. Ids count paths as they began."""
 
     ids: Array
-    endings: Array  # rows of the logs of endings
+    endings: Array  # each path's row in the log of endings
     tasks: Array
     episodes: Array
     lengths: Array
@@ -34,24 +34,25 @@ class Index(NamedTuple):
 
 
 class PathBuffer:
-    """It grows with the data, and is sorted in place, so it never holds much more than that.
+    """Records paths. It grows with the data and is sorted in place, so it wastes little memory.
 
-    It has logs with a row for each path that has begun, for each action, for each step, and for
-    each ending. A step of some envs may come back in parts, so actions and steps can differ in
-    their order. With `is_slice`, paths may go on with episodes that began earlier.
+    Its logs have a row for each path that has begun, each action, each step and each ending. A step
+    of some envs may come back in parts, so actions and steps can be in different orders. With
+    `is_slice`, a path may continue an episode that began in an earlier run.
     """
 
     def __init__(self, observations: FlatSpace, actions: FlatSpace, is_slice: bool = False) -> None:
         self._spaces = observations, actions
         self._is_slice = is_slice
         self._open = np.empty(0, np.int32)  # the id of each env's path
-        self._latest: tuple[Array | None, bytes] = None, b""  # some envs, and those ids of theirs
+        self._latest: tuple[Array | None, bytes] = None, b""  # caches the last result of `_ids_of`
         self._paths = 0
         self.failures: list[EnvError] = []  # one for each trial that was skipped
-        # Bytes of int32: the id of the path of each row.
+        # For each log, the id of the path that each row belongs to, as the bytes of int32 values.
         self._ids = {name: bytearray() for name in ("actions", "steps", "endings")}
         seen = len(observations.leaves)
-        self._begun = ArrayLog(4 if is_slice else 3)  # task, episode, seed, and what came earlier
+        # The task, the episode and the seed. For a slice, also the episode's totals so far.
+        self._begun = ArrayLog(4 if is_slice else 3)
         self._observations, self._actions = ArrayLog(seen), ArrayLog(len(actions.leaves))
         self._rewards, self._endings = ArrayLog(1), ArrayLog(seen + 2)
         self._reset_infos, self._extras, self._infos = InfoLog(), InfoLog(), InfoLog()
@@ -62,17 +63,17 @@ class PathBuffer:
 
     @property
     def episodes(self) -> int:
-        """How many have ended."""
+        """The number of episodes that have ended."""
         return len(self._ids["endings"]) // 4
 
     @property
     def steps(self) -> int:
         return len(self._ids["steps"]) // 4
 
-    # What the loop tells it. `episodes` is always as it was before the event.
+    # The loop reports these events. `episodes` is always as it was before the event.
 
     def begin(self, episodes: Episodes, envs: Array, infos: Infos | None) -> None:
-        """These envs have been reset, or go on with an episode from an earlier run."""
+        """Open a path for envs that were reset, or that continue an episode of an earlier run."""
         if len(self._open) != len(episodes.t):
             self._open = np.zeros(len(episodes.t), np.int32)
         where = trees.index_of(envs)
@@ -120,16 +121,16 @@ class PathBuffer:
         self._endings.append([terminated, truncated, *finals])
 
     def abandon(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:
-        """These trials are lost. Their paths never end, and so are left out."""
+        """Do nothing: the paths of lost trials never end, and so are left out."""
 
     def pause(self, episodes: Episodes, observations: list[Array]) -> None:
-        """The run is over. `observations` are those of all envs."""
+        """End the open paths, since the run is over. `observations` has a row for every env."""
         envs = episodes.running.nonzero()[0]
         unfinished = np.zeros(len(envs), bool)
         self.end(episodes, envs, [array[envs] for array in observations], unfinished, unfinished)
 
     def check_memory(self, episodes: Episodes, loops: float) -> None:
-        """Refuse to go on when the unfinished episodes of all `loops` take a quarter of it."""
+        """Raise if the unfinished episodes of all `loops` take a quarter of the memory."""
         lengths = episodes.t[episodes.running]
         if lengths.max(initial=0) < 16:
             return
@@ -143,7 +144,7 @@ class PathBuffer:
     # Afterwards
 
     def extend(self, other: PathBuffer) -> None:
-        """This uses the `other` up."""
+        """Move the data of `other` into this buffer. `other` is unusable afterwards."""
         for name, ids in self._ids.items():
             added = other._ids.pop(name)
             np.frombuffer(added, np.int32)[:] += self._paths
@@ -157,7 +158,7 @@ class PathBuffer:
         self.failures += other.failures
 
     def index(self, trial_length: int = 1) -> Index:
-        """The paths of the trials that have not failed."""
+        """Return the finished paths, without those of trials that have failed."""
         if not self.failures:
             return self._index(None)
         if not self.episodes:
@@ -168,13 +169,14 @@ class PathBuffer:
         return index.where(~np.isin((index.tasks << 32) + index.episodes // trial_length, failed))
 
     def _index(self, gaps: Array | None) -> Index:
-        """Of an episode that ran twice, because a later one of its trial was lost, the last.
+        """Return the finished paths. Of an episode that ran twice, the last run counts.
 
-        `gaps` has a task for each episode that may be missing.
+        An episode runs twice if a later one of its trial was lost. `gaps` has a task for each
+        episode that may be missing.
         """
         ended = np.frombuffer(self._ids["endings"], np.int32)
         tasks, episodes = self._begun.column(0), self._begun.column(1)
-        # Each of a task's episodes has its place.
+        # Sort by counting: each task gets a block, in which an episode's number is its place.
         counts = np.bincount(tasks if gaps is None else np.concatenate([tasks, gaps]))
         size = int(counts.sum())
         starts = counts.cumsum() - counts
@@ -201,20 +203,20 @@ class PathBuffer:
         return index if have_all_ended else index.where(endings >= 0)
 
     def _order(self, name: str, index: Index) -> Array:
-        """The rows of a log that belong to the paths in `index`, one path after the other."""
+        """Return the rows of a log that belong to the paths in `index`, path by path."""
         ranks = np.full(self._paths, len(index.ids), np.int32)
         ranks[index.ids] = np.arange(len(index.ids), dtype=np.int32)
         ranks = ranks.take(np.frombuffer(self._ids.pop(name), np.int32))
         return ranks.argsort(kind="stable")[: index.lengths.sum()]
 
     def paths(self, index: Index, trial_length: int) -> Paths:
-        """The paths in `index`. This uses the buffer up."""
+        """Return the paths in `index`. The buffer is unusable afterwards."""
         observation_space, action_space = self._spaces
         is_in_step = self._ids["actions"] == self._ids["steps"]
         steps = self._order("steps", index)
         acts = steps if is_in_step else self._order("actions", index)
         self._ids.clear()
-        # In one block, which NumPy can put into huge pages if there are very many paths.
+        # One block for all three lets NumPy use huge pages if there are very many paths.
         seeds, trial_ids, positions = np.empty((3, len(index.ids)), np.int64)
         seeds[:] = self._begun.column(2).take(index.ids)
         np.floor_divide(index.episodes, trial_length, trial_ids)

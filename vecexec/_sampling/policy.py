@@ -1,4 +1,4 @@
-"""Calling policies on the running episodes."""
+"""Calling the user's policies for a loop, and checking what they return."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def blame(doing: str, error: BaseException) -> PolicyError:
 
 
 def initial_state(policy: Any, rows: int) -> Any:
-    """What the policy's `initial_state` gives, or None if it has none."""
+    """Return the result of the policy's `initial_state`, or None if it has no such method."""
     try:
         make = getattr(policy, "initial_state", None)
         state = checked_initial(make, rows) if make else None
@@ -54,7 +54,7 @@ def initial_state(policy: Any, rows: int) -> Any:
 
 
 class _InTurn:
-    """A policy that runs only while no env has the process's generators."""
+    """Wraps a policy so that it runs only while no env's thread holds the global generators."""
 
     def __init__(self, policy: Any) -> None:
         self._policy = policy
@@ -71,9 +71,9 @@ class _InTurn:
 
 
 class PolicyCaller:
-    """Splits the acting envs into the `Batch`es of the policies' calls, and keeps their states.
+    """Splits the acting envs into one `Batch` per call of a policy, and keeps their states.
 
-    With `fixed_size`, each call has that many rows.
+    With `fixed_size`, each call is padded to that many rows.
     """
 
     def __init__(self, engine: Engine, episodes: Episodes, fixed_size: int | None) -> None:
@@ -81,17 +81,17 @@ class PolicyCaller:
         self._episodes = episodes
         self._fixed_size = fixed_size
         self._packer = BatchPacker(by_row=True)  # for extras
-        self._acting: Array | None = None  # the envs for which `_batches` hold
+        self._acting: Array | None = None  # the envs for which `_batches` were made
         self._batches: list[Batch] = []
-        self._waiting: list[State] = []  # those of the other envs
-        self._to_env_order: Array | None = None  # of the batches' rows, unless they are in it
-        self._last: State | None = None  # that of the last call
+        self._waiting: list[State] = []  # the states of the other envs
+        self._to_env_order: Array | None = None  # sorts the batches' rows by env, if they need it
+        self._last: State | None = None  # the state of the last call
 
     def take(self, plan: Plan, has_threads: bool) -> None:
         """Call the policies of this plan from now on.
 
-        With `has_threads`, envs may have put their streams in the place of the user's generators
-        just when a policy draws. One that uses the same libraries must wait for its turn.
+        With `has_threads`, an env's streams may stand in for the global generators just when a
+        policy draws. So a policy that uses the same generators must wait for its turn.
         """
         try:
             self._policies = plan.policies.open()
@@ -111,16 +111,16 @@ class PolicyCaller:
             batch.follow(plan)
 
     def outdate(self) -> None:
-        """Call when trials have started."""
+        """Make the next `act` regroup the envs. Call this when trials have started."""
         self._acting = None
 
     def states(self) -> list[State]:
-        """Those of all envs that have one. They are no copies."""
+        """Return the states of all envs that have one, without copying them."""
         states = [*(batch.state for batch in self._batches), *self._waiting]
         return [state for state in states if state.tree is not None]
 
     def act(self, envs: Array, observations: list[Array]) -> tuple[list[Array], Infos | None]:
-        """The actions and extras of the ascending `envs`. The policy may change `observations`."""
+        """Return actions and extras for the ascending `envs`. A policy may edit `observations`."""
         if envs is not self._acting:
             self._regroup(envs)
         if len(self._batches) == 1:
@@ -136,7 +136,8 @@ class PolicyCaller:
         each_actions, each_extras = [], []
         for batch in self._batches:
             actions, extras = self._call(batch, observations)
-            each_actions.append([array.copy() for array in actions])  # the next may reuse them
+            # Copy the actions, since the policy's next call may overwrite its arrays.
+            each_actions.append([array.copy() for array in actions])
             each_extras.append(extras or infos.as_table(None, batch.count))
         return list(map(np.concatenate, zip(*each_actions))), infos.concatenate(each_extras)
 
@@ -144,7 +145,7 @@ class PolicyCaller:
         engine, size, count = self._engine, len(batch.envs), batch.count
         if batch.state is not self._last:
             if self._last is not None:
-                self._last.make_ours()  # it may be a buffer that this call writes into
+                self._last.make_ours()  # the policy may overwrite those arrays in this call
             self._last = batch.state
         if batch.positions is not None:
             observations = [array.take(batch.positions, 0) for array in observations]
@@ -188,14 +189,14 @@ class PolicyCaller:
             Batch(self._engine, self._episodes, self._plan, acting, each, policy, self._fixed_size)
             for policy, each in states
         ]
-        # A policy that needs a call for each form of state may need only one at the next step.
+        # If states of different forms have split a group, regroup again at the next step.
         self._acting = acting if len(states) == len(groups) else None
         self._last = self._last if self._last in self.states() else None
         order = np.concatenate([state.envs for _, state in states])
         self._to_env_order = None if order.tobytes() == acting.tobytes() else order.argsort()
 
     def _groups(self, acting: Array) -> list[tuple[int, Array]]:
-        """Each policy's number and its envs, in the order of its rows."""
+        """Return a (policy number, envs) pair for each call, with the envs in row order."""
         plan, envs = self._plan, acting
         if not plan.is_rollout:
             envs = acting[self._episodes.rank[acting].argsort(kind="stable")]
@@ -237,10 +238,10 @@ def _tabulate(packer: BatchPacker, extras: Any, size: int) -> Infos | None:
 
 
 class CopysGenerators:
-    """Those that a copy of the policy draws from, other than its context.
+    """Seeds the random generators that a worker's copy of the policy uses besides its `ctx`.
 
-    Every copy starts alike, and would give the same noise in each worker and call. So for each run
-    it gets streams of its own, and the generators that it holds are seeded.
+    Every copy starts in the same state, and would give the same noise in each worker and call. So
+    each run gets streams of its own, and reseeds the generators that the policy holds.
     """
 
     def __init__(self) -> None:
@@ -254,7 +255,7 @@ class CopysGenerators:
 
     def _look(self) -> tuple[Source, list[Any]]:
         policies, action_space = self._roots
-        scan = Scan(policies, contents=False)  # it has just been unpickled, which costs more
+        scan = Scan(policies, contents=False)  # this costs less than the unpickling before it
         walk = Walk(*(policy for policy, _ in policies), *scan.code, policies, action_space)
         sources = sources_of(walk)
         own = [*scan.generators, *filter(generators.is_private, walk.values())]

@@ -1,7 +1,7 @@
-"""A recurrent policy's state, which stays in its own arrays and on its own device.
+"""Keeping a recurrent policy's state in its own arrays, on its own device.
 
-It is held in the rows in which the policy has returned it, and moves only when a call needs other
-rows than that.
+The state stays in the rows in which the policy returned it. It is moved only when a call needs
+other rows.
 """
 
 from __future__ import annotations
@@ -23,13 +23,14 @@ from vecexec.errors import PolicyError
 
 
 class State:
-    """The state of `envs`, in the first rows of each array of `tree`. Any other rows are padding.
+    """The state of `envs`, in the first rows of each array of `tree`. Other rows are padding.
 
-    We write only into arrays that we have made. One that the policy has made might also be its
-    own buffer, or stand in two places of the tree. So a cache that the policy edits in place is
-    never copied, and a state that it makes anew at each step is copied when a trial starts.
+    We write only into arrays that we have made, which are *ours*. An array that the policy has made
+    might be its own buffer, or appear twice in the tree, so we copy it first. A cache that the
+    policy edits in place thus stays ours and is not copied again, and a state that it makes anew at
+    each step is copied when a trial starts.
 
-    The objects in a `PerRow` or an array of objects move with their rows, and are not copied.
+    The objects in a `PerRow` or an object array move with their rows, and are not copied.
     """
 
     def __init__(self, envs: Array, tree: Any, is_ours: bool = False) -> None:
@@ -41,13 +42,14 @@ class State:
         return State, (self.envs, self.tree)
 
     def replace(self, tree: Any, size: int) -> None:
-        """By what the policy has returned from a call with `size` rows."""
+        """Take the state that the policy has returned from a call with `size` rows."""
         tree = state_objects.marked(tree, size, self.tree)
         leaves = _checked_leaves(tree, size)
         self._ours &= set(map(id, leaves))
         self.tree = tree if leaves else None
 
     def make_ours(self) -> None:
+        """Replace each array that is not ours with a copy."""
         ours = self._ours
         self.tree = trees.apply(lambda x: _claim(x, ours), self.tree)
         self._ours = set(map(id, trees.leaves(self.tree)))
@@ -66,9 +68,9 @@ class State:
         self._ours = set(map(id, trees.leaves(self.tree)))
 
     def restart(self, positions: Array, initial_state: Callable[[int], Any]) -> bool:
-        """Give these rows what `initial_state(n)` does. Return False if that has another form.
+        """Reset these rows to `initial_state(n)`. Return False if that has another structure.
 
-        It is asked for an eighth of a large state at a time, so as not to double the memory.
+        A large state is reset an eighth at a time, so that the memory does not double.
         """
         leaves = trees.leaves(self.tree)
         size, is_jax = len(leaves[0]), any(map(_is_jax, leaves))
@@ -80,11 +82,11 @@ class State:
             if _form(fresh) != _form(self.tree):
                 return False
             self.put(some, fresh, np.arange(len(some)))
-            del fresh  # before the next is made
+            del fresh  # free it before the next is made
         return True
 
     def zeros(self, size: int) -> State:
-        """One of this form, for so many envs."""
+        """Return a state of the same structure, filled with zeros, for `size` envs."""
 
         def zeros(leaf: Any) -> Any:
             if type(leaf) is PerRow:
@@ -97,12 +99,12 @@ class State:
         return State(np.arange(size), trees.apply(zeros, self.tree), is_ours=True)
 
     def part(self, rows: Array) -> State:
-        """A copy of some rows."""
+        """Return a copy of some rows."""
         return State(self.envs[rows], _take(self.tree, rows), is_ours=True)
 
 
 def checked_initial(make: Callable[[int], Any], size: int) -> Any:
-    """What a policy's `initial_state` gives, in the form that a `State` holds."""
+    """Call a policy's `initial_state`, and return the result in the form that `State` holds."""
     tree = state_objects.first_state(make, size)
     _checked_leaves(tree, size)
     return tree
@@ -158,7 +160,7 @@ def _copy(leaf: Any) -> Any:
 
 
 def _copy_into(memory: Recycler, leaf: Any) -> Any:
-    """Where the leaf is large and in this machine's main memory."""
+    """Copy a leaf, into recycled `memory` if it is large and not on an accelerator."""
     if _nbytes(leaf) >= LARGE and type(leaf) is np.ndarray:
         array = memory.empty(leaf.shape, leaf.dtype)
         array[...] = leaf
@@ -170,7 +172,7 @@ def _copy_into(memory: Recycler, leaf: Any) -> Any:
 
 
 def _claim(leaf: Any, ours: set[int]) -> Any:
-    """The array if it is ours, which it can be only once, and else a copy."""
+    """Return the leaf if it is ours, and otherwise a copy. A second claim also gets a copy."""
     if id(leaf) in ours or _is_jax(leaf):
         ours.discard(id(leaf))
         return leaf
@@ -188,7 +190,7 @@ def _put(leaf: Any, positions: Array, source: Any, rows: Array, ours: set[int]) 
         for position, row in zip(positions, rows):
             leaf[position] = source[row]
         return leaf
-    if _is_jax(leaf):  # with shapes that do not vary, as JAX compiles again for each
+    if _is_jax(leaf):  # keep the shapes fixed, since JAX compiles again for each shape
         index, mask = np.zeros(len(leaf), np.intp), np.zeros(len(leaf), bool)
         index[positions], mask[positions] = rows, True
         mask = mask.reshape(-1, *[1] * (leaf.ndim - 1))
@@ -200,7 +202,8 @@ def _put(leaf: Any, positions: Array, source: Any, rows: Array, ours: set[int]) 
         leaf[positions] = trees.to_numpy(values)
         return leaf
     torch = _library(leaf)
-    leaf = leaf.clone() if leaf.requires_grad else _claim(leaf, ours)  # a graph may need it still
+    # Never write into a tensor whose old values autograd may still need.
+    leaf = leaf.clone() if leaf.requires_grad else _claim(leaf, ours)
     with torch.inference_mode() if leaf.is_inference() else contextlib.nullcontext():
         leaf[positions] = torch.as_tensor(values, dtype=leaf.dtype, device=leaf.device)
     return leaf
@@ -219,11 +222,12 @@ def _row_shape(leaf: Any) -> tuple[int, ...] | str:
 
 
 def _form(tree: Any) -> str:
+    """Return the structure, dtypes and row shapes of a state, as text that can be compared."""
     return repr(trees.apply(lambda leaf: f"{getattr(leaf, 'dtype', '')}{_row_shape(leaf)}", tree))
 
 
 def _join(envs: Array, pieces: Sequence[_Piece], size: int) -> State:
-    """A copy, in `size` rows. Those past `envs` are padding, with objects of their own."""
+    """Copy the pieces into a state of `size` rows. Padding rows get objects of their own."""
     first, *others = pieces
     index = np.full(size, first.rows[-1])
     index[first.positions] = first.rows
@@ -236,7 +240,7 @@ def _join(envs: Array, pieces: Sequence[_Piece], size: int) -> State:
 
 
 class Regrouping:
-    """Takes the states of the `old` calls apart, for those of the next step."""
+    """Takes apart the states of the last calls (`old`), and builds those of the next calls."""
 
     def __init__(self, old: list[State], is_starting: Array) -> None:
         self._old = old
@@ -249,7 +253,7 @@ class Regrouping:
         self._holders[is_starting] = -1
 
     def waiting(self, is_acting: Array, is_in_trial: Array) -> Iterator[State]:
-        """The states that later steps need. To be taken first, as `for_call` writes into some."""
+        """Yield the states of envs that act later. Call this before `for_call` overwrites them."""
         for state in self._old:
             acts = is_acting[state.envs]
             rows = (is_in_trial[state.envs] & ~acts).nonzero()[0]
@@ -259,7 +263,7 @@ class Regrouping:
     def for_call(
         self, envs: Array, initial_state: Callable[[int], Any], size: int | None
     ) -> Iterator[State]:
-        """The state of `envs`. States of another form, such as None, need a call of their own."""
+        """Yield the state of `envs`, or several if their forms differ. Each needs its own call."""
         holders, is_starting = self._holders[envs], self._is_starting[envs]
         same = self._by_envs.get(envs.tobytes())
         fits = same is not None and len(trees.leaves(same.tree)[0]) == (size or len(envs))
@@ -290,7 +294,7 @@ class Regrouping:
 
 
 def gather(states: Sequence[State], size: int, memory: Recycler) -> State:
-    """A copy in which row `i` is env `i`'s, for all `size` envs. Rows without one mean nothing."""
+    """Return a copy of the states in which row `i` is env `i`'s. Other rows mean nothing."""
     everyone = np.arange(size)
     if states[0].envs.tobytes() == everyone.tobytes():
         copies = trees.apply(lambda leaf: _copy_into(memory, leaf), states[0].tree)

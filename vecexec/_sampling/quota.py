@@ -1,4 +1,8 @@
-"""Collecting whole episodes: how many a call needs, their jobs, and the chunks of those."""
+"""Running a sampler's call: deciding how many episodes it needs, and cutting them into jobs.
+
+Start with `sample_paths`. A *round* is one set of jobs. A call that asks for a number of steps may
+need several rounds, because nobody knows beforehand how long the episodes are.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ _GROWTH = 4
 
 @dataclasses.dataclass
 class Quota:
-    """At least `units` units, and the shortest run of units that has `min_steps`.
+    """How much a call must return: at least `units` units, and enough units for `min_steps`.
 
     A unit is one trial of one task. With `pooled`, it is that many episodes of every task.
     """
@@ -40,7 +44,8 @@ class Quota:
     units: int | list[int] = 1  # for all tasks, or for each
     min_steps: int = 0
     pooled: int = 0
-    options: Callable[[int, int], Any] | bytes | None = None  # pickled, or by task and episode
+    # The reset options: a pickle, or a function of the task and the episode.
+    options: Callable[[int, int], Any] | bytes | None = None
 
     def _units(self, group: int) -> int:
         return self.units[group] if isinstance(self.units, list) else self.units
@@ -49,7 +54,7 @@ class Quota:
         return self.pooled * plan.num_tasks or plan.trial_length
 
     def total(self, plan: Plan) -> tuple[int, int]:
-        """The least episodes and steps that the call will return."""
+        """Return the least numbers of episodes and steps that the call will return."""
         groups = 1 if self.pooled else plan.num_tasks
         units = sum(self.units) if isinstance(self.units, list) else self.units * groups
         episodes = units * self._episodes_per_unit(plan)
@@ -58,9 +63,9 @@ class Quota:
     def _unit_steps(
         self, plan: Plan, index: Index, failures: list[EnvError]
     ) -> list[tuple[Any, Array, Array]]:
-        """For each task, or for the pool: its paths, their units, and the steps in each unit.
+        """Return for each task, or for the pool, its span of `index`, its units and their steps.
 
-        A unit that has failed has no steps.
+        The units are given by path, and the steps by unit. A unit that has failed has no steps.
         """
         cuts = [0, len(index.tasks)]
         if not self.pooled:
@@ -75,7 +80,7 @@ class Quota:
     def rounds(
         self, plan: Plan, tasks: list[Task], buffer: PathBuffer, envs: int, limit: int | None
     ) -> Iterator[list[Job]]:
-        """The jobs to run next, until `buffer` has enough."""
+        """Yield the jobs of each round, until `buffer` has enough."""
         longest = math.inf if limit is None else limit * self._episodes_per_unit(plan)
         least = math.ceil(self.min_steps / longest)
         needs = {
@@ -111,7 +116,7 @@ class Quota:
             needs = dict.fromkeys(range(plan.num_tasks), (episodes, 0))
         width = max(1, envs // len(needs))
         streams = plan.noise_ids or range(plan.num_tasks)
-        # A task's only job can tell by itself when it has enough.
+        # If a task has only one job, that job can count the steps and stop by itself.
         is_open = width == 1 and not callable(options)
         jobs = []
         for k, (trials, missing) in needs.items():
@@ -125,9 +130,9 @@ class Quota:
         return jobs
 
     def select(self, plan: Plan, buffer: PathBuffer) -> tuple[Index, list[EnvError]]:
-        """The paths and the failures, without what ran beyond the need.
+        """Return the paths and failures, without the units that ran beyond the need.
 
-        So short episodes are never favoured.
+        Units are kept by their number and not by when they ended, so short ones are not favoured.
         """
         index = buffer.index(plan.trial_length)
         failures = sorted(buffer.failures, key=lambda each: _place(each, plan))
@@ -144,12 +149,12 @@ class Quota:
 
 
 def _place(failure: EnvError, plan: Plan) -> tuple[int, int]:
-    """Its task and its trial."""
+    """Return the task and the trial of a failure."""
     return failure.task or 0, (failure.episode or 0) // plan.trial_length
 
 
 def _given_up_after(steps: Array) -> int:
-    """The units up to the end of the first long run of failures. More than all if there is none."""
+    """Count the units up to MOST_FAILURES failures in a row, or return more than all if none."""
     start = (steps == 0).tobytes().find(b"\1" * MOST_FAILURES)
     return len(steps) + 1 if start < 0 else start + MOST_FAILURES
 
@@ -157,7 +162,7 @@ def _given_up_after(steps: Array) -> int:
 def _frozen_options(
     options: Seeded, job_key: int, task: int, trials: range, plan: Plan
 ) -> dict[int, bytes | None]:
-    """What the function draws follows from the key of each episode's seed."""
+    """Return each episode's pickled options. The function's draws follow the episode's seed."""
     frozen, length = {}, plan.trial_length
     for episode in (trial * length + position for trial in trials for position in range(length)):
         first = episode - episode % plan.seed_span
@@ -174,7 +179,10 @@ def sample_paths(
     seed: int | None = None,
     progress: bool = False,
 ) -> Paths:
-    """Inside `seeds.attempt`. It counts as a call unless it has its own `seed`."""
+    """Run a sampler's call and return its paths. Call this inside `runner.seeds.attempt()`.
+
+    The call advances the sampler's seeds, unless it has a `seed` of its own.
+    """
     with runner.serving():
         runner.failures = []
         num_tasks = plan.num_tasks if table is None else len(table)
@@ -239,7 +247,7 @@ def _check(runner: Runner, plan: Plan, quota: Quota, table: TaskTable | None) ->
 def _progress_bar(
     show: bool, plan: Plan, quota: Quota, finished: PathBuffer, limit: int | None
 ) -> Iterator[Watcher | None]:
-    """A running episode counts by its share of `limit`."""
+    """Yield a watcher that draws the bar. A running episode counts as its share of `limit`."""
     if not show:
         yield None
         return
@@ -264,13 +272,14 @@ def _progress_bar(
 def run_jobs(
     runner: Runner, jobs: list[Job], buffer: PathBuffer, watch: Watcher | None = None
 ) -> None:
-    """Deal them to the loops, and add their paths to `buffer`."""
+    """Deal the jobs to the loops, and add their paths to `buffer`."""
     loops, factory = len(runner.shares), runner.factory
     groups = [[jobs]]
     if runner.is_spread:
         groups = _cut(jobs, loops, len(runner.shares[0]), factory.batched)
     dealers = [_Dealer(groups)] * loops
-    if not factory.capabilities.seeds_rows:  # its episodes depend on where they run, so fix that
+    # Such an env's episodes depend on where they run, so each group has a fixed loop.
+    if not factory.capabilities.seeds_rows:
         dealers = [_Dealer(groups[number::loops]) for number in range(loops)]
 
     def take(number: int, result: Result) -> None:
@@ -293,7 +302,7 @@ def _cut(jobs: list[Job], loops: int, envs: int, batched: bool) -> list[list[lis
     # Small groups balance the load, and large ones spread the cost of a policy call.
     wanted = envs if batched else max(math.ceil(trials / (4 * loops)), 8 if striped else 1)
     width = min(envs, wanted, math.ceil(len(jobs) / loops))
-    # With few tasks, one slow task would keep one loop busy alone. So deal its jobs around.
+    # With few tasks, one slow task would keep one loop busy alone, so spread its jobs over all.
     span = width * (loops if striped else 1)
     blocks = [jobs[start : start + span] for start in range(0, len(jobs), span)]
     groups = [block[i :: span // width] for block in blocks for i in range(span // width)]
@@ -302,6 +311,7 @@ def _cut(jobs: list[Job], loops: int, envs: int, batched: bool) -> list[list[lis
 
 
 def _waves(group: list[Job], depth: int) -> list[list[Job]]:
+    """Cut a group into chunks that have up to `depth` trials of each job."""
     if any(job.min_steps for job in group):
         return [group]
     longest = max(len(job.trials) for job in group)
@@ -312,7 +322,10 @@ def _waves(group: list[Job], depth: int) -> list[list[Job]]:
 
 
 class _Dealer:
-    """A loop stays with its group, whose tasks its envs hold, and then helps with the largest."""
+    """Hands out chunks. A loop finishes its group first, since its envs hold those tasks.
+
+    It then takes an untouched group, or else helps with the one that has the most chunks left.
+    """
 
     def __init__(self, groups: list[list[list[Job]]]) -> None:
         self._untouched = collections.deque(groups)
@@ -325,4 +338,5 @@ class _Dealer:
         if not self._current[loop]:
             return None
         jobs = self._current[loop].pop(0)
-        return Chunk(jobs, (0, jobs[0].task.index, jobs[0].trials.start))  # no two begin alike
+        # This stream is unique, since no two chunks begin with the same task and trial.
+        return Chunk(jobs, (0, jobs[0].task.index, jobs[0].trials.start))

@@ -18,7 +18,7 @@ from vecexec._util.trees import Array
 
 
 class _Memory(NamedTuple):
-    states: list[State]  # of one env, or none if the policy has no state
+    states: list[State]  # one env's state, or an empty list if the policy has none
     previous: list[Array]  # that env's rows of `Rewinder._previous`
 
 
@@ -27,7 +27,7 @@ class Rewinder:
 
     def __init__(self, episodes: Episodes, first_test: int) -> None:
         self._episodes = episodes
-        self._first_test = first_test  # its position in the trial
+        self._first_test = first_test  # the first test episode's position in the trial
         self._saved: dict[int, _Memory] = {}
 
     def _previous(self) -> list[Array]:
@@ -35,7 +35,7 @@ class Rewinder:
         return [episodes.prev_rewards, *episodes.prev_actions, *episodes.finals]
 
     def rewind(self, acting: Array, states: list[State]) -> list[State]:
-        """Call this before the envs `acting` act. Return the states to go on with."""
+        """Save or restore the memory of the envs that are about to act. Return the new states."""
         episodes = self._episodes
         starting = acting[episodes.t[acting] == 0]
         positions = episodes.episode[starting] % episodes.trial_length

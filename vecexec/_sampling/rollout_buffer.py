@@ -1,4 +1,4 @@
-"""The buffer for a fixed number of steps: arrays of (steps, envs), and their `Rollout`."""
+"""Recording a collector's steps in arrays of shape (steps, envs), which become a `Rollout`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from vecexec.errors import EnvError
 class Endings(NamedTuple):
     """A row for each episode that has ended, and for each trial that was abandoned."""
 
-    steps: Array  # -1 for one that was abandoned before the first step
+    steps: Array  # the last step, or -1 for a trial that was abandoned before the first
     envs: Array
     terminated: Array
     truncated: Array
@@ -37,12 +37,12 @@ class Endings(NamedTuple):
 
 
 class _Infos:
-    """A log of infos, and the *cell* of each of its rows, which is `step * envs + env`."""
+    """A log of infos, with the *cell* of each row, which is `step * envs + env`."""
 
     def __init__(self) -> None:
         self.log = InfoLog()
         self._count = 0
-        self._cells = bytearray()  # empty while they are in order
+        self._cells = bytearray()  # empty as long as the rows have come in order
 
     def cells(self) -> Array:
         if self._cells:
@@ -56,7 +56,7 @@ class _Infos:
         self._count += count
 
     def build(self, shape: tuple[int, int]) -> dict[Any, Any]:
-        """Of a cell that has come twice, as its first step was lost, the last counts."""
+        """Return the infos by step and env. If a lost step was repeated, the repeat counts."""
         order = None
         if self._cells:
             order = np.empty(shape[0] * shape[1], np.intp)
@@ -70,12 +70,12 @@ def _by_step(tree: Any, shape: tuple[int, int]) -> Any:
 
 
 class RolloutBuffer:
-    """The loop tells it what it tells a `PathBuffer`.
+    """Records a fixed number of steps. The loop reports the same events as to a `PathBuffer`.
 
     Attributes:
-        observations, actions: for each leaf. The actions have the policy's dtypes.
+        observations, actions: an array for each leaf. The actions have the policy's dtypes.
         last: for each leaf, (envs, ...): each env's observation after its last step.
-        tasks: those that have run, by id.
+        tasks: the tasks that have run, by id.
     """
 
     def __init__(self, steps: int, envs: int, space: FlatSpace, memory: Recycler) -> None:
@@ -89,17 +89,18 @@ class RolloutBuffer:
         self.last: list[Array] = []
         self.tasks: dict[int, Task] = {}
         self.failures: list[EnvError] = []  # one for each trial that was skipped
-        self._together = 0  # the steps that all envs have taken, while there is no `_taken`
+        # The steps that all envs have taken together. Once they may differ, `_taken` counts them.
+        self._together = 0
         self._taken: Array | None = None
         self._infos, self._extras = _Infos(), _Infos()
         self._endings: list[Endings] = []
 
     def taken(self) -> Array:
-        """The steps of each env."""
+        """Return the number of steps that each env has taken."""
         return np.full(self.shape[1], self._together) if self._taken is None else self._taken
 
     def _where(self, envs: Array) -> Any:
-        """The index of these envs' next cells."""
+        """Return the index of these envs' next cells."""
         if self._taken is None and len(envs) == self.shape[1]:
             return self._together
         self._taken = self.taken()
@@ -125,7 +126,7 @@ class RolloutBuffer:
         self._log(self._extras, where, extras, len(envs))
 
     def _put_actions(self, where: Any, actions: list[Array], leading: int) -> None:
-        """The first `leading` axes of `actions` count cells."""
+        """Store `actions`, whose first `leading` axes are over steps or envs."""
         if not self.actions:
             self.actions = [np.zeros(self.shape + a.shape[leading:], a.dtype) for a in actions]
         for i, values in enumerate(actions):
@@ -162,7 +163,7 @@ class RolloutBuffer:
         )
 
     def abandon(self, episodes: Episodes, envs: Array, observations: list[Array]) -> None:
-        """These trials are lost. They count as truncated at their last step."""
+        """End these envs' lost trials, which count as truncated at their last step."""
         has_begun = episodes.trial_steps()[envs] > 0
         envs, finals = envs[has_begun], [array[has_begun] for array in observations]
         self.end(episodes, envs, finals, np.zeros(len(envs), bool), np.ones(len(envs), bool))
@@ -183,7 +184,7 @@ class RolloutBuffer:
         return vars(self)
 
     def put(self, piece: RolloutBuffer, first: int, envs: range) -> None:
-        """Take in a loop's buffer, which has these `envs` from the step `first` on."""
+        """Copy in one loop's buffer, which holds these `envs` from the step `first` on."""
         span = slice(envs.start, envs.stop)
         where = slice(first, first + piece.shape[0]), span
         for array, values in zip(
@@ -209,7 +210,7 @@ class RolloutBuffer:
     def fields(
         self, observation_space: FlatSpace, action_space: FlatSpace, is_starting: Array
     ) -> dict[str, Any]:
-        """Most of a `Rollout`'s. `is_starting` marks the envs that were in no trial at first."""
+        """Return most of a `Rollout`'s fields. `is_starting` marks who began with a new trial."""
         shape, last = self.shape, trees.unshared([array.copy() for array in self.last])
         terminated, truncated, starts, ends = (np.zeros(shape, bool) for _ in range(4))
         starts[0] = is_starting
@@ -281,7 +282,7 @@ def _episodes(endings: Endings) -> dict[str, Array]:
 
 
 def _summary(episodes: dict[str, Array], terminated: Array, trials: Array) -> dict[str, float]:
-    """`trials` are the returns of those."""
+    """Return a rollout's statistics. `trials` has the returns of the finished trials."""
     summary = {"episodes": float(len(terminated)), "trials": float(len(trials))}
     returns, lengths = episodes["return"], episodes["length"]
     summary |= results.of_episodes(returns, lengths, terminated, episodes.get("success"))

@@ -1,4 +1,4 @@
-"""Collecting a fixed number of steps: a job for each trial, the loops' runs, and the `Rollout`."""
+"""Running a collector's call: drawing a job for each trial, and building the `Rollout`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from vecexec.rollout import Rollout
 
 
 class TrialDraws:
-    """The jobs of one call. Each follows from `key`, its env and its trial's number."""
+    """Draws the jobs of one call. A job depends only on `key`, its env and its trial's number."""
 
     def __init__(self, runner: Runner, key: int, table: TaskTable | None, weights: Any) -> None:
         self.table = table
@@ -32,7 +32,10 @@ class TrialDraws:
             self._weights = table.weights(weights)
 
     def jobs(self, first_env: int, envs: Array, trials: Array) -> list[Job]:
-        """For a loop's `envs`. Without tasks, one job serves for good, and resets go with steps."""
+        """Return a job for each of a loop's `envs`.
+
+        Without tasks, one endless job serves for all trials, so that resets can happen in steps.
+        """
         runner, indices = self._runner, envs + first_env
         tasks = [Task(0, NO_TASK)] * len(envs)
         if self.table is not None:
@@ -51,7 +54,10 @@ class TrialDraws:
 
 
 class _DrawnAhead(dict[tuple[int, int], Job]):
-    """Jobs by env and trial, for a loop in a worker. If it lacks one, it comes back for more."""
+    """Jobs by (env, trial), drawn in advance because a loop in a worker cannot draw tasks.
+
+    A call returns None if a job is missing. The loop then suspends its run to ask for more.
+    """
 
     def __call__(self, envs: Array, trials: Array) -> list[Job] | None:
         keys = list(zip(envs.tolist(), trials.tolist()))
@@ -61,10 +67,10 @@ class _DrawnAhead(dict[tuple[int, int], Job]):
 def _draw_ahead(
     draws: TrialDraws, first_env: int, pause: Pause, steps: int, count: int
 ) -> _DrawnAhead:
-    """`count` trials for each env, or as many as can begin in so many `steps`."""
+    """Draw `count` trials for each env, or as many as can begin within `steps` steps."""
     episodes = pause.episodes
     most = -((episodes.has_job - steps) // episodes.trial_length)  # rounded up
-    is_short = count > 2  # a run has come back for more, perhaps as trials have failed
+    is_short = count > 2  # a run has come back for more, perhaps because trials failed
     counts = np.maximum(np.minimum(most, count), 2 * is_short)
     envs = np.repeat(np.arange(len(counts)), counts)
     trials = episodes.next_trials()[envs] + np.arange(len(envs)) - (counts.cumsum() - counts)[envs]
@@ -80,8 +86,9 @@ def collect_steps(
     pauses, shares, table = runner.pauses or [], runner.shares, draws.table
     shape = steps, runner.factory.size
     taken, runs = [0] * len(shares), [0] * len(shares)
-    ahead = [2] * len(shares)  # trials to draw for each env. It doubles when they were too few.
-    suspended: dict[int, Pause] = {}  # where the loops stand that have come back for more
+    # The trials to draw for each env. This doubles when they were too few.
+    ahead = [2] * len(shares)
+    suspended: dict[int, Pause] = {}  # the pauses of the loops that have come back for more
     whole: list[RolloutBuffer] = []
 
     def next_chunk(number: int) -> Chunk | None:
@@ -119,7 +126,7 @@ def collect_steps(
 
 
 def copy_state(pauses: list[Pause], shares: list[range], memory: Recycler) -> State | None:
-    """The one copy that a call makes of the policy's state, with a row for each env."""
+    """Copy the policy's state, with a row for each env. A call makes only this one copy."""
     states = [
         State(state.envs + share.start, state.tree)
         for pause, share in zip(pauses, shares)
@@ -130,7 +137,7 @@ def copy_state(pauses: list[Pause], shares: list[range], memory: Recycler) -> St
 
 
 def _first_state(state: State | None, policy: Any, is_starting: Array, later: list[Pause]) -> Any:
-    """New trials have what the policy's `initial_state` gives, or else zeros."""
+    """Return the rollout's `initial_state`. New trials get the policy's, or else zeros."""
     starting = is_starting.nonzero()[0]
     if state is None and (like := next((s for pause in later for s in pause.states), None)):
         state = like.zeros(len(is_starting))
@@ -150,7 +157,7 @@ def _first_state(state: State | None, policy: Any, is_starting: Array, later: li
 def make_rollout(
     runner: Runner, buffer: RolloutBuffer, before: list[Pause], state: State | None, policy: Any
 ) -> Rollout:
-    """`before` is where the loops stood before the first step, and `state` the policy's then."""
+    """Build the `Rollout`. `before` and `state` are the pauses and policy state at its start."""
     observations, actions = runner.spaces
     each = [pause.episodes for pause in before]
     facts = [(e.trial_steps(), e.t, e.prev_rewards, *e.prev_actions) for e in each]

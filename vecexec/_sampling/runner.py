@@ -1,4 +1,4 @@
-"""Where loops run: in the caller, or one in each process. The caller alone is a group of one."""
+"""Running the loops of a sampler or collector, either one in the caller or one per process."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ from vecexec._workers.handles import Call, Handle, LocalHandle
 from vecexec._workers.transport import are_threads, count_processes
 from vecexec.errors import EnvError
 
-# By the start of an id's entry point: a function of its spec and the settings. It gives an `env`
-# that has the same episodes and is faster, or None.
+# Maps the start of an id's entry point to a function of the spec and the settings. The function
+# returns a faster `env` argument that gives the same episodes, or None.
 _FASTER = {
     "vecexec.envs.": "vecexec.envs.catalog:faster",
     "ale_py.env:AtariEnv": "vecexec.adapters.ale:faster",
 }
-_CHEAP = ("gymnasium.envs.classic_control.", "vecexec.envs.pendulum")  # 0.5 ms to build
+# The entry points of envs that take only 0.5 ms to build.
+_CHEAP = ("gymnasium.envs.classic_control.", "vecexec.envs.pendulum")
 
 
 def _entry_point(env: Any) -> str:
@@ -53,12 +54,13 @@ def fastest_form(env: Any, settings: Settings) -> Any:
 
 
 def default_num_envs(env: Any, settings: Settings) -> int:
-    """The same up to 8 workers, so that a policy in the caller sees the same batches.
+    """Return the number of envs for a sampler whose user has given none.
 
-    Where envs are cheap to build, a usual meta-batch runs in one wave. A fixed batch would be
-    padded to that size, so it gets more than a few envs only if the user has chosen `Batched`.
+    It is the same for up to 8 workers, so that a policy in the caller sees the same batches. Envs
+    that are cheap to build are many, so that a usual meta-batch runs all at once. A fixed batch
+    would be padded to that size, so it gets many envs only if the user has chosen `Batched`.
     """
-    if are_threads(settings.workers):  # so that each episode goes at its own pace
+    if are_threads(settings.workers):  # one env per thread, so that each goes at its own pace
         return count_listed(env) or count_processes(settings.workers)
     few, fastest = max(32, 4 * count_processes(settings.workers)), fastest_form(env, settings)
     if settings.fixed_batch:
@@ -69,11 +71,11 @@ def default_num_envs(env: Any, settings: Settings) -> int:
 
 
 class Seeds:
-    """A root seed and counts, which together are all the state that a sampler has.
+    """A root seed and two counts, from which all of a sampler's seeds are derived.
 
     Attributes:
-        calls: that have succeeded.
-        task_draws: calls of `sample_tasks` since the last of those.
+        calls: how many calls have succeeded.
+        task_draws: how often `sample_tasks` was called since the last of those.
     """
 
     def __init__(self, root: int) -> None:
@@ -83,7 +85,7 @@ class Seeds:
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """Around one of the user's calls, which counts only if all of it succeeds."""
+        """Wrap one of the user's calls, and restore the counts if it fails."""
         with self.lock:
             counts = self.calls, self.task_draws
             try:
@@ -96,7 +98,7 @@ class Seeds:
         self.calls, self.task_draws = self.calls + 1, 0
 
     def key(self, seed: int | None = None) -> int:
-        """Of the next call, or of one that brings its own `seed`."""
+        """Return the key of the next call, or of a call that has its own `seed`."""
         if seed is None:
             return seeding.branch(self.root, seeding.CALLS, self.calls)
         return seeding.branch(checks.integer("seed", seed, 0), seeding.FIXED_CALLS)
@@ -110,18 +112,18 @@ def _make_loop(factory: EnvFactory, settings: Settings, part: range, generation:
 
 
 class Runner:
-    """A call goes inside `serving()`: `start` with a plan, and then `run` or `submit` chunks.
+    """Owns the loops. A call runs in `serving()`, and uses `start` and `run`, or `submit`.
 
     With the policy in the caller there is one loop, whose `engine` may have workers. With the
     policy in workers, each process has a loop, whose envs are all in that process.
 
     Attributes:
-        shares: the envs of each loop. Loops go by their numbers in this list.
-        pauses: where each loop stands, if its trials outlast a call. A lost worker's successor
-            goes on from there with new trials. Whoever runs such trials keeps it up to date.
-        memory: for the large arrays of results.
-        has_tasks: some env may have been given one.
-        failures: those that the last call has skipped.
+        shares: the envs of each loop. A loop's number is its index in this list.
+        pauses: where each loop stands, if its trials outlast a call. Whoever runs such trials keeps
+            this up to date. A lost worker's successor continues from it with new trials.
+        memory: recycles the large arrays of results.
+        has_tasks: whether some env may have been given a task.
+        failures: the errors that the last call has skipped.
     """
 
     description: Description
@@ -133,7 +135,7 @@ class Runner:
         self.has_tasks = False
         self.failures: list[EnvError] = []
         self.is_spread = settings.policy_in == "workers" and count_processes(settings.workers) > 0
-        self._plan: Plan | None = None  # once every loop has it
+        self._plan: Plan | None = None  # set once every loop has it
         self._calls: list[Call] = []  # submitted, and not yet waited for
         self._generation = 0
         self._engine = None if self.is_spread else engine or Engine(factory, settings)
@@ -154,7 +156,7 @@ class Runner:
 
     @staticmethod
     def of(env: Any, num_envs: int | None, settings: Settings) -> Runner:
-        """From a user's arguments."""
+        """Check a user's arguments, and make a runner from them."""
         size = checks.integer("num_envs", count_listed(env) if num_envs is None else num_envs)
         env = fastest_form(env, settings)
         factory = EnvFactory(env, size, settings, alike=True)
@@ -182,7 +184,7 @@ class Runner:
     # One of the user's calls
 
     def begin(self) -> None:
-        """Mend what the last call broke."""
+        """Begin a user's call, and repair whatever the last call left broken."""
         if self._engine is None:
             self.supervisor.begin(keep_calls=bool(self._calls))
         else:
@@ -198,7 +200,7 @@ class Runner:
         return tasks
 
     def prepare(self, plan: Plan) -> Plan:
-        """Copy a policy for workers, and note what it uses."""
+        """Return the plan with a copy of the policy if workers need one, and track its globals."""
         if self.settings.policy_in == "caller" or self.settings.shares_policy:
             return plan
         self.sync.follow_policy(plan.policies.open())
@@ -237,7 +239,7 @@ class Runner:
 
         def serve(block: bool) -> None:
             done = supervisor.poll(list(busy), block)
-            while done:  # no name may keep a call, as that holds a second copy of its buffer
+            while done:  # keep no call in a variable, since it holds a second copy of its buffer
                 number = busy.pop(done[0])
                 take(number, supervisor.gather([done.pop(0)])[0])
                 feed(number)
@@ -266,7 +268,7 @@ class Runner:
         look_at_large(classes, after_envs=True)
 
     def submit(self, plan: Plan, chunks: Sequence[Chunk]) -> None:
-        """`start` and a chunk for each loop, without waiting. All loops must be in workers."""
+        """Send each loop the plan and a chunk, without waiting. All loops must be in workers."""
         self._update_workers()
         calls: list[Call] = []
         for loop, chunk in zip(self._loops, chunks):
@@ -278,12 +280,12 @@ class Runner:
         return len(self.supervisor.poll(self._calls, block=False)) == len(self._calls)
 
     def wait(self) -> list[Result]:
-        """For what has been submitted."""
+        """Wait for the chunks that were submitted, and return their results."""
         calls, self._calls = self._calls, []
         return self.supervisor.gather(calls)[1::2]
 
     def report(self, failures: list[EnvError]) -> None:
-        """Those that this call has skipped, in an order that is the same on every layout."""
+        """Keep and log a call's skipped `failures`. Their order must not depend on the workers."""
         self.failures = failures
         if failures:
             first = failures[0]
@@ -298,7 +300,7 @@ class Runner:
             logging.getLogger("vecexec").warning("%s", message)
 
     def reseed(self, root: int) -> None:
-        """Take a checkpoint's root. What the envs' constructors have drawn must follow from it."""
+        """Take a checkpoint's root seed. Rebuild the envs if their constructors draw from it."""
         is_new = root != self.settings.root()
         if is_new and self.description.constructors_draw and not self.supervisor.closed:
             with self.serving():
@@ -314,7 +316,7 @@ class Runner:
     # Trials that outlast a call
 
     def before_trials(self, trial_length: int, trials: Array) -> list[Pause]:
-        """For envs that are all free, and whose next trials have these numbers."""
+        """Return pauses in which all envs are free, and their next trials have these numbers."""
         pauses = []
         for share in self.shares:
             episodes = Episodes(len(share), trial_length, *self.spaces)
@@ -335,7 +337,7 @@ class Runner:
         self.supervisor.call_each("restore", arguments)
 
     def _set_up(self, loops: list[Handle]) -> None:
-        """The supervisor calls this, at first and when workers with loops have been lost."""
+        """Build the loops, at first and after a worker is lost. The supervisor calls this."""
         descriptions = self.sync.build(loops, lambda: self._create(loops))
         self._generation += 1
         if not hasattr(self, "description"):

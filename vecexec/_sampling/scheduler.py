@@ -1,4 +1,4 @@
-"""Giving jobs to free envs, and getting those ready for an episode."""
+"""Giving a loop's jobs to its free envs, setting their tasks, and resetting them."""
 
 from __future__ import annotations
 
@@ -19,26 +19,26 @@ from vecexec._util.trees import Array
 
 
 class Scheduler:
-    """`queue` has the jobs that wait for an env."""
+    """Assigns jobs to envs. `queue` holds the jobs that wait for one."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # Taking turns between shards spreads a few episodes over all workers.
         turns = itertools.chain.from_iterable(itertools.zip_longest(*engine.shares))
         self._turns = np.array([env for env in turns if env is not None], np.intp)
-        self._have_tasks: set[int] = set()  # the envs that have been given one in this call
+        self._have_tasks: set[int] = set()  # the envs that have been given a task in this call
         self.begin_run(())
 
     def begin_call(self) -> None:
-        """Whatever a task stands for, such as a file, may have changed since the last call."""
+        """Have all tasks set again, since what one refers to, such as a file, may have changed."""
         self._have_tasks.clear()
 
     def begin_run(self, jobs: Sequence[Job]) -> None:
         self.queue = collections.deque(jobs)
-        self._is_seeded = False  # a batched env that takes seeds only all at once
+        self._is_seeded = False  # for a batched env that takes seeds only for all rows at once
 
     def admit(self, episodes: Episodes, plan: Plan) -> None:
-        """Give waiting jobs the free envs, and set the tasks that those lack."""
+        """Give waiting jobs to the free envs, and set their tasks where the envs lack them."""
         free = self._turns[~episodes.has_job[self._turns]].tolist()
         jobs = [self.queue.popleft() for _ in range(min(len(self.queue), len(free)))]
         if not jobs:
@@ -47,7 +47,8 @@ class Scheduler:
         episodes.admit(np.array(envs, np.intp), jobs, plan.key)
         lacking = [env for env, job in zip(envs, jobs) if not self._holds(env, job.task)]
         self.set_tasks(episodes, sorted(lacking))
-        self._have_tasks.update(() if plan.is_rollout else envs)  # there, each trial sets its task
+        # A collector sets the task for every trial.
+        self._have_tasks.update(() if plan.is_rollout else envs)
 
     def _holds(self, env: int, task: Task) -> bool:
         is_set = env in self._have_tasks and type(task.data) is bytes
@@ -61,12 +62,12 @@ class Scheduler:
             self._engine.edit(envs, None, [t.for_env for t in tasks], [t.seed for t in tasks])
 
     def set_failed_tasks(self, episodes: Episodes) -> None:
-        """Each trial of a job tries to set its task, until one succeeds."""
+        """Try again to set the tasks that failed. Each trial of a job gets one try."""
         doubtful = sorted(self._engine.journal.doubtful)
         self.set_tasks(episodes, [env for env in doubtful if episodes.has_job[env]])
 
     def _choose_envs(self, jobs: list[Job], free: list[int]) -> list[int]:
-        """Where possible, single envs that hold the jobs' tasks already."""
+        """Return an env for each job, if possible a single env that already holds its task."""
         envs = [job.env for job in jobs]
         if None in envs and not self._engine.factory.batched and jobs[0].task.data:
             holders: dict[Any, list[int]] = {}
@@ -94,12 +95,12 @@ class Scheduler:
         return infos and infos.table().take(envs)
 
     def can_reset_in_step(self, episodes: Episodes, plan: Plan) -> bool:
-        """Whether a job's next reset can be done in the step that ends its episode.
+        """Return whether a job's next reset can happen in the step that ends its episode.
 
-        That needs the shard to know of the end, and the reset to take nothing but a seed. Its
-        failure cannot be skipped there. A batched env must also get the resets of a step in one
-        call, as what it draws from `np.random` depends on that. So its resets wait while they may
-        coincide with those of new jobs.
+        The shard must then know of the end, and the reset must need only a seed. A failure of such
+        a reset cannot be skipped. A batched env must also get all resets of a step in one call,
+        because what it draws from `np.random` depends on that. So its resets stay outside the step
+        while new jobs are waiting, whose resets may coincide with them.
         """
         factory = self._engine.factory
         if plan.ends_episodes or episodes.have_options or factory.skips:

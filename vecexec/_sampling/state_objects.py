@@ -1,8 +1,10 @@
 """The parts of a policy's state that hold one Python object per row, such as a chat history.
 
-A list in a state may instead group arrays that each have all rows, as an LSTM's `[h, c]` does. Its
-length cannot tell the two apart, since there may be just two rows. So a list is what the list in
-its place was before, and the lists of an initial state are what they are in one of no rows.
+A list in a state can mean two things. `[h, c]` groups arrays that each have all rows, while
+`[history_0, history_1]` has one object per row, and we *mark* it as a `PerRow`. The length cannot
+tell them apart, since there may be just two rows. So a list is of the same kind as the list in its
+place in the previous state. For an initial state we look at `initial_state(0)`, in which the lists
+of one object per row are empty.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from vecexec.errors import PolicyError
 
 
 def marked(tree: Any, size: int, before: Any) -> Any:
-    """`tree` with a `PerRow` for each list of one object per row. `before` is an earlier result."""
+    """Return `tree` with its per-row lists as `PerRow`. `before` is the previous marked state."""
     if not _outer_lists(tree):
         return tree
     if not isinstance(tree, (tuple, list)):
@@ -34,7 +36,7 @@ def marked(tree: Any, size: int, before: Any) -> Any:
 
 
 def _outer_lists(tree: Any) -> list[list[Any]]:
-    """Those that stand in no other list."""
+    """Return the lists in `tree` that are inside no other list."""
     if isinstance(tree, list):
         return [tree]
     if hasattr(tree, "shape") or not isinstance(tree, (tuple, Mapping)):
@@ -60,7 +62,7 @@ def _is_per_row(items: list[Any], size: int, before: Any) -> bool:
 
 
 def first_state(make: Callable[[int], Any], size: int) -> Any:
-    """What `make(size)` gives, marked. No row shares a list or a dict with another trial."""
+    """Return `make(size)`, marked. Its containers are copied, so that no two trials share one."""
     tree = make(size)
     tree = marked(tree, size, _of_no_rows(make) if _has_list_of(size, tree) else None)
     if not any(map(holds_objects, trees.leaves(tree))):
@@ -69,15 +71,15 @@ def first_state(make: Callable[[int], Any], size: int) -> Any:
 
 
 def _of_no_rows(make: Callable[[int], Any]) -> Any:
-    """In this state, the lists with an object per row are empty. It draws no random numbers."""
+    """Return the marked state of no rows, or None. Having no rows, it draws no random numbers."""
     try:
         return marked(make(0), 0, None)
-    except Exception:  # a policy need not be ready for that
+    except Exception:  # a policy need not support a size of 0
         return None
 
 
 def _with_new_containers(value: Any) -> Any:
-    """Other objects stay as they are, since they may refer to a model or a client."""
+    """Copy the containers in `value`. Other objects may be a model or a client, and are kept."""
     kind = type(value)
     if kind is list or kind is tuple:
         return kind(map(_with_new_containers, value))
@@ -99,7 +101,7 @@ def _each(function: Callable[[Any], Any], leaf: Any) -> Any:
 
 
 def check_unshared(leaf: Any) -> None:
-    """Refuse an object that can change and stands in two rows of a leaf that `holds_objects`."""
+    """Raise if two rows of a leaf that `holds_objects` have the same mutable object."""
     rows: dict[int, int] = {}
     for row, cells in enumerate(zip(leaf) if type(leaf) is PerRow else leaf.reshape(len(leaf), -1)):
         for value in filter(_can_change, cells):
@@ -112,13 +114,13 @@ def check_unshared(leaf: Any) -> None:
 
 
 def _can_change(value: Any) -> bool:
-    """What is hashed by its value, as strings, tuples and enum members are, must stay as it is."""
+    """Return whether `value` may be mutable. Strings, tuples and the like hash by their value."""
     kind: Any = type(value)
     return value is not None and kind.__hash__ in (None, object.__hash__)
 
 
 def copy_rows(tree: Any, start: int) -> None:
-    """In place: give the rows from `start` on deep copies of their objects."""
+    """Replace the objects in the rows from `start` on with deep copies, in place."""
     for leaf in filter(holds_objects, trees.leaves(tree)):
         rows = PerRow(leaf[start:]) if type(leaf) is PerRow else leaf[start:]
         leaf[start:] = _each(_deep_copy, rows)
@@ -135,7 +137,7 @@ def _deep_copy(value: Any) -> Any:
 
 
 def unmarked(tree: Any) -> Any:
-    """With plain lists, for the user to keep."""
+    """Return `tree` with plain lists in place of `PerRow`, for the user to keep."""
     if not _outer_lists(tree):
         return tree
     return trees.apply(lambda leaf: list(leaf) if type(leaf) is PerRow else leaf, tree)

@@ -1,4 +1,7 @@
-"""The one table of tasks. It lives in the caller, and an env gets a pickle of one entry."""
+"""The table of the user's tasks, which gives them ids and draws them for trials.
+
+The table stays in the caller. An env gets only a pickle of its own task.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +23,21 @@ from vecexec.errors import USER_ERRORS, EnvError
 NO_TASK = -1  # the id where there are no tasks
 UNLISTED = -1  # the index of a task that a function drew, or that has left the list
 
-# No id is ever used for two tasks. Those of lists count up from 0. The other two kinds follow from
-# what one draw knows, so that they do not depend on the order in which envs draw.
-_PER_FUNCTION = 1 << 44  # times the function's number, plus the trial's number among all envs'
-EDITED = 1 << 62  # plus the checksum and the index of a task that was edited in place
+# No id is ever used for two tasks. The ids of listed tasks count up from 0. The other two kinds are
+# computed from the draw alone, so they do not depend on the order in which envs draw. A function's
+# task has the id `function * _PER_FUNCTION + trial * num_envs + env`. A task that was edited in
+# place has the id `EDITED + (checksum << _INDEX_BITS) + index`.
+_PER_FUNCTION = 1 << 44
+EDITED = 1 << 62
 _INDEX_BITS = 30
 
 
 class Task:
-    """A task as it was when it was drawn. `data` is `Frozen`, or None to leave the env as it is.
+    """A task as it was when it was drawn.
 
-    `for_env` is the same, or the task itself if nothing can edit it, as JAX is slow to unpickle.
-    `seed` is for what `set_task` draws, or None if it must not draw.
+    `data` is its `Frozen` value, or None to leave the env as it is. `for_env` is the same, or the
+    task itself if that is immutable, since JAX arrays are slow to unpickle. `seed` seeds what
+    `set_task` draws, and None means that it must not draw.
     """
 
     __slots__ = ("_value", "checksum", "data", "for_env", "id", "index", "seed")
@@ -66,10 +72,11 @@ class PerEnv:
 
 
 class TaskTable(Sequence[Any]):
-    """The user's `tasks`: a sequence, a function or a `PerEnv`. Its items are the listed ones.
+    """Wraps the user's `tasks`, which is a sequence, a function or a `PerEnv` of those.
 
-    A task is read and pickled only when it is drawn. So a long list costs nothing, and a draw sees
-    whatever the user has edited in place. `before` is the table that this one replaces.
+    Its items are the *listed* tasks, meaning those in sequences. A task is read and pickled only
+    when it is drawn. So a long list costs nothing, and a draw sees whatever the user has edited in
+    place. `before` is the table that this one replaces.
     """
 
     def __init__(self, tasks: Any, name: str = "tasks", before: TaskTable | None = None) -> None:
@@ -78,20 +85,21 @@ class TaskTable(Sequence[Any]):
         self._sources = tasks.entries if isinstance(tasks, PerEnv) else [tasks]
         lists = [[] if callable(each) else checks.sequence(name, each) for each in self._sources]
         self._starts = [0, *itertools.accumulate(map(len, lists))]
-        self.listed = list(itertools.chain.from_iterable(lists))  # as they were at first
+        # The listed tasks, as they were when the table was made.
+        self.listed = list(itertools.chain.from_iterable(lists))
         self._functions = [each for each in self._sources if callable(each)]
-        self._seeded: dict[int, Seeded] = {}  # by source, the functions that have proved to repeat
+        self._seeded: dict[int, Seeded] = {}  # by source, the functions that passed `_call`'s check
         self._ids = np.arange(len(self), dtype=np.int64)
-        self._checksums: dict[int, int] = {}  # by index, of the tasks that have run
+        self._checksums: dict[int, int] = {}  # by index, for the tasks that have run
         self._next_id = len(self)
         self._function_count = int(bool(self._functions))
-        self.edition = 0  # it changes whenever an id does
+        self.edition = 0  # this changes whenever an id does
         if before is not None:
             self._inherit(before)
 
     @staticmethod
     def of_list(tasks: Any, name: str = "tasks") -> TaskTable:
-        """Where the argument `name` must be a sequence."""
+        """Make a table from the argument `name`, which must be a sequence."""
         return TaskTable(checks.sequence(name, tasks), name)
 
     def __len__(self) -> int:
@@ -105,7 +113,7 @@ class TaskTable(Sequence[Any]):
     # Ids
 
     def _inherit(self, before: TaskTable) -> None:
-        """A task keeps its id for as long as it keeps its place in the list."""
+        """Take over the ids of `before`. A task keeps its id as long as it keeps its place."""
         is_new_function = bool(self._functions) and self._functions != before._functions
         self._function_count = before._function_count + is_new_function
         self.edition = before.edition + 1
@@ -125,7 +133,7 @@ class TaskTable(Sequence[Any]):
         return old is new or (self.given is before.given and not isinstance(self.given, list))
 
     def current(self, running: Array) -> TaskTable:
-        """This table, or its successor if a list has another length or another `running` task."""
+        """Return this table, or a new one if a list's length or a `running` task has changed."""
         for source, start, stop in zip(self._sources, self._starts, self._starts[1:]):
             if not callable(source) and len(source) != stop - start:
                 return TaskTable(self.given, self._name, self)
@@ -136,13 +144,13 @@ class TaskTable(Sequence[Any]):
         return self
 
     def indices(self, old_indices: Array, ids: Array) -> Array:
-        """Where tasks that were drawn earlier stand now."""
+        """Return the present indices of tasks that were drawn earlier, or UNLISTED if gone."""
         is_there = (old_indices >= 0) & (old_indices < len(self))
         is_there[is_there] = self._ids[old_indices[is_there]] == ids[is_there]
         return np.where(is_there, old_indices, UNLISTED)
 
     def remember(self, ran: Iterable[Task]) -> None:
-        """From now on, the ids of these tasks stand for nothing else."""
+        """Record that these tasks have run, so that their ids never stand for anything else."""
         for task in ran:
             if task.index != UNLISTED:
                 self.edition += int(self._ids[task.index] != task.id)
@@ -162,11 +170,11 @@ class TaskTable(Sequence[Any]):
         return task
 
     def each(self, root: int, for_batched: bool = False) -> list[Task]:
-        """All of a sampler's, whose ids are their indices. Their seeds follow from `root` and
-        their values, so a task means one thing throughout a run.
+        """Return all listed tasks for a sampler, with their indices as their ids.
 
-        A batched env takes no seeds for its tasks, so arrays need no pickles. With thousands of
-        them, those would take a fifth of a call for bandits, and half of it for JAX's arrays.
+        A task's seed is derived from `root` and its value, so it means one thing throughout a run.
+        A batched env takes no seeds for its tasks, so its arrays are not pickled. With thousands of
+        tasks, pickling would take a fifth of a call for bandits, and half of it for JAX's arrays.
         """
         if for_batched and all(type(v) is np.ndarray and trees.is_numeric(v) for v in self.listed):
             return [Task(i, i, value.copy()) for i, value in enumerate(self.listed)]
@@ -179,14 +187,14 @@ class TaskTable(Sequence[Any]):
         return [Task(i, i, data, seed=seeds.get(data)) for i, data in enumerate(pickles)]
 
     def with_code(self) -> list[Any]:
-        """The listed tasks, but for those that plainly use no globals."""
+        """Return the listed tasks that may use globals."""
         others = itertools.filterfalse(trees.is_numeric, self.listed)
         return list({type(v) if trees.is_frozen(v) else id(v): v for v in others}.values())
 
     def draw(
         self, keys: Array, envs: Array, trials: Array, num_envs: int, weights: Weights | None = None
     ) -> list[Task]:
-        """The task of each of these `trials` of these `envs`, under each one's key."""
+        """Draw a task for each of `envs`, given its key and the number of its trial."""
         if len(self._sources) > num_envs:
             raise ValueError(
                 f"per_env must have at most one entry for each of the {num_envs} envs, got "
@@ -210,7 +218,10 @@ class TaskTable(Sequence[Any]):
         return tasks
 
     def _call(self, source: int, key: int, env: int, trial: int) -> bytes:
-        """A failed call is made again, and one for a worker ahead, so it must have no memory."""
+        """Call a task function and pickle its task. The first call checks that it is repeatable.
+
+        It must be, because draws are repeated after a failure, and made in advance for workers.
+        """
         try:
             seeded = self._seeded.get(source) or Seeded(self._sources[source])
             task = seeded(key, np.random.default_rng(key))
@@ -245,13 +256,14 @@ class TaskTable(Sequence[Any]):
         return {"ids": self._ids.tolist(), "checksums": checksums, **counts}
 
     def load(self, state: dict[str, Any]) -> None:
-        """Take a `checked_state`. Our tasks stand for those that the checkpoint's table had."""
+        """Load a `checked_state`. Our tasks get the ids that their places had in the checkpoint."""
         ids, self._next_id = state["ids"][: len(self)], state["next_id"]
         added = range(self._next_id, self._next_id + len(self) - len(ids))
         self._ids, self._next_id = np.array([*ids, *added], np.int64), added.stop
         self._function_count = max(state["functions"], self._function_count)
         self._checksums = {i: checksum for i, checksum in state["checksums"] if i < len(self)}
-        if state.get("has_old_checksums"):  # of pickles, which can differ for equal tasks
+        # Old versions took checksums of pickles, which can differ for equal tasks.
+        if state.get("has_old_checksums"):
             self._checksums = {index: task_checksum(self[index]) for index in self._checksums}
 
 
@@ -261,12 +273,18 @@ def _summary(tasks: Any) -> list[int]:
 
 
 def task_seed(key: int, task: Any) -> int | None:
-    """For a sampler's `set_task`. The task None must not draw, as no path could say what."""
+    """Return the seed for a sampler's `set_task`, or None for the task None.
+
+    An env must not draw a task of its own for None, since its paths could not say which one ran.
+    """
     return None if task is None else seeding.child(key, task_checksum(task))
 
 
 def checked_state(state: Any, version: int) -> dict[str, Any] | None:
-    """The entry "tasks" of a collector's checkpoint, in the latest form. None for no tasks."""
+    """Check the entry "tasks" of a collector's checkpoint, and return it in the latest format.
+
+    The result is None if the collector had no tasks.
+    """
     try:
         if state is None or (version == 1 and not state["next_id"] and not state["functions"]):
             return None
@@ -298,7 +316,7 @@ def _trial_keys(keys: Array, branch: int, envs: Array, trials: Array) -> Array:
 
 
 class Weights:
-    """`task_weights`, checked. `starts` are the indices at which each list's tasks start."""
+    """The checked `task_weights`. `starts` are the indices at which each list's tasks start."""
 
     def __init__(self, given: Any, starts: list[int]) -> None:
         weights = checks.numbers("task_weights", given, starts[-1], "task")
