@@ -22,11 +22,11 @@ _OBJECT = np.dtype(object)
 
 
 class Unusable(ValueError):
-    """A value does not fit its space. The catcher knows whose fault that is."""
+    """A value does not fit its space. Whoever catches this adds which env or policy gave it."""
 
 
 def first_nan(arrays: Iterable[Array]) -> int | None:
-    """The row, if there is one."""
+    """Return the index of a row that contains NaN, or None."""
     for array in arrays:
         if trees.has_nan(array):
             return int(np.isnan(array).nonzero()[0][0])
@@ -34,17 +34,19 @@ def first_nan(arrays: Iterable[Array]) -> int | None:
 
 
 def _as_stacked(action: Any) -> Any:
-    """A copy. A list of numbers becomes an array, as it does beside others of its length."""
+    """Copy an action. A list of numbers becomes an array, as it would in a stacked batch."""
     if isinstance(action, list | tuple) and all(isinstance(each, Real) for each in action):
         return np.array(action)
     return trees.snapshot(action)
 
 
 class Leaf(NamedTuple):
+    """One part of a space that is not a `Dict` or a `Tuple`. `path` leads to it."""
+
     path: Path
     shape: tuple[int, ...] | None  # None for Text, Graph and the like, or without a space
     dtype: np.dtype[Any]  # object, if the values are kept one by one
-    stacks: bool = False  # kept one by one, yet batched as an array
+    stacks: bool = False  # whether values that are kept one by one are stacked for the user
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -60,7 +62,7 @@ class Leaf(NamedTuple):
             raise Unusable(f"{self.name(whole)} is missing from {checks.shown(value)}") from None
 
     def array(self, value: Any, whole: str, rows: tuple[int, ...], column: bool = False) -> Array:
-        """`value` as a numeric array of the right shape, in its own dtype.
+        """Return `value` as a numeric array of the right shape, in its own dtype.
 
         With `column`, a batch of scalars may also have the shape (rows, 1). Without it, a number
         may stand for the shape (1,).
@@ -88,7 +90,7 @@ class Leaf(NamedTuple):
         return array
 
     def observed(self, value: Any, rows: tuple[int, ...] = ()) -> Any:
-        """What to store for an observation, or for a batch of `rows` of them."""
+        """Check an observation, or a batch of shape `rows` of them, and return what to store."""
         if self.shape is None:
             if self.stacks and hasattr(value, "__array__"):
                 return np.array(value)[()]
@@ -108,7 +110,10 @@ class Leaf(NamedTuple):
 
 
 class FlatSpace:
-    """With `cast=False`, values keep their own dtype and only their shape is checked."""
+    """A space as a list of `leaves`, which converts between nested values and lists of arrays.
+
+    With `cast=False`, values keep their own dtype, and only their shape is checked.
+    """
 
     def __init__(self, space: Space[Any] | None, cast: bool = True) -> None:
         self.declared = space is not None
@@ -132,7 +137,7 @@ class FlatSpace:
 
     @property
     def shapes(self) -> Any:
-        """What must agree between envs."""
+        """The shapes of the leaves, nested like the space. They must agree between envs."""
         return self.tree([leaf.shape for leaf in self.leaves])
 
     @functools.cached_property
@@ -143,7 +148,10 @@ class FlatSpace:
         return arrays[0] if self.simple else trees.apply(arrays.__getitem__, self._template)
 
     def batch(self, arrays: Sequence[Array], tuples: bool = True) -> Any:
-        """Leaves as users see them. Irregular ones become tuples, as in Gymnasium, if `tuples`."""
+        """Return the leaves' arrays as the user sees a batch.
+
+        With `tuples`, leaves that cannot be stacked become tuples, as in Gymnasium.
+        """
         if self.plain:
             return arrays[0]
         batched: list[Any] = list(arrays)
@@ -155,7 +163,7 @@ class FlatSpace:
         return self.tree(batched)
 
     def stack_together(self, *parts: Sequence[Array]) -> list[Any]:
-        """A tree for each part. Values without a space get the same form and dtype in all."""
+        """Return a tree for each part. Values without a space get one form and dtype in all."""
         stacked = [list(part) for part in parts]
         for i, leaf in enumerate(self.leaves):
             if leaf.stacks:
@@ -168,11 +176,11 @@ class FlatSpace:
         return list(map(self.tree, stacked))
 
     def rows(self, arrays: Sequence[Array]) -> Iterable[Any]:
-        """The value of each env."""
+        """Return the value of each env, nested like the space."""
         return arrays[0] if self.simple else map(self.tree, zip(*arrays))
 
     def join(self, rows: Sequence[Any]) -> Any:
-        """The reverse of `rows`, for `split_actions`."""
+        """Turn one action per env into a batch for `split_actions`. This reverses `rows`."""
         columns = [[leaf.find(row, "each action") for row in rows] for leaf in self.leaves]
         return self.tree(columns)
 
@@ -185,7 +193,7 @@ class FlatSpace:
         ]
 
     def split_actions(self, actions: Any, rows: int) -> list[Array]:
-        """Check a batch of actions. They keep their dtype, as they do in `SyncVectorEnv`."""
+        """Check a batch of actions, and return its leaves in their own dtypes."""
         if self.simple and type(actions) is np.ndarray and actions.dtype.kind in "biuf":
             shape = actions.shape
             if shape[1:] == self.leaves[0].shape and shape[:1] == (rows,):

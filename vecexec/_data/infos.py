@@ -26,7 +26,7 @@ from vecexec._util import checks, trees
 from vecexec._util.codegen import FunctionWriter
 from vecexec._util.trees import IMMUTABLE, SCALARS, Array
 
-# The infos of some rows. Where no row has any, None takes their place.
+# The infos of some rows. If no row has any, None is used instead.
 Infos = Records | Table
 
 
@@ -35,7 +35,7 @@ def as_table(infos: Infos | None, size: int) -> Table:
 
 
 def concatenate(pieces: Sequence[Infos]) -> Infos:
-    """A copy of the pieces' rows, one after the other."""
+    """Return a copy of the pieces' rows, one after the other."""
     first = pieces[0]
     if type(first) is Records:
         size, chunks = 0, []
@@ -53,9 +53,9 @@ def concatenate(pieces: Sequence[Infos]) -> Infos:
 
 
 def arrange(pieces: Sequence[tuple[Any, Infos]], rows: Sequence[int] | Array) -> Table:
-    """The infos of `rows`, from `(rows, their infos)` pairs. A later piece overrides an earlier.
+    """Return the infos of `rows`, given pairs of (some rows, their infos).
 
-    A row that no piece has is empty.
+    A later piece overrides an earlier one. A row that no piece has is empty.
     """
     table = Table()
     highest = max(int(np.max(some, initial=0)) for some in (rows, *(some for some, _ in pieces)))
@@ -67,7 +67,7 @@ def arrange(pieces: Sequence[tuple[Any, Infos]], rows: Sequence[int] | Array) ->
 
 
 def build_some(infos: Infos, present: Array) -> dict[Any, Any]:
-    """A dict of arrays with all masks, in which the rows outside the mask `present` are empty."""
+    """Return a dict of arrays with all masks. Rows outside the mask `present` are left empty."""
     if type(infos) is Records:
         return infos.build(True, present) if 1 in present.tobytes() else {}
     order = np.where(present, np.arange(infos.size), -1)
@@ -77,7 +77,7 @@ def build_some(infos: Infos, present: Array) -> dict[Any, Any]:
 def build_replaced(
     infos: Infos | None, size: int, rows: Array, others: Infos | None
 ) -> dict[Any, Any]:
-    """A dict of arrays with all masks, in which `others` take the place of some `rows`."""
+    """Return a dict of arrays with all masks, in which `others` replace the infos of `rows`."""
     kept = all_true(size).copy()
     kept.put(rows, False)
     if others is None:
@@ -90,18 +90,18 @@ def build_replaced(
     return arrange([(everyone, as_table(infos, size)), (rows, others)], everyone).build(True)
 
 
-# Turns an info into a record if it has a certain schema, and otherwise into a dict of its own.
+# A function that turns an info into a record if it has a certain schema, and else copies it.
 Pack = Callable[[Any], bytes | dict[Any, Any]]
 
 _STRUCT_CODES = {"b1": "?", "f2": "e", "f4": "f", "f8": "d"}
 _STRUCT_CODES |= dict(zip(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"), "bhiqBHIQ"))
 _MAX_KEYS = 256
 _MOST_MIXED, _FEW_ROWS, _PAUSE = 8, 32, 256
-_MAX_SCHEMAS = 32  # per packer. An env with more has no regular infos to speak of.
+_MAX_SCHEMAS = 32  # per packer. An env with more than this has no regular infos.
 
 
 def copy_info(info: Any) -> dict[Any, Any]:
-    """A copy that shares nothing with the env."""
+    """Return a copy that shares nothing with the env."""
     if type(info) is not dict and not isinstance(info, Mapping):
         raise Unusable(f"the info must be a dict, got {checks.shown(info)}")
     copied = {**info}
@@ -115,11 +115,11 @@ def copy_info(info: Any) -> dict[Any, Any]:
 
 
 def _signature(info: dict[Any, Any]) -> tuple[tuple[Key, type], ...] | None:
-    """The key and the type of each value. None if records cannot hold this info."""
+    """Return the key and the type of each value, or None if a record cannot hold this info."""
     found: list[tuple[Key, type]] = []
     size = 0
     dicts: list[tuple[tuple[str, ...], dict[Any, Any]]] = [((), info)]
-    for where, entries in dicts:  # which grows meanwhile
+    for where, entries in dicts:  # nested dicts are appended as we go
         for name, value in entries.items():
             path, kind = (*where, name), type(value)
             if not is_plain_name(name) or len(found) == _MAX_KEYS:
@@ -141,7 +141,9 @@ def _signature(info: dict[Any, Any]) -> tuple[tuple[Key, type], ...] | None:
 
 @functools.lru_cache(256)
 def _packing(signature: tuple[tuple[Key, type], ...]) -> tuple[InfoSchema, Pack]:
-    """For `{"x": 1.5, "at": np.zeros(2)}`, the function comes to this:
+    """Return a schema, and a generated function that packs infos of this signature.
+
+    For `{"x": 1.5, "at": np.zeros(2)}`, its code is:
 
     def pack(info):
         if type(info) is not dict or (*info,) != ("x", "at"): return copy_info(info)
@@ -171,7 +173,7 @@ def _packing(signature: tuple[tuple[Key, type], ...]) -> tuple[InfoSchema, Pack]
             open_dict(v, path)
             continue
         code.line(f"if type({v}) is not {code.value(value_type)}: {give_up}")
-        if kind == TEXT:  # padded with zeros, so it must have none, and no lone surrogates
+        if kind == TEXT:  # zeros pad it and UTF-8 encodes it, so it must be printable
             code.line(f"if not {v}.isprintable() or len({v} := {v}.encode()) > {TEXT_BYTES}:")
             code.line(f"    {give_up}")
             codes += f"{TEXT_BYTES}s"
@@ -192,11 +194,12 @@ def _packing(signature: tuple[tuple[Key, type], ...]) -> tuple[InfoSchema, Pack]
 
 
 class InfoPacker:
-    """Call `pack(info)` for each info of a batch that is not empty, and then `finish`.
+    """Packs the infos of single envs. Call `pack` for each non-empty info, and then `finish`.
 
-    It packs those of the schema that it has last seen in a first row, and copies the others.
-    For a few rows, joining the two kinds takes thrice as long as copying all. So if that keeps
-    happening, as when envs are of different classes, it pauses.
+    Infos of the current schema become records, and the others are copied as dicts. When no info of
+    a batch fits, the first one sets a new schema. For a few rows, joining the two kinds takes three
+    times as long as copying all. So if that keeps happening, as with envs of different classes,
+    packing pauses for a while.
     """
 
     def __init__(self) -> None:
@@ -207,7 +210,7 @@ class InfoPacker:
         self._pause = 0  # batches until it tries to pack again
 
     def finish(self, packed: dict[int, Any], rows: Sequence[int]) -> Infos:
-        """The infos of `rows`. `packed` has some of them, by row and in the same order."""
+        """Return the infos of `rows`. `packed` has the non-empty ones, by row and in order."""
         if self._pause and len(packed) == len(rows):
             self._pause -= 1
             return Table.of_rows(list(packed.values()))
@@ -237,7 +240,7 @@ class InfoPacker:
         return arrange(sorted(pieces, key=lambda piece: piece[0][0]), rows)
 
     def _learn(self, info: dict[Any, Any]) -> bool:
-        """Return whether there is a new schema to try."""
+        """Switch to the schema of `info`, and return whether there is a new one to try."""
         signature = _signature(info) if len(self._signatures) < _MAX_SCHEMAS else None
         if signature is None:
             return False
@@ -248,7 +251,7 @@ class InfoPacker:
 
 
 class DictPacker:
-    """An `InfoPacker` for those who want one dict per env in the end, from `Table.rows`."""
+    """Replaces an `InfoPacker` when the user will get one dict per env, from `Table.rows`."""
 
     pack = staticmethod(copy_info)
 

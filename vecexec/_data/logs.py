@@ -14,7 +14,8 @@ from vecexec._data.records import InfoSchema, Records
 from vecexec._data.table import Table
 from vecexec._util.trees import Array
 
-_PENDING = 1 << 18  # bytes that may wait, as adding to a table costs as much for few as for many
+# Up to this many bytes wait, since adding few rows to a table costs as much as adding many.
+_PENDING = 1 << 18
 _OVERHEAD = 128  # bytes that an array takes besides its data
 
 _copy, _size_of = np.ndarray.copy, operator.attrgetter("nbytes")
@@ -25,9 +26,10 @@ def _kind(array: Array) -> tuple[Any, ...]:
 
 
 class ArrayLog:
-    """Copies of `width` arrays, which have equally many rows.
+    """A growing log of `width` arrays, which have equally many rows. It copies what it gets.
 
-    The latest rows wait, and join a `Table` together. That widens their dtypes in the end.
+    The latest rows wait in a list, and are added to a `Table` together. If their dtypes differ, the
+    table widens them at the end.
     """
 
     def __init__(self, width: int) -> None:
@@ -37,7 +39,7 @@ class ArrayLog:
         self._bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """The many small arrays that wait would take several times their size to unpickle."""
+        """Flush first, as many small arrays would take several times their size to unpickle."""
         self._flush()
         return vars(self)
 
@@ -59,20 +61,20 @@ class ArrayLog:
         return self._table
 
     def size(self) -> int:
-        """In bytes, roughly."""
+        """Return the approximate size in bytes."""
         return self._table.size_in_bytes() + self._bytes
 
     def extend(self, other: ArrayLog) -> None:
-        """This uses the `other` up."""
+        """Move the rows of `other` to the end of this log."""
         self._table, other._table = _joined(self._flush(), other._flush()), Table()
 
     def column(self, number: int) -> Array:
-        """A view of one array so far, which must be dropped before the next `append`."""
+        """Return a view of one array so far. Drop it before the next `append`."""
         found: Array = self._flush().get(number)
         return found
 
     def take(self, order: Array) -> list[Array]:
-        """These rows of each array. This uses the log up."""
+        """Return the rows `order` of each array. The log is unusable afterwards."""
         built = self._flush().take(order, consume=True).build()
         return [built[name] for name in range(self._width)]
 
@@ -84,11 +86,11 @@ def _joined(first: Table, second: Table) -> Table:
 
 
 class InfoLog:
-    """The infos of many steps."""
+    """A growing log of the infos of many steps."""
 
     def __init__(self) -> None:
         self._table = Table()
-        self._schema: InfoSchema | None = None  # of the records that wait
+        self._schema: InfoSchema | None = None  # the schema of the records that wait in `_data`
         self._data = bytearray()
 
     def append(self, infos: Infos | None, size: int) -> None:
@@ -112,15 +114,15 @@ class InfoLog:
         return self._table
 
     def size(self) -> int:
-        """In bytes, roughly."""
+        """Return the approximate size in bytes."""
         return self._table.size_in_bytes() + len(self._data)
 
     def extend(self, other: InfoLog) -> None:
-        """This uses the `other` up."""
+        """Move the rows of `other` to the end of this log."""
         self._table, other._table = _joined(self._flush(), other._flush()), Table()
 
     def take(self, order: Array | None) -> dict[Any, Any]:
-        """A dict of arrays with these rows, or all for None. This uses the log up."""
+        """Return the rows `order` (None means all) as a dict of arrays, and use up the log."""
         if order is None and self._data and not self._table.size:
             return self._waiting().build()
         table = self._flush()

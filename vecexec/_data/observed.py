@@ -1,11 +1,11 @@
-"""`next_observations`, which `Paths` and `Rollout` derive, and what happens when users edit them.
+"""Deriving `next_observations` for `Paths` and `Rollout`, also after the user's edits.
 
 Observations are stored in several fields: those before each step, and those at the ends of
-episodes. There is one rule. What needs all of these fields is made from them as they are now, and
-raises if the user has edited only some of them, since it would mix raw and edited observations.
+episodes. Anything that needs all of these fields is made from them as they are now. If the user has
+edited only some of them, we raise, since the result would mix raw and edited observations.
 
-An edit shows in a field's *mark*: which arrays the field holds, and a sample of their rows. So
-every assignment is noticed, and so is an edit in place of all rows, as by `observations /= 255`. A
+We notice an edit by a field's *mark*: which arrays the field holds, and a sample of their rows.
+That shows every assignment, and an edit in place of all rows, such as `observations /= 255`. A
 checksum of all rows would cost more than collecting images does, and would be paid at each read.
 """
 
@@ -89,7 +89,7 @@ class Observed:
         return edited if any(edited) and not all(edited) else None
 
     def _mark(self, half_edit: list[bool] | None = None) -> None:
-        """Take the fields as they are for the unedited ones, except for those in `half_edit`."""
+        """Take the fields' present values as unedited, except for those in `half_edit`."""
         marks = self._take_marks()
         edited = half_edit or [False] * len(marks)
         self._marks = [None if is_edited else mark for mark, is_edited in zip(marks, edited)]
@@ -149,13 +149,13 @@ class Observed:
         return results.LazyDict(batch, next_observations=results.Later(later))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Marks hold ids, which mean nothing in a copy. So only their outcome goes along."""
+        """Store only which fields were edited, since the ids in a mark mean nothing in a copy."""
         state = {**vars(self), "_marks": self._half_edit()}
         state.pop("_cached_next", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "next_observations" in state:  # where earlier releases kept both ours and the user's
+        if "next_observations" in state:  # earlier releases stored it there, derived or assigned
             self.next_observations = vars(self).pop("next_observations")
         self._mark(state.get("_marks"))

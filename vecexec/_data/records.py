@@ -20,19 +20,19 @@ from vecexec._util.trees import Array
 
 MAX_RECORD = 4096  # bytes. Larger rows gain nothing from being packed.
 
-# The kinds of a schema's keys are those of a table's, but with these two in the place of OBJECT.
+# A schema's keys have the same kinds as a table's, except that these two replace OBJECT.
 TEXT, NONE = "text", "none"
-TEXT_BYTES = 48  # of UTF-8, padded with zeros
+TEXT_BYTES = 48  # a text takes this many bytes of UTF-8, padded with zeros
 
-_TRUE = np.array(True)  # which an array takes quicker than Python's
+_TRUE = np.array(True)  # writing this into an array is faster than writing True
 
 
 class InfoSchema:
-    """What a record holds: `keys`, where a dict comes before its entries.
+    """The layout of a record. `keys` lists what it holds, with each dict before its entries.
 
-    The `i`-th has the field `f{i}` of `dtype`, unless it is a dict or None. There is one
-    schema per description, so compare them with `is`. Where that fails for two equal ones, only
-    time is lost.
+    Key `i` is stored in the field `f{i}` of `dtype`, unless it is a dict or None. Schemas are
+    cached by their description, so compare them with `is`. If that fails for two equal schemas, the
+    result is only slower, not wrong.
     """
 
     def __init__(self, description: bytes) -> None:
@@ -44,19 +44,20 @@ class InfoSchema:
             if kind not in (NODE, NONE)
         ]
         self.dtype = np.dtype(fields or [("unused", "u1", ())])
-        self.item = np.dtype((np.void, self.dtype.itemsize))  # which NumPy moves in one piece
-        # Of each key: its field, its kind, the path of its dict, and its name and its mask's there.
+        # A record as raw bytes, which NumPy moves in one piece.
+        self.item = np.dtype((np.void, self.dtype.itemsize))
+        # For each key: its field, its kind, the path of its dict, its name, and its mask's name.
         self.entries = [
             (f"f{i}", kind, path[:-1], path[-1], f"_{path[-1]}")
             for i, (path, kind, _) in enumerate(self.keys)
         ]
-        self.numbers = {  # the fields of those at the top, by name
+        self.numbers = {  # the fields of the top-level numeric keys, by name
             name: field
             for field, kind, where, name, _ in self.entries
             if not where and kind not in (NODE, NONE, TEXT)
         }
-        self.names = {path[0] for path, _, _ in self.keys}  # of all at the top
-        # If there are only those numbers: the field, the name and the mask's name of each.
+        self.names = {path[0] for path, _, _ in self.keys}  # all top-level names
+        # If there are only top-level numbers, `flat` has each one's field, name and mask name.
         is_flat = len(self.numbers) == len(self.entries)
         self.flat = [(field, *names) for field, _, _, *names in self.entries] if is_flat else None
 
@@ -71,17 +72,17 @@ def described(description: bytes) -> InfoSchema:
 
 @functools.lru_cache(256)
 def schema_of(keys: tuple[Key, ...]) -> InfoSchema:
-    """Not by pickle, whose bytes for equal keys can differ between processes."""
+    """Return the schema of `keys`. It uses `repr`, as pickles can differ between processes."""
     return described(repr(keys).encode())
 
 
 def is_plain_name(name: object) -> bool:
-    """Names that start with an underscore might be masks, which is for a `Table` to sort out."""
+    """Return whether a record can have this key. `_name` may be a mask, which needs a `Table`."""
     return type(name) is str and not name.startswith("_")
 
 
 class Records:
-    """`size` rows of one schema."""
+    """The infos of `size` rows that all have one schema."""
 
     __slots__ = ("data", "schema", "size")
 
@@ -94,9 +95,10 @@ class Records:
         return Records, (self.schema, self.size, self.data)
 
     def put_into(self, built: dict[Any, Any], size: int, positions: Array) -> bool:
-        """Write these rows into a dict of arrays with all masks, unless something needs widening.
+        """Write these rows to `positions` in `built`, a dict of arrays with all masks.
 
-        This is the usual case, and takes a tenth of a table's time.
+        Return False if the infos are not flat numbers, or an array would need widening. Otherwise,
+        as is usual, this takes a tenth of the time that a `Table` would.
         """
         if self.schema.flat is None:
             return False
@@ -118,7 +120,7 @@ class Records:
         return True
 
     def get(self, name: str) -> Any:
-        """What `build` would have under `name`, or None. Numbers come as a view."""
+        """Return what `build` would have under `name`, or None. Numbers are returned as a view."""
         if field := self.schema.numbers.get(name):
             return np.ndarray(self.size, self.schema.dtype, self.data)[field]
         return self.build()[name] if name in self.schema.names else None
@@ -140,9 +142,10 @@ class Records:
         return table
 
     def build(self, all_masks: bool = False, present: Array | None = None) -> dict[Any, Any]:
-        """What `table().build(all_masks)` gives, if the rows outside the mask `present` are empty.
+        """Return the same dict of arrays as `table().build(all_masks)`, but faster.
 
-        That mask must have some row, and needs `all_masks`.
+        Rows outside the mask `present` are left empty. That mask must select at least one row, and
+        needs `all_masks`.
         """
         schema, size, data = self.schema, self.size, self.data
         if present is None:
@@ -153,7 +156,7 @@ class Records:
             kept = np.frombuffer(self.data, schema.item).take(some)
             np.frombuffer(data, schema.item).put(some, kept)
         rows = np.frombuffer(data, schema.dtype)
-        if all_masks and schema.flat:  # an executor's usual infos, in two thirds of the time
+        if all_masks and schema.flat:  # a shortcut for the usual infos, in two thirds of the time
             built = {}
             for field, name, mask_name in schema.flat:
                 built[name], built[mask_name] = rows[field].copy(), present.copy()
@@ -178,14 +181,14 @@ class Records:
 
 @functools.lru_cache(8)
 def all_true(size: int) -> Array:
-    """Not to be changed."""
+    """Return a cached array of true values, which must not be changed."""
     return np.ones(size, bool)
 
 
 class BatchPacker:
-    """Takes the infos of a batched env, which mostly have the form of its last ones.
+    """Packs the infos of a batched env. It is fastest when they have the form of the last ones.
 
-    It takes a policy's extras too, with `by_row` as for `Table.of_batch`.
+    It also packs a policy's extras, with `by_row` as for `Table.of_batch`.
     """
 
     def __init__(self, by_row: bool = False) -> None:
@@ -195,7 +198,7 @@ class BatchPacker:
         self._columns: list[tuple[str, Any, tuple[int, ...]]] = []  # field, dtype, shape of a row
 
     def pack(self, batch: Mapping[Any, Any], size: int) -> Records | Table:
-        """From a dict of arrays with `size` rows, with or without `_key` masks."""
+        """Pack a dict of arrays with `size` rows, with or without `_key` masks."""
         if [*batch] == self._names:
             schema, flat = self._schema, (size,)
             data = bytearray(size * schema.item.itemsize)
@@ -213,7 +216,7 @@ class BatchPacker:
         return Table.of_batch(batch, size, self._by_row)
 
     def _learn(self, batch: Mapping[Any, Any], size: int) -> bool:
-        """Return whether it is a flat dict of numeric arrays, as records need."""
+        """Switch to the batch's schema. Return False unless it is a flat dict of number arrays."""
         for name, array in batch.items():
             if not is_plain_name(name) or type(array) is not np.ndarray:
                 return False

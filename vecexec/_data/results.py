@@ -14,7 +14,7 @@ from vecexec._util.trees import Array
 def of_episodes(
     returns: Array, lengths: Array, terminated: Array, successes: Array | None
 ) -> dict[str, float]:
-    """Arrays have a row for each episode. `successes` is None if the env reports none."""
+    """Return statistics of arrays with a row per episode. `successes` is None if unreported."""
     if not len(returns):
         return {}
     figures = {
@@ -52,7 +52,7 @@ class Later(NamedTuple):
 
 
 class LazyDict(dict[str, Any]):
-    """A dict that makes a value which is given as `Later` when that is first read."""
+    """A dict in which a `Later` value is computed when it is first read."""
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
@@ -61,7 +61,7 @@ class LazyDict(dict[str, Any]):
         return value
 
     def __iter__(self) -> Iterator[str]:
-        """With its own `__iter__`, `dict(self)` and `**self` go through `__getitem__` too."""
+        """Override this, so that `dict(self)` and `**self` go through `__getitem__` too."""
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:

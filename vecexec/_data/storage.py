@@ -24,10 +24,10 @@ from vecexec._util.trees import Array
 
 FORMAT = "vecexec.paths"
 VERSION = 4
-_PLAIN_VERSION = 3  # what `save` writes if it can, so that earlier releases read the file
+_PLAIN_VERSION = 3  # `save` writes this if it can, so that earlier releases read the file
 _PATH = type(Path())  # not a subclass, which may stand for a URL
 
-# A file may unpack to so many times its size, and in any case to so many bytes.
+# A file may unpack to _MOST_GROWTH times its size, or to _ANY_FILE bytes if that is more.
 _MOST_GROWTH, _ANY_FILE = 100, 64 << 20
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -36,7 +36,7 @@ _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "graph": GraphInstan
 
 
 def _check_key(value: Any, name: str) -> None:
-    """A tensor can be a key, and so can any enum member, but not every value of theirs."""
+    """Refuse a dict key, such as a tensor, that would not be hashable after loading."""
     if type(value) is tuple:
         for part in value:
             _check_key(part, name)
@@ -103,7 +103,7 @@ class _Encoder:
         )
 
     def tasks(self, tasks: dict[Any, Any]) -> list[Any]:
-        """Pairs of id and task."""
+        """Encode the tasks as pairs of id and task."""
         try:
             return [[self.key(id, "tasks"), self.item(task, "tasks")] for id, task in tasks.items()]
         except RecursionError:
@@ -136,7 +136,7 @@ class _Decoder:
         self._heap_left = len(self._heap)
 
     def entry(self, name: str) -> Array:
-        """The array must fill the entry exactly, as its checksum is tested at its last byte."""
+        """Read an array. It must fill its entry, as zip tests the checksum at the last byte."""
         info = self.unread.pop(f"{name}.npy")
         with self._archive.open(info) as stream:
             is_short = np.lib.format.read_magic(stream) == (1, 0)
@@ -222,7 +222,7 @@ def reading(file: File) -> Iterator[None]:
 
 
 def load(file: File) -> tuple[dict[str, Any], dict[Any, Any] | None]:
-    """The fields and the tasks."""
+    """Return the fields and the tasks of a file."""
     with contextlib.ExitStack() as stack:
         stream: Any = file
         if isinstance(file, str | os.PathLike):
@@ -258,7 +258,7 @@ def _read(stream: IO[bytes]) -> tuple[dict[str, Any], dict[Any, Any] | None]:
 
 
 def without(fields: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """`fields` are dicts of infos. A name is "key", "env_infos/key/inner" or "env_infos"."""
+    """Return the info `fields` without `names`: "key", "env_infos/key/inner" or "env_infos"."""
     kept = dict(fields)
     for name in names:
         parts = name.split("/")
@@ -284,7 +284,10 @@ def _without(infos: dict[Any, Any], route: list[str]) -> dict[Any, Any]:
 
 
 def plain_value(given: Any) -> Any:
-    """An enum member, a tensor or a record as what a file can hold. All else stays as it is."""
+    """Convert an enum member, tensor, named tuple or dataclass to what a file can hold.
+
+    Any other value is returned as it is.
+    """
     if isinstance(given, enum.Enum):
         return plain_value(given.value)
     if isinstance(given, tuple) and hasattr(given, "_fields") and type(given) is not GraphInstance:
@@ -296,7 +299,7 @@ def plain_value(given: Any) -> Any:
 
 
 def plain_column(given: Any) -> Any:
-    """An array of nothing but such objects becomes a numeric one, if their values stack."""
+    """Stack an object array into one array, if `plain_value` converts all of its entries."""
     if not isinstance(given, np.ndarray) or given.dtype != object or given.ndim != 1:
         return given
     values = list(map(plain_value, given))

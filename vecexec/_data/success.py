@@ -17,7 +17,7 @@ _WHOLE_TASK = "task"  # robomimic's key. Its others are stages on the way, such 
 
 
 def successes_in(infos: Infos | dict[Any, Any]) -> Array | None:
-    """(rows,) where these rows report a success. None if they do not report on that."""
+    """Return for each row whether it reports a success, or None if no row has such a key."""
     found = None
     for key in KEYS:
         if (column := infos.get(key)) is not None:

@@ -1,7 +1,8 @@
-"""Rows of nested dicts, stored as columns of bytes.
+"""Irregular infos: rows of nested dicts with any keys and values, stored as columns.
 
-Values of each dtype and shape have a column of their own until `build` widens them. So the result
-does not depend on how rows were split over workers, nor on rows that were dropped.
+If a key holds an int in one row and a float in another, each dtype and shape gets a column of its
+own. Only `build` *widens* them to one array. So the result does not depend on how the rows were
+split over workers, nor on rows that were dropped.
 """
 
 from __future__ import annotations
@@ -20,15 +21,18 @@ from vecexec._util import trees
 from vecexec._util.trees import SCALARS, Array
 
 Path = tuple[Any, ...]
-Key = tuple[Path, str, tuple[int, ...]]  # where, dtype or one of the next two, shape of a row
-Kind = tuple[str, tuple[int, ...]] | None  # the last two of a key, or None for no value
+# A column's key is its path, its dtype (or OBJECT or NODE), and the shape of one row.
+Key = tuple[Path, str, tuple[int, ...]]
+Kind = tuple[str, tuple[int, ...]] | None  # a key without its path, or None for no value
 OBJECT, NODE = "object", "dict"
-# A column's mask takes a byte per row, so a column for each of thousands of shapes would take far
-# more than the data. Past the first few, a key's arrays share one column of objects of this shape.
+# A column's mask takes a byte per row, so thousands of shapes would take far more memory than their
+# data. After the first few shapes, a path's arrays go into one column of objects, whose key has
+# this shape.
 RAGGED = (-1,)
 _MAX_SHAPES = 4
 _FEW_ROWS = 64
-# A byte per row that says whether it has a value (absent past its end), and those values.
+# A column is a mask and the values. The mask has a byte per row that says whether the row has a
+# value. Rows past the end of the mask have none.
 Columns = dict[Key, tuple[bytearray, Any]]
 
 _ABSENT: Any = type("Absent", (), {})()
@@ -48,7 +52,7 @@ def _kind(value: Any) -> Kind:
 
 
 def _kinds(values: list[Any]) -> list[Kind]:
-    """The kind of each value, or only one if that is quickly seen to hold for all."""
+    """Return the kind of each value, or just one kind if a quick test shows all to be alike."""
     kind = type(values[0])
     alike = countOf(map(type, values), kind) == len(values)
     if alike and issubclass(kind, np.ndarray):
@@ -60,14 +64,17 @@ def _kinds(values: list[Any]) -> list[Kind]:
 
 @functools.lru_cache(256)
 def _masks_of_types(types: tuple[type, ...]) -> list[tuple[str, bytes]]:
-    """Each dtype among these types of numbers, and where it stands. Nothing for any other type."""
+    """Return each dtype among `types` with its mask, or nothing if some type is no number."""
     dtypes = [SCALARS.get(each, "") for each in types]
     distinct = dict.fromkeys(dtypes) if all(dtypes) else ()
     return [(dtype, bytes(each == dtype for each in dtypes)) for dtype in distinct]
 
 
 def _gather_numbers(columns: Columns, path: Path, values: list[Any]) -> bool:
-    """For a few plain numbers, as envs of different classes report them, in half the time."""
+    """Add a few plain numbers of mixed types by a fast path. Return False if it does not apply.
+
+    Envs of different classes report such numbers, and this halves the time for them.
+    """
     masks = _masks_of_types(tuple(map(type, values)))
     try:
         arrays = [np.array([*compress(values, mask)], dtype) for dtype, mask in masks]
@@ -103,14 +110,14 @@ def _gather_by_kind(columns: Columns, path: Path, values: list[Any], kinds: list
 
 
 def _is_listed(value: Any) -> bool:
-    """Whether it holds its rows one by one, so that they may differ in shape and dtype."""
+    """Return whether `value` holds its rows one by one, so that their forms may differ."""
     if type(value) is np.ndarray:
         return value.dtype.hasobject and value.ndim > 0
     return isinstance(value, list | tuple)
 
 
 def _copy_of_row(value: Any) -> Any:
-    """Numbers become an array. An empty list stays one, as it does not tell what it would hold."""
+    """Copy one row, as an array if it is numeric. An empty list has no dtype, and stays a list."""
     if type(value) in trees.IMMUTABLE:
         return value
     value = value.tolist() if type(value) is np.ndarray and value.dtype.hasobject else value
@@ -124,14 +131,14 @@ def _copy_of_row(value: Any) -> Any:
 
 
 def _gather_listed(columns: Columns, path: Path, rows: Any, present: bytearray) -> None:
-    """No row's form depends on the others in its batch. A dict stays one object."""
+    """Add each row on its own, so that its form does not depend on the batch. Dicts stay whole."""
     values = [_copy_of_row(row) if has else _ABSENT for row, has in zip(rows, present)]
     kinds = [(OBJECT, ()) if kind == (NODE, ()) else kind for kind in _kinds(values)]
     _gather_by_kind(columns, path, values, kinds)
 
 
 def _match_empty_rows(rows: Array) -> None:
-    """In place: beside arrays, an empty row becomes one of those. NumPy would make it of floats."""
+    """Give empty rows the dtype of the other rows' arrays, in place. NumPy would use floats."""
     model = next((row for row in rows if type(row) is np.ndarray and row.ndim and row.size), None)
     if model is None:
         return
@@ -155,7 +162,8 @@ def _pick(key: Key, count: int, data: Any, index: Array, consume: bool) -> Any:
         picked = bytearray(len(index) * rows.strides[0])
         rows.take(index, 0, np.ndarray((len(index), rows.shape[1]), rows.dtype, picked), "clip")
         return picked
-    # A stripe at a time, so as not to double the memory. NumPy moves whole items the quickest.
+    # Permute a stripe of columns at a time, so that the memory does not double. Each row of a
+    # stripe is one item, which NumPy moves fastest.
     row_size = rows.strides[0]
     width = rows.itemsize * math.ceil(rows.shape[1] / 8)
     for start in range(0, row_size, width):
@@ -168,7 +176,7 @@ def _pick(key: Key, count: int, data: Any, index: Array, consume: bool) -> Any:
 
 
 class Table:
-    """`size` rows. Each may have any keys, and values of any kind."""
+    """Holds `size` rows, each of which may have any keys, and values of any kind."""
 
     __slots__ = ("columns", "size")
 
@@ -183,17 +191,17 @@ class Table:
         return table
 
     def table(self) -> Table:
-        """As `Records` have it, so that either serves as `Infos`."""
+        """Return this table. `Records` has the same method, so either can serve as `Infos`."""
         return self
 
     @classmethod
     def opaque(cls, rows: list[dict[Any, Any]]) -> Table:
-        """For those who want the dicts back as they are, from `rows`."""
+        """Return a table that only carries the dicts, so that `rows` returns them unchanged."""
         return cls(len(rows), {((), OBJECT, ()): (bytearray(b"\1" * len(rows)), rows)})
 
     @classmethod
     def of_batch(cls, batch: Mapping[Any, Any], size: int, by_row: bool = False) -> Table:
-        """From a dict of arrays with `size` rows, with or without `_key` masks.
+        """Make a table from a dict of arrays with `size` rows, with or without `_key` masks.
 
         With `by_row`, each row of a list or of an array of objects is converted on its own.
         """
@@ -257,7 +265,7 @@ class Table:
         return is_ragged or countOf(map(itemgetter(0), self.columns), path) >= _MAX_SHAPES
 
     def _add_ragged(self, path: Path, mask: bytes | bytearray, arrays: list[Array]) -> None:
-        """Several columns of the rows that are being added may come here, in any order."""
+        """Add arrays to the path's RAGGED column. Calls for the same rows may come in any order."""
         present, values = self.columns.setdefault((path, OBJECT, RAGGED), (bytearray(), []))
         earlier = present[self.size :]
         count = earlier.count(1)
@@ -275,7 +283,7 @@ class Table:
         return self
 
     def grow_by(self, path: Path, array: Array) -> None:
-        """Add rows to one key. `size` is the caller's to raise, once all keys have theirs."""
+        """Add rows to one key. The caller must increase `size` once all keys have their rows."""
         mask = b"\1" * len(array)
         if array.dtype.hasobject:
             self._grow((path, OBJECT, ()), mask, array.tolist())
@@ -283,7 +291,7 @@ class Table:
             self._grow((path, array.dtype.str, array.shape[1:]), mask, array.data)
 
     def size_in_bytes(self) -> int:
-        """Roughly: all objects of a column count as its last one does."""
+        """Estimate the size, counting each object of a column as large as its last one."""
         return sum(
             len(data) * (sys.getsizeof(data[-1]) if key[1] == OBJECT and data else 1)
             for key, (_, data) in self.columns.items()
@@ -293,9 +301,9 @@ class Table:
         return np.frombuffer(present.ljust(self.size, b"\0"), bool)
 
     def take(self, order: Array, consume: bool = False) -> Table:
-        """The rows `order`, where -1 is an empty row.
+        """Return a table of the rows `order`, where -1 stands for an empty row.
 
-        `consume` reuses this table's memory and leaves it empty. No row may then come twice.
+        `consume` reuses this table's memory and leaves it empty. No row may then appear twice.
         """
         result = Table(len(order))
         holes = bool(self.columns) and len(order) > 0 and order.min() < 0
@@ -326,7 +334,7 @@ class Table:
         return rows
 
     def build(self, all_masks: bool = False) -> dict[Any, Any]:
-        """A nested dict of arrays, which take over this table's memory.
+        """Return a nested dict of arrays, which take over this table's memory.
 
         A key that some rows lack gets a `_key` mask. With `all_masks`, every key does.
         """
@@ -339,7 +347,7 @@ class Table:
             by_path.setdefault(key[0], []).append(key)
         for key, (present, data) in self.columns.items():
             path, dtype, _ = key
-            parent = nodes.get(path[:-1])  # None under what is a dict in some rows only
+            parent = nodes.get(path[:-1])  # None if the parent is a dict in only some rows
             name, whole = path[-1], present == everywhere
             if parent is None or path in merged:
                 continue
@@ -359,12 +367,12 @@ class Table:
         return nodes[()]
 
     def get(self, name: Any) -> Any:
-        """What `build` would have under `name`, or None."""
+        """Return what `build` would have under `name`, or None."""
         columns = {key: each for key, each in self.columns.items() if key[0][:1] == (name,)}
         return Table(self.size, columns).build().get(name) if columns else None
 
     def _widen(self, keys: list[Key]) -> tuple[Array, Array]:
-        """One array for all columns of a key, and its mask."""
+        """Merge all columns of one path into one array, and return it with its mask."""
         masks = [self._mask(self.columns[key][0]) for key in keys]
         anywhere = masks[0] if len(masks) == 1 else np.logical_or.reduce(masks)
         columns = [self._column(key, mask) for key, mask in zip(keys, masks)]
@@ -390,7 +398,7 @@ class Table:
         return result, anywhere
 
     def _column(self, key: Key, mask: Array) -> Array:
-        """The values of the rows that have one."""
+        """Return a column's values, for the rows that have one."""
         if key[1] != NODE:
             return _values(key, int(np.count_nonzero(mask)), self.columns[key][1])
         path, depth = key[0], len(key[0])

@@ -1,4 +1,7 @@
-"""`Paths.tasks`: a dict from task ids to tasks, or None where that would be empty or ambiguous."""
+"""Building and merging `Paths.tasks`, the dict from task ids to tasks.
+
+It is None where it would be empty, or where one id would stand for different tasks.
+"""
 
 from __future__ import annotations
 
@@ -80,22 +83,22 @@ def _of_pairs(pairs: Iterable[tuple[Any, Any]]) -> TaskMap:
 
 
 def numbered(tasks: Sequence[Any]) -> TaskMap:
-    """Copies, by their indices."""
+    """Return copies of the tasks by their indices, without those that cannot be copied."""
     return _each_that_works(trees.snapshot, dict(enumerate(tasks))) or None
 
 
 def relabelled(tasks: TaskMap, labels: Sequence[Any]) -> TaskMap:
-    """`tasks` are `numbered`."""
+    """Replace the indices of `numbered` tasks with the user's `labels`."""
     return tasks and _of_pairs((label, tasks.get(i, _UNKNOWN)) for i, label in enumerate(labels))
 
 
 def narrowed(tasks: TaskMap, task_ids: Array) -> TaskMap:
-    """Only those of `task_ids`."""
+    """Return only the tasks of `task_ids`."""
     return merged([(tasks, task_ids)])
 
 
 def merged(parts: Sequence[tuple[TaskMap, Array]]) -> TaskMap:
-    """From the tasks and the task ids of some `Paths`. An id without a task differs from any."""
+    """Merge the (tasks, task ids) of some `Paths`. An unknown task conflicts with a known one."""
     if not any(tasks for tasks, _ in parts):
         return None
     return _of_pairs(
@@ -161,12 +164,12 @@ def renumbered(parts: Sequence[tuple[TaskMap, Array, bool]]) -> list[tuple[TaskM
 
 
 def freeze(tasks: TaskMap) -> dict[Any, bytes]:
-    """For a pickle of `Paths`, which a lambda among the tasks must not prevent."""
+    """Pickle each task for a pickle of `Paths`, and leave out those that cannot be pickled."""
     return _each_that_works(pickling.dumps, tasks)
 
 
 def thaw(pickles: dict[Any, bytes] | None) -> TaskMap:
-    """Nor may a task whose class is gone keep that pickle from loading."""
+    """Load what `freeze` returned, and leave out tasks that fail, as when a class is gone."""
     return _each_that_works(pickling.load_stored, pickles) or None
 
 

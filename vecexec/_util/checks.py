@@ -1,4 +1,4 @@
-"""Checks of arguments. Each names the argument, what was expected and what came."""
+"""Checks of the user's arguments. An error names the argument, what was expected and what came."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 def warn(text: str) -> None:
-    """A warning that points at the user's line."""
+    """Issue a warning that points at the user's line, and not at ours."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     ours = itertools.takewhile(lambda file: file.startswith(_PACKAGE), files)
     warnings.warn(text, stacklevel=len(list(ours)) + 1)
@@ -73,7 +73,7 @@ def function(name: str, value: object, form: str) -> None:
 
 
 def synchronous(name: str, value: object) -> None:
-    """Refuse a function, or an object that is called, if it is defined with `async def`."""
+    """Refuse a function or a callable object that is defined with `async def`."""
     call = type(value).__call__
     if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(call):
         raise TypeError(f"{name} must be an ordinary function, got an async one. {FROM_A_THREAD}.")
@@ -93,7 +93,7 @@ def sequence(name: str, value: Any, length: int | None = None, per: str = "env")
 
 
 def _as_array(value: Any) -> NDArray[Any]:
-    """What is ragged becomes an object, which no check takes."""
+    """Convert `value` to an array. A ragged one becomes an object, which every check refuses."""
     try:
         return trees.to_numpy(value)
     except ValueError:
@@ -119,7 +119,7 @@ def mask(name: str, value: object, length: int) -> NDArray[np.bool_]:
 
 
 def indices(name: str, value: Any, length: int) -> NDArray[np.intp]:
-    """Distinct indices below `length`, in any order. There may be none."""
+    """Check for distinct indices below `length`, in any order. The list may be empty."""
     array = _as_array(value)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
         raise TypeError(f"{name} must be a list or array of integers, got {shown(value)}.")
@@ -139,7 +139,7 @@ def options(name: str, value: object) -> None:
 
 
 def checkpoint(state: Any, kind: str, version: int) -> None:
-    """That `state` is of this `kind`, and of this `version` or an earlier one."""
+    """Check that `state` is a checkpoint of this `kind`, and of this `version` or an older one."""
     if not isinstance(state, Mapping) or state.get("format") != kind:
         raise ValueError(f"state must come from state_dict() of a {kind}, got {shown(state)}.")
     if integer("state['version']", state.get("version")) > version:

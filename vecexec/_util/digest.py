@@ -1,4 +1,4 @@
-"""The one digest of a value, and the code and random generators that the value holds."""
+"""Hashing any value by its content, and finding the code and random generators that it holds."""
 
 from __future__ import annotations
 
@@ -32,14 +32,15 @@ class Scan:
 
     Args:
         contents: whether to read arrays. Without that, the digest means nothing.
-        objects: whether to look into other objects than data. Without that, only their types count.
+        objects: whether to look inside objects that are not data. If false, only their types count.
 
     Attributes:
-        digest: equal for equal content, in every process and every run.
-        size: the bytes that went into the digest.
+        digest: a hash that is equal for equal content, in every process and every run.
+        size: the number of bytes that went into the digest.
         code: the classes, functions and modules that were met.
-        generators: those that were met, but for the process-wide ones. Their states do not count.
-        texts: the strings that were met, without `contents`.
+        generators: the generators that were met, except for the global ones. Their states are not
+            part of the digest.
+        texts: the strings that were met. They are collected only if `contents` is false.
     """
 
     def __init__(self, value: Any, contents: bool = True, objects: bool = True) -> None:
@@ -50,7 +51,7 @@ class Scan:
         self._contents = contents
         self._objects = objects
         self._hash = hashlib.sha1()
-        # It keeps the objects alive, so their ids stay theirs.
+        # This keeps the objects alive, so that no other object can get their ids.
         self._visited: dict[int, tuple[int, Any]] = {}
         visited = self._visited
         stack = [value]
@@ -59,7 +60,7 @@ class Scan:
             if type(value) in IMMUTABLE:
                 self._add(value)
             elif not contents and type(value) in _CONTAINERS and not value:
-                continue  # each layer of a torch network has a dozen
+                continue  # skipping these saves time, as each torch layer has a dozen
             elif id(value) in visited:
                 self._add(f"again {visited[id(value)][0]}")
             else:
@@ -88,7 +89,7 @@ class Scan:
         self.size += len(data)
 
     def _parts(self, value: Any) -> Sequence[Any]:
-        """What stands for the value."""
+        """Return the parts to visit in place of `value`."""
         kind = type(value)
         if kind in (list, tuple):
             is_flat = not self._contents and _NUMBERS.issuperset(map(type, value))
@@ -147,7 +148,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def wrapped_function(value: Any) -> Any:
-    """The function under a decorator such as `functools.cache` or `jax.jit`, or None."""
+    """Return the function under a decorator such as `functools.cache` or `jax.jit`, or None."""
     is_wrapper = callable(value) and not issubclass(type(value), type | types.MethodType)
     return getattr(value, "__dict__", {}).get("__wrapped__") if is_wrapper else None
 
@@ -158,7 +159,7 @@ def _tensor_bytes(tensor: Any) -> Any:
 
 
 def _reduced(value: Any) -> Sequence[Any]:
-    """What pickle would store. Of what it cannot, such as a lock, only the type counts."""
+    """Return what pickle would store, or nothing for a value such as a lock that it refuses."""
     with contextlib.suppress(Exception):
         reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
@@ -171,7 +172,7 @@ def _reduced(value: Any) -> Sequence[Any]:
 
 
 def _sort_key(member: Any) -> str:
-    """For the members of a set, whose own order differs between processes."""
+    """Return a key that sorts the members of a set alike in every process."""
     if type(member) in IMMUTABLE:
         return repr(member)
     if isinstance(member, tuple | frozenset):
@@ -186,7 +187,9 @@ def digest(value: Any) -> str:
 
 
 def task_checksum(task: Any) -> int:
-    """The same for equal tasks, in every process. Seeded runs and checkpoints depend on it.
+    """Return a number that is the same for equal tasks, in every process.
+
+    Seeded runs and checkpoints depend on its value, so it must not change.
 
     `1`, `1.0` and `np.int64(1)` are equal, as are a list of numbers and an array of them. The order
     of a dict does not count, nor whether two of a task's parts are one object.
@@ -201,7 +204,7 @@ def _checksum(value: Any, seen: dict[int, tuple[int, Any]]) -> int:
     if type(value) in IMMUTABLE:
         return zlib.crc32(repr(value).encode())
     if id(value) not in seen:
-        seen[id(value)] = 0, value  # for a part that holds the whole
+        seen[id(value)] = 0, value  # a placeholder, in case the value contains itself
         seen[id(value)] = zlib.crc32(_content(value, seen)), value
     return seen[id(value)][0]
 

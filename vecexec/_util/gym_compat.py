@@ -26,7 +26,7 @@ _STEPS_THAT_PASS_ENDS_ON = {
 
 
 def portable_spec(spec: registration.EnvSpec) -> registration.EnvSpec:
-    """A worker cannot import the caller's `__main__`, so such a class travels by value."""
+    """Return a spec that works in a worker, which cannot import from the caller's `__main__`."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = registration.load_env_creator(spec.entry_point)
         return dataclasses.replace(spec, entry_point=creator)
@@ -49,9 +49,9 @@ def find_spec(env_id: str) -> registration.EnvSpec:
 
 
 def _own(env: Any, name: str, default: Any = None) -> Any:
-    """An attribute that is not forwarded from an inner env.
+    """Return an attribute of this layer itself, and not one forwarded from an inner env.
 
-    Not through `__dict__`: once that is touched, CPython reads the env's attributes more slowly.
+    This avoids `__dict__`, because once that is touched, CPython reads attributes more slowly.
     """
     try:
         return object.__getattribute__(env, name)
@@ -64,25 +64,28 @@ def is_env(value: Any) -> bool:
 
 
 def is_space(value: Any) -> bool:
-    """Of any gym."""
+    """Return whether `value` is a space of Gymnasium or of old gym."""
     return "Space" in _class_names(value) and hasattr(value, "sample")
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """The env and those that it wraps, outermost first."""
+    """Yield the env's *layers*: the env itself and each env that it wraps, outermost first."""
     while hasattr(env, "step"):
         yield env
         env = _own(env, "env", _own(env, "_wrapped_env"))
 
 
 def attribute_values(env: Any) -> list[Any]:
-    """Those of all layers, in the order of their names."""
+    """Return the attribute values of all layers, each layer's in the order of their names."""
     each = (getattr(layer, "__dict__", {}) for layer in layers(env))
     return [attributes[name] for attributes in each for name in sorted(attributes)]
 
 
 def find(env: Any, *names: str) -> tuple[Any, str]:
-    """The outermost layer that itself has one of these attributes, and which. Or None and ""."""
+    """Return the outermost layer that has one of `names`, and that name, or else `(None, "")`.
+
+    A layer that has the attribute itself is preferred to one that forwards it.
+    """
     for layer in layers(env):
         for name in names:
             if hasattr(type(layer), name) or _own(layer, name, _MISSING) is not _MISSING:
@@ -100,13 +103,13 @@ def attribute(env: Any, name: str) -> Any:
 
 
 def call(env: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """Call a method, or read what is not callable."""
+    """Call the env's method `name`, or return the attribute if it is not callable."""
     found = attribute(env, name)
     return found(*args, **kwargs) if callable(found) else found
 
 
 def accepts(method: Any, *args: Any) -> bool:
-    """False if the signature of `method` rules out a call with `args`."""
+    """Return whether the signature of `method` allows a call with `args`."""
     try:
         signature = inspect.signature(method)
     except (TypeError, ValueError):  # it has none
@@ -119,7 +122,7 @@ def accepts(method: Any, *args: Any) -> bool:
 
 
 def default_of(function: Any, parameter: str) -> Any:
-    """Its default value, `inspect.Parameter.empty` if it has none, or False if there is no such."""
+    """Return a parameter's default (`Parameter.empty` if none), or False if it does not exist."""
     try:
         return inspect.signature(function).parameters[parameter].default
     except (KeyError, TypeError, ValueError):  # a built-in may have no signature
@@ -127,7 +130,7 @@ def default_of(function: Any, parameter: str) -> Any:
 
 
 def lacks_generator(env: Any) -> bool:
-    """Whether it is a Gymnasium env that nobody has seeded, and that has drawn nothing yet."""
+    """Return whether this is a Gymnasium env that has neither been seeded nor drawn anything."""
     *_, inner = layers(env)
     return getattr(inner, "_np_random", False) is None
 
@@ -169,7 +172,7 @@ def time_limit(env: Any) -> int | None:
 
 
 def space(old: Any) -> gymnasium.Space[Any] | None:
-    """The Gymnasium twin of an old-gym space. None if there is no space that we know."""
+    """Convert an old-gym space to Gymnasium's. Return None if it is of no kind that we know."""
     if old is None or isinstance(old, gymnasium.Space):
         return old
     names = _class_names(old)
@@ -192,7 +195,7 @@ def space(old: Any) -> gymnasium.Space[Any] | None:
 
 @functools.lru_cache(256)
 def _keywords(reset: Any) -> frozenset[str] | None:
-    """What `reset` takes by name, or None if it takes anything."""
+    """Return the names of the parameters of `reset`, or None if it accepts any keyword."""
     try:
         parameters = inspect.signature(reset).parameters
     except (TypeError, ValueError):
@@ -202,7 +205,7 @@ def _keywords(reset: Any) -> frozenset[str] | None:
 
 
 def adapt(env: Any) -> Any:
-    """The env, or else an object whose `reset(seed=, options=)` and `step` are as Gymnasium's."""
+    """Return the env, or an adapter that gives it Gymnasium's `reset` and `step`."""
     known = (_keywords(getattr(x.reset, "__func__", x.reset)) for x in layers(env))
     takes = next((names for names in known if names is not None), None)
     if isinstance(env, gymnasium.Env) and (takes is None or takes >= {"seed", "options"}):
@@ -211,7 +214,7 @@ def adapt(env: Any) -> Any:
 
 
 class _OldEnv:
-    """`takes` is what the env's `reset` takes by name, or None for anything."""
+    """Adapts an old-gym env. `takes` are the parameters of its `reset`, or None for any."""
 
     def __init__(self, env: Any, takes: frozenset[str] | None) -> None:
         self._env = env
@@ -240,7 +243,7 @@ class _OldEnv:
         if self._takes_seed or isinstance(self._env, gymnasium.Env):
             return True
         declared = space(getattr(self._env, "observation_space", None))
-        return not isinstance(declared, spaces.Tuple)  # whose values could look like such a pair
+        return not isinstance(declared, spaces.Tuple)  # a Tuple's value could look like such a pair
 
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
