@@ -179,13 +179,16 @@ def test_an_executor_steps_them_with_trials_and_its_seeds_go_on(keep):
     assert len(np.unique(found[::2])) == 4 * 3 * 4
 
 
+def test_rules_can_be_observed_before_a_task_says_how_many_there_are(keep):
+    env = xland_adapter.batched(wrappers.RulesAndGoalsObservationWrapper(XLAND[0]), XLAND[1])
+    paths = keep(Sampler(env, random_policy, max_path_length=1)).sample(1, tasks=RULESETS)
+    for found, task in zip(paths.next_observations["rule_encoding"], RULESETS, strict=True):
+        assert_same(found, np.asarray(task.rules))
+
+
 def test_what_cannot_be_right_is_refused(keep):
     with pytest.raises(TypeError, match="leave resets to us"):
         xland_adapter.batched(wrappers.GymAutoResetWrapper(XLAND[0]), XLAND[1])
-    with_rules = wrappers.RulesAndGoalsObservationWrapper(XLAND[0])
-    envs = keep(Executor(xland_adapter.batched(with_rules, XLAND[1]), 2))
-    with pytest.raises(EnvError, match=r"batched\(env, params.replace\(ruleset=task\)\)"):
-        envs.set_tasks(RULESETS)
     envs = keep(Executor(xland_adapter.batched(*XLAND), 2))
     envs.set_tasks(RULESETS)
     with pytest.raises(EnvError, match="task must give params of the shapes"):

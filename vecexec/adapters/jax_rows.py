@@ -105,14 +105,7 @@ class _Rows:
 
     def _take_form(self, params: Any) -> None:
         """Give every row these params, and make room for the states that go with their shapes."""
-        state, observation = jax.eval_shape(self._env.reset, params, key_of(0))
-        _, declared = jax.eval_shape(self._env.reset, self._env.params, key_of(0))
-        found, built = jax.tree.map(lambda array: array.shape, (observation, declared))
-        if found != built:
-            raise ValueError(
-                f"task must give observations of the shapes {built}, as params does, got {found}. "
-                "Put any one of your tasks into params: batched(env, params.replace(ruleset=task))."
-            )
+        state, _ = jax.eval_shape(self._env.reset, params, key_of(0))
         leaves, self._params_tree = jax.tree.flatten(params)
         self._params = [np.repeat(np.asarray(jnp.asarray(x))[None], self._size, 0) for x in leaves]
         self._params_on_device: list[Any] | None = None

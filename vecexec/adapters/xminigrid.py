@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gymnasium import spaces
+import numpy as np
+from gymnasium import Space, spaces
 from xminigrid import wrappers
 from xminigrid.environment import Environment
 from xminigrid.types import RuleSet
@@ -22,6 +23,18 @@ class _XLand(JaxEnv):
         super().__init__(env, params)
         self.action_space = spaces.Discrete(env.num_actions(params))
         self.max_episode_steps = params.max_steps
+        default = getattr(type(params), "ruleset", None)
+        self._has_default_rules = default is not None and params.ruleset is default
+
+    def observation_space(self) -> Space[Any]:
+        """If the rules are observed and `params` has none, only the tasks will say how many."""
+        space, rules = super().observation_space(), "rule_encoding"
+        if not isinstance(space, spaces.Dict) or rules not in space.spaces:
+            return space
+        if self._has_default_rules:
+            rule = spaces.Box(0, 255, self.params.ruleset.rules.shape[1:], np.uint8)
+            space[rules] = spaces.Sequence(rule, stack=True)
+        return space
 
     def with_task(self, task: Any) -> Any:
         if isinstance(task, Mapping) and task.keys() == {"goal", "rules", "init_tiles"}:
@@ -55,9 +68,10 @@ def batched(env: Any, params: Any) -> Batched:
     Args:
         env: The env that `xminigrid.make` returns. It may have wrappers, except those that reset
             it automatically.
-        params: The params that `xminigrid.make` returns, or a changed copy of them. They fix the
-            observation space. `RulesAndGoalsObservationWrapper` puts the rules into the
-            observation, so with it, pass `params.replace(ruleset=task)` for any one of your tasks.
+        params: The params that `xminigrid.make` returns, or a changed copy of them. With
+            `RulesAndGoalsObservationWrapper`, the observation "rule_encoding" is a sequence with an
+            array for each env, since only the tasks say how many rules there are. To get one array,
+            which is faster, pass `params.replace(ruleset=task)` for any one of your tasks.
 
     Returns:
         An object to pass as `env` to `Sampler`, `Collector` or `Executor`.
