@@ -1,6 +1,9 @@
 """Fast, reproducible experience collection for meta-reinforcement learning.
 
-What docs/api.md lists is public. Every other module may change.
+Three classes run your envs. `Sampler` returns whole episodes of each task, `Collector` returns a
+fixed number of steps of each env, and `Executor` is a Gymnasium vector env that you step yourself.
+
+The names that docs/api.md lists are public. Every other module may change.
 """
 
 import importlib
@@ -90,7 +93,8 @@ __all__ = [
     "testing",
 ]
 
-# Names are imported on first use, which keeps `import vecexec` and each worker's start quick.
+# The module that defines each public name. A name is imported when it is first used, which keeps
+# `import vecexec` and each worker's start quick.
 _HOMES = {
     "adapters.batched": "BatchedEnvPool BatchedGymnasium",
     "ports.promp": "MetaIterativeEnvExecutor MetaParallelEnvExecutor MetaSampler",
@@ -118,6 +122,7 @@ _HOMES = {
 
 
 def _load(name: str) -> Any:
+    """Import and return the public class, function or submodule that has this name."""
     if name not in __all__:
         raise AttributeError(f"module 'vecexec' has no attribute {name!r}")
     for home, names in _HOMES.items():
@@ -132,5 +137,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if not TYPE_CHECKING:  # type checkers should still catch a misspelt name
+if not TYPE_CHECKING:  # Type checkers must not see this, or they would accept a misspelt name.
     __getattr__ = _load

@@ -1,7 +1,8 @@
-"""All that `ports/` and `adapters/` may use of the core, besides public names and `_util`.
+"""The private names of the core that `ports/` and `adapters/` may use.
 
-An executor subclasses `BaseExecutor`. A sampler has a `Runner` collect its `Plan`s. An adapter for
-another library's batched envs subclasses `Batched`.
+Those two packages import only from here, from `_util` and from the public modules. To add an
+executor, subclass `BaseExecutor`. To add a sampler, describe each call in a `Plan` and let a
+`Runner` collect it. To adapt another library's batched envs, subclass `Batched`.
 """
 
 from vecexec._code.walk import Walk

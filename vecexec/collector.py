@@ -1,4 +1,4 @@
-"""`Collector`: a fixed number of steps per call, from envs that run one trial after another."""
+"""`Collector`, which collects a fixed number of steps from envs that run trial after trial."""
 
 from __future__ import annotations
 
@@ -31,26 +31,35 @@ STATE_VERSION = 3
 
 Tasks = Sequence[Any] | Array | Callable[[np.random.Generator], Any] | PerEnv
 
-# With the policy in workers, a large rollout comes in several runs, as each is held thrice.
-_RUNS, _LEAST_RUN = 16, 1 << 18  # at most so many, each of at least so many bytes
+# With the policy in workers, the steps are held in memory three times on their way to the caller.
+# So a large rollout travels in up to `_RUNS` parts, one for every `_LEAST_RUN` bytes.
+_RUNS, _LEAST_RUN = 16, 1 << 18
 
 
 class _Memory(NamedTuple):
-    """Where the last call that succeeded has left off. It is replaced and never edited.
+    """Where the last successful call left off. The collector replaces it, and never edits it.
 
     Attributes:
-        failed_steps: those that a later call was to take, which has moved the envs and not ended.
+        pauses: The running trials of each loop.
+        table: The tasks that the call drew from.
+        edition: The edition of `table` to which the indices of the running tasks refer.
+        loaded: What a checkpoint says about the tasks. It waits here until there is a table.
+        failed_steps: The `steps` of a later call that has begun to move the envs and has not
+            finished. It is 0 if there is no such call.
     """
 
     pauses: list[Pause]
     table: TaskTable | None = None
-    edition: int | None = None  # the table's, for which the running tasks' indices hold
-    loaded: dict[str, Any] | None = None  # a checkpoint's tasks, until we have a table
+    edition: int | None = None
+    loaded: dict[str, Any] | None = None
     failed_steps: int = 0
 
 
 def _check_same_tasks(ours: list[Any], saved: Any) -> None:
-    """Both are `TaskTable.contents`. Beside other tasks, ids would mean other things."""
+    """Raise unless two results of `TaskTable.contents` are equal.
+
+    With other tasks, the task ids of a checkpoint would stand for other things.
+    """
     if ours == saved:
         return
 
@@ -70,22 +79,55 @@ def _check_same_tasks(ours: list[Any], saved: Any) -> None:
 
 @public
 class Collector(BaseSampler):
-    """Runs `policy(obs, ctx)` in `num_envs` envs, each of which goes from trial to trial.
+    """Runs a policy for a fixed number of steps in each env, and returns them as a `Rollout`.
 
-    Trial `j` of env `i` follows from `(seed, i, j)`. So for unchanged weights, the data depends
-    neither on `workers`, `policy_in` and `schedule`, nor on how the steps are cut into calls.
-    Only a skipped failure cannot mark a step as truncated that an earlier call has handed out.
+    Each env runs one trial after another. A trial is a run of episodes with one task, through which
+    the policy keeps its state. Each call of `collect` goes on where the last one stopped.
+
+    Trial `j` of env `i` follows from `seed`, `i` and `j`. So under the conditions that `Sampler`
+    names, and while the policy's weights stay the same, the data does not depend on `workers`,
+    `policy_in` or `schedule`. Nor does it depend on how you divide the steps into calls, with one
+    exception. If a trial is skipped after a failure, and an earlier call has returned its last good
+    step, that step is not marked as truncated.
+
+    Example:
+        >>> with vecexec.Collector(
+        ...     "vecexec/PointNavigation-v0",
+        ...     vecexec.random_policy,
+        ...     num_envs=8,
+        ...     max_path_length=20,
+        ...     trial_length=2,
+        ...     tasks=[[0.3, 0.1], [-0.2, 0.4]],
+        ... ) as collector:
+        ...     rollout = collector.collect(64)
+        >>> rollout.rewards.shape
+        (64, 8)
 
     Args:
-        num_envs: the width of a rollout. A list of factories says it too.
-        trial_length: the episodes of a trial, across which the policy keeps its state.
-        tasks: a sequence to draw each trial's task from, a function `tasks(rng)`, or a
-            `vecexec.tasks.per_env`. It is drawn in the call that holds the trial's first step.
-        seed_per: with "trial", the episodes of a trial share the seed of their env.
-        on_error: with "skip", a trial in which the env raises ends as truncated at its last good
-            step, and is listed in `failures`.
-        env, policy, max_path_length, workers, seed, set_task, timeout, restarts, start_timeout,
-        close_timeout, policy_in, get_state, schedule, fixed_batch: as for `Sampler`.
+        env: The env to run, in any form that `Executor` takes. A batched env must accept a seed for
+            each episode.
+        policy: A function `policy(obs, ctx)`, as for `Sampler`.
+        num_envs: The number of envs, which is the size of a rollout's second axis. You may leave it
+            out if `env` is a list of factories.
+        max_path_length: The number of steps after which an episode is truncated, or None.
+        trial_length: The number of episodes in a trial.
+        tasks: Where each trial's task comes from. Pass a sequence to draw from, a function
+            `tasks(rng)` that returns one task, or the result of `vecexec.tasks.per_env`. A task is
+            drawn in the call that takes the trial's first step. With None, the envs run as they
+            were built.
+        seed_per: With "episode", each episode has its own seed of the env. With "trial", the
+            episodes of a trial share one.
+        on_error: What happens when an env raises an exception. "raise" ends the call with an
+            `EnvError`. "skip" ends that trial as truncated at its last good step, and lists its
+            error in `failures`.
+        restarts: The number of lost workers to replace before raising, as for `Executor`. The envs
+            of a lost worker begin new trials.
+        workers, seed, set_task, get_state: As for `Sampler`.
+        policy_in, schedule, fixed_batch: As for `Sampler`.
+        timeout, start_timeout, close_timeout: As for `Sampler`.
+
+    Attributes:
+        policy: The policy. You may assign another one between calls.
     """
 
     def __init__(
@@ -128,22 +170,26 @@ class Collector(BaseSampler):
         self._go_to(np.zeros(self.num_envs, np.int64))
 
     def _go_to(self, trials: Array, **memory: Any) -> None:
+        """Make env `i` begin trial number `trials[i]` at the next call."""
         self._key = seeding.branch(self._seeds.root, seeding.TRIALS)
         self._memory = _Memory(self._runner.before_trials(self._trial_length, trials), **memory)
 
     @property
     def trial_length(self) -> int:
-        """The episodes in a trial."""
+        """The number of episodes in a trial."""
         return self._trial_length
 
     @property
     def failures(self) -> list[EnvError]:
-        """With on_error="skip", the error of each trial that the last call has ended early."""
+        """The `EnvError` of each trial that the last call ended early under `on_error="skip"`."""
         return list(self._runner.failures)
 
     @property
     def tasks(self) -> Any:
-        """As in the constructor. Assign to it, or edit it, for the trials that are yet to start."""
+        """The tasks that new trials draw from, in any form that the constructor takes.
+
+        You may assign other tasks or edit the list between calls. Running trials keep their tasks.
+        """
         return None if self._table is None else self._table.given
 
     @tasks.setter
@@ -160,7 +206,10 @@ class Collector(BaseSampler):
 
     @property
     def task_weights(self) -> Any:
-        """A number of at least 0 for each listed task, or None. Tasks are drawn in proportion."""
+        """The weights in proportion to which tasks are drawn, or None to draw them uniformly.
+
+        Assign a number of at least 0 for each listed task. A task function takes no weights.
+        """
         return self._weights
 
     @task_weights.setter
@@ -172,10 +221,17 @@ class Collector(BaseSampler):
         self._weights = weights
 
     def collect(self, steps: int, *, params: Any = None) -> Rollout:
-        """Return the next (steps, num_envs) steps. `params` become `ctx.params`.
+        """Take the next steps in every env.
 
-        After a call that has failed, every env begins a new trial, and no trial of that call runs
-        again. A call that is refused for its arguments changes nothing.
+        If a call fails, every env begins a new trial in the next call, and no trial of the failed
+        call runs again. A call that is refused because of its arguments changes nothing.
+
+        Args:
+            steps: The number of steps that each env takes.
+            params: Any object, such as the current weights. The policy reads it as `ctx.params`.
+
+        Returns:
+            A `Rollout` whose arrays have the shape `(steps, num_envs, ...)`.
         """
         steps = checks.integer("steps", steps)
         with self._seeds.lock:
@@ -196,7 +252,7 @@ class Collector(BaseSampler):
         draws = TrialDraws(runner, self._key, table, self._weights)
         plan = runner.prepare(self._plan(table, params))
         state = copy_state(memory.pauses, runner.shares, runner.memory)
-        if runner.pauses is not memory.pauses:  # the first call, or one after a failure
+        if runner.pauses is not memory.pauses:  # This is the first call, or one after a failure.
             runner.restore(memory.pauses)
         runner.start(plan)
         self._memory = memory._replace(failed_steps=steps)
@@ -239,9 +295,11 @@ class Collector(BaseSampler):
         )
 
     def _next_trials(self) -> Array:
-        """Past all that a failed call may have begun, as the seed of one may be to blame.
+        """Return the number of each env's next new trial.
 
-        How far each env really came depends on the workers, so this takes the most that it can be.
+        After a failed call, this skips every trial that the call may have begun, because the seed
+        of one of them may have caused the failure. How far each env really got depends on the
+        workers, so this assumes that it got as far as it could.
         """
         memory = self._memory
         trials: Array = np.concatenate([pause.episodes.next_trials() for pause in memory.pauses])
@@ -250,9 +308,11 @@ class Collector(BaseSampler):
         return trials + math.ceil(memory.failed_steps / self._trial_length)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a checkpoint as plain JSON data, from which a collector goes on with new trials.
+        """Return a checkpoint as a dict of plain JSON data.
 
-        It has `task_weights`, but only a checksum of `tasks`. Save those yourself if they change.
+        A collector that loads it begins a new trial in each env. The checkpoint holds
+        `task_weights`, but only a checksum of `tasks`. If you change the tasks during a run, save
+        them yourself.
         """
         with self._seeds.lock:
             table, loaded, weights = self._memory.table, self._memory.loaded, self._weights
@@ -268,7 +328,11 @@ class Collector(BaseSampler):
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint, on any workers. It also restores `task_weights`.
+        """Resume from a checkpoint, with a new trial in each env, and restore `task_weights`.
+
+        Args:
+            state: The result of a collector's `state_dict`. That collector may have had other
+                workers.
 
         Raises:
             ValueError: The checkpoint's collector had another `num_envs`, `trial_length` or
@@ -278,7 +342,7 @@ class Collector(BaseSampler):
         checks.checkpoint(state, STATE_FORMAT, STATE_VERSION)
         trials = self._checked_trials(state)
         loaded = checked_state(state.get("tasks", ()), state["version"])
-        weights = state.get("task_weights", self._weights)  # earlier versions have none
+        weights = state.get("task_weights", self._weights)  # Earlier versions saved none.
         if weights is not None and "task_weights" in state:
             count = len(checks.sequence("state['task_weights']", weights))
             weights = checks.numbers("state['task_weights']", weights, count, "task")
@@ -289,7 +353,7 @@ class Collector(BaseSampler):
             if table is not None and loaded is not None:
                 table.load(loaded)
             self._load_seeds(state)
-            # Version 1 has the trials that were running, and does not say which had taken steps.
+            # Version 1 saved the running trials, but not which had taken steps, so skip them all.
             if state["version"] == 1 and self._seeds.calls > 0:
                 trials += 1
             self._table, self._weights = table, weights
@@ -313,7 +377,10 @@ class Collector(BaseSampler):
         return np.array(trials, np.int64)
 
     def close(self) -> None:
-        """Close the envs and the collector's own workers. `state_dict` still works."""
+        """Close the envs, and end the workers unless they belong to a pool that you passed in.
+
+        You can still call `state_dict` afterwards.
+        """
         super().close()
         only_numbers = self._runner.before_trials(1, self._next_trials())
         self._memory = _Memory(only_numbers, self._memory.table, loaded=self._memory.loaded)

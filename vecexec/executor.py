@@ -1,4 +1,4 @@
-"""`Executor`: the engine as a Gymnasium vector env with tasks."""
+"""`Executor`, a Gymnasium vector env whose envs have tasks."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from vecexec._workers.transport import Workers
 from vecexec.errors import EnvError, StateError
 from vecexec.protocols import TaskHook
 
-# Observations, rewards, terminated, truncated and infos
+# What a step returns: observations, rewards, terminated, truncated and infos.
 Batch = tuple[Any, Array, Array, Array, dict[str, Any]]
 Seed = int | Sequence[int | None] | None
 Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -32,25 +32,59 @@ Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 @public
 class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
-    """A Gymnasium vector env with tasks: `num_tasks` blocks of `envs_per_task` envs each.
+    """A Gymnasium vector env whose envs have tasks.
+
+    The envs form `num_tasks` blocks of `envs_per_task` envs each, and `set_tasks` gives each block
+    one task. Alternatively, pass `tasks`, and each env draws its own.
+
+    Example:
+        >>> with vecexec.Executor("vecexec/PointNavigation-v0", 2, 4, max_path_length=20) as envs:
+        ...     envs.set_tasks([[0.3, 0.1], [-0.2, 0.4]])
+        ...     obs, infos = envs.reset(seed=0)
+        ...     obs, rewards, terminated, truncated, infos = envs.step(envs.action_space.sample())
+        >>> obs.shape
+        (8, 2)
 
     Args:
-        env: a Gymnasium id, a factory, a list of factories, an instance to clone, or `Batched`.
-        num_tasks: 1 by default, or as many as a list of factories fills.
-        max_path_length: episodes are truncated there. With None, only the env ends them.
-        num_envs: in place of `num_tasks`, for as many envs in all.
-        workers: 0 for the calling process, a number of subprocesses, "auto", or a pool.
-        seed: the root of all the envs' seeds. Results do not depend on `workers`. With None,
-            it is taken from `np.random` once the envs need it.
-        set_task: `hook(env, task)` in place of the env's `set_task`. It may return another env.
-        tasks: as for `Collector`. Each env then draws one before the reset that begins a trial,
-            and the infos of each step have `task_id` and `trial_end`.
-        trial_length: the episodes of a trial, with `tasks`.
-        autoreset_mode: one of Gymnasium's. The default is not Gymnasium's default.
-        timeout: seconds that one env call may take in a worker.
-        restarts: lost workers to replace without raising. An undisturbed call renews them.
-        start_timeout: seconds that a worker may take to start, to build one env or to unpickle.
-        close_timeout: seconds that one env's `close` may take in a worker. 60 by default.
+        env: The env to run. Pass a Gymnasium id, a factory (a function that returns a new env), a
+            list with one factory per env, an env instance to clone, or a `Batched` env.
+        num_tasks: The number of blocks. The default is 1, or as many blocks as a list of factories
+            fills.
+        envs_per_task: The number of envs in each block.
+        max_path_length: The number of steps after which an episode is truncated. With None, only
+            the env ends its episodes.
+        num_envs: The total number of envs, which you may pass instead of `num_tasks`.
+        workers: Where the envs run. 0 runs them in your process, and a larger number in that many
+            subprocesses. "auto" uses one process per core. You may also pass a `ProcessPool`, a
+            `ThreadPool` or a `RayPool`. If an env's episodes follow from their seeds, the results
+            do not depend on this choice.
+        seed: The seed from which the envs' seeds are derived. With None, it is drawn from
+            `np.random` once the envs need it.
+        set_task: A function `set_task(env, task)` that applies a task, in place of the env's own
+            `set_task` method. It returns None, or another env to use from then on.
+        tasks: The tasks to draw from, in any form that `Collector` takes. Each env then draws a
+            task before the reset that begins a trial, and the infos of each step have `task_id` and
+            `trial_end`. `envs_per_task` must be 1, and `set_tasks` is refused.
+        trial_length: The number of episodes for which an env keeps a task that it drew from
+            `tasks`.
+        autoreset_mode: When an env whose episode has ended is reset, as a Gymnasium `AutoresetMode`
+            or its value. The default, `SAME_STEP`, resets it in the same step, and puts its last
+            observation into `infos["final_obs"]`. Gymnasium's own default is `NEXT_STEP`.
+        timeout: The seconds that one call of an env may take in a worker. A worker that takes
+            longer is killed. With None, there is no limit. This argument, `restarts` and
+            `start_timeout` need workers that are processes.
+        restarts: The number of dead or timed-out workers to replace before raising an error. A call
+            that loses no worker renews this budget. The next step reports the lost episodes as
+            truncated, and marks them in `infos["restarted"]`.
+        start_timeout: The seconds that a worker may take to start, to build one env, or to unpickle
+            what it was sent. With None, there is no limit.
+        close_timeout: The seconds that one env's `close` may take in a worker. The default is 60.
+
+    Attributes:
+        single_observation_space: The observation space of the first env.
+        single_action_space: The action space of the first env.
+        observation_space: The space of a batch of observations.
+        action_space: The space of a batch of actions.
     """
 
     def __init__(
@@ -98,7 +132,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         if table is not None:
             self._trials = ExecutorTrials(self._engine, table, trial_length, autoreset)
         self._is_in_caller = workers == 0
-        self._used_send = False  # since the last `step_async`
+        self._used_send = False  # Whether `send` was called since the last `step_async`.
         description = self._engine.description
         if any(space is None for space in description.spaces):
             self.close()
@@ -116,11 +150,13 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         return self._num_envs
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Give each block of envs a task. Nothing is reset.
+        """Give each block of envs a task.
+
+        The envs are not reset, so running episodes go on under the new tasks.
 
         Args:
-            tasks: `num_tasks` picklable objects.
-            mask: (num_tasks,) booleans. Blocks where it is false keep their tasks.
+            tasks: One picklable task for each of the `num_tasks` blocks.
+            mask: One boolean for each block. A block whose entry is false keeps its task.
         """
         if self._trials is not None:
             raise StateError(
@@ -132,7 +168,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
 
     @property
     def tasks(self) -> list[Any]:
-        """The current tasks, None where none has been set."""
+        """The current task of each block, or None for a block that has not been given one."""
         if self._trials is None:
             return super().tasks
         return [task.data and pickling.loads(task.data) for task in self._trials.tasks]
@@ -150,11 +186,12 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         return step
 
     def _follow_spaces(self) -> None:
+        """Update the spaces if a task has changed those of some env."""
         if self._engine.spaces != self._changed_spaces:
             self._take_spaces()
 
     def _take_spaces(self) -> None:
-        """The single spaces are the first env's. The batched ones hold each env's own."""
+        """Set the single spaces to the first env's, and batch the spaces of all envs."""
         changed = self._changed_spaces = self._engine.spaces
         as_built = self._engine.description.spaces_as_built
         observations, actions = zip(*(changed.get(i) or as_built(i) for i in range(self.num_envs)))
@@ -164,7 +201,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
 
     @property
     def envs(self) -> tuple[Any, ...]:
-        """The envs themselves. Only with `workers=0`, and not for a batched env."""
+        """A tuple of the envs themselves. It needs `workers=0`, and a batched env has none."""
         if not self._is_in_caller or self._engine.factory.batched:
             raise AttributeError(
                 "envs needs workers=0 and single envs. Use get_attr, set_attr and call instead."
@@ -172,12 +209,18 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         return tuple(self._engine.local_envs())
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
-        """Start new episodes. Return (num_envs, ...) observations, and infos as `step` does.
+        """Start a new episode in every env, or in those that a mask selects.
 
         Args:
-            seed: env `i` gets `seed + i`. Or a list with a seed or None for each env.
-            options: a dict for every env, or a list of them. If the dict has a "reset_mask" of
-                (num_envs,) booleans, only those envs are reset.
+            seed: A number, from which env `i` gets `seed + i`, or a list with a seed or None for
+                each env.
+            options: One dict of reset options for all envs, or a list with one for each env. If the
+                one dict has the key "reset_mask", with a boolean for each env, only the envs whose
+                entry is true are reset.
+
+        Returns:
+            The observations of all envs, of shape `(num_envs, ...)`, and the infos, in the form
+            that `step` gives them.
         """
         engine = self._engine
         with engine.serving():
@@ -185,17 +228,22 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             return self._after_reset(rows, engine.reset(rows, seeds, pickles))
 
     def reset_async(self, seed: Seed = None, options: Options = None) -> None:
-        """Start a `reset` with this `seed` and these `options` in the workers, and return."""
+        """Start a reset without waiting for the workers. The arguments are those of `reset`."""
         with self._engine.serving():
             self._engine.reset_async(*self._checked_reset(seed, options))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        """Finish the reset that `reset_async` started. `timeout` is as in `step_wait`."""
+        """Wait for the reset that `reset_async` started, and return what `reset` returns.
+
+        Args:
+            timeout: The seconds to wait, as for `step_wait`.
+        """
         timeout = _checked_wait(timeout)
         with self._engine.serving():
             return self._after_reset(*self._engine.reset_wait(timeout))
 
     def _checked_reset(self, seed: Seed, options: Options) -> tuple[Array, list[Any], list[Any]]:
+        """Check the user's arguments, and return the rows to reset, their seeds and options."""
         size = self.num_envs
         seeds: Sequence[int | None] = [None] * size
         if seed is not None and np.ndim(seed) == 0:  # type: ignore[arg-type]
@@ -233,18 +281,20 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         return observations, {} if infos is None else infos.build(all_masks=True)
 
     def step(self, actions: Any) -> Batch:
-        """Step every env, and reset those that `autoreset_mode` says to.
+        """Step every env, and reset finished envs as `autoreset_mode` says.
 
         Args:
-            actions: (num_envs, ...) arrays or tensors, nested as the action space is.
+            actions: Arrays or tensors of shape `(num_envs, ...)`, nested in dicts and tuples as the
+                action space is.
 
         Returns:
-            Observations (num_envs, ...); rewards, terminated and truncated (num_envs,); and infos,
-            a dict of (num_envs, ...) arrays with a `_key` mask for each key. All are copies.
+            The observations, rewards, terminated flags, truncated flags and infos, each with one
+            row per env. The infos are a dict of arrays, in which the mask `"_x"` says which envs
+            reported the key `"x"`. All results are copies, so you may keep or edit them.
         """
         engine = self._engine
         supervisor = engine.supervisor
-        try:  # as `serving` does, without the cost of a generator
+        try:  # This does what `serving` does, without the cost of a generator.
             with supervisor.lock:
                 step = self._trials is None and engine.step_again(
                     [actions], self._autoreset, engine.all_rows, is_unchecked=True
@@ -259,28 +309,32 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         return self._batch(step)
 
     def step_async(self, actions: Any) -> None:
-        """Start a `step` with these (num_envs, ...) `actions` in the workers, and return."""
+        """Start a step without waiting for the workers. `actions` are as for `step`."""
         with self._engine.serving():
             self._send(actions)
             self._used_send = False
 
     def step_wait(self, timeout: float | None = None) -> Batch:
-        """Finish the step that `step_async` started, and return what `step` does.
+        """Wait for the step that `step_async` started, and return what `step` returns.
 
         Args:
-            timeout: seconds to wait for workers. After that comes a `TimeoutError`, and the step
-                stays under way. Envs in the calling process are not timed.
+            timeout: The seconds to wait for the workers, or None for no limit. Envs in your own
+                process are not timed.
+
+        Raises:
+            TimeoutError: The time has run out. The step goes on, so you can call this again.
         """
         timeout = _checked_wait(timeout)
         with self._engine.serving():
             return self._batch(self._finish_step(timeout))
 
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
-        """Start a step of some envs, which must be idle, and return.
+        """Start a step of some envs without waiting for it. `recv` fetches the results.
 
         Args:
-            actions: (len(env_ids), ...) in the order of `env_ids`.
-            env_ids: indices of envs, each at most once. None stands for all.
+            actions: One action for each of `env_ids`, in that order.
+            env_ids: The indices of the envs to step, or None for all. Each may appear only once,
+                and must not be stepping already.
         """
         engine = self._engine
         ids = None if env_ids is None else checks.indices("env_ids", env_ids, self.num_envs)
@@ -295,10 +349,15 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             self._used_send = True
 
     def recv(self, min_envs: int | None = None) -> Batch:
-        """Wait for at least `min_envs` of the envs in flight, or for all of them.
+        """Wait for envs that `send` has started, and return the results of those that finished.
 
-        Returns what `step` does, with a row for each env that has finished by then.
-        `infos["env_id"]` says which those are, in ascending order.
+        Args:
+            min_envs: The least number of envs to wait for. With None, wait for all that are
+                stepping.
+
+        Returns:
+            What `step` returns, with one row for each env that has finished by then.
+            `infos["env_id"]` holds their indices, in ascending order.
         """
         min_envs = checks.optional_integer("min_envs", min_envs)
         with self._engine.serving():
@@ -324,7 +383,7 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
             )
 
     def _batch(self, step: Step) -> Batch:
-        """A step in Gymnasium's form."""
+        """Return the results of a step in Gymnasium's form."""
         infos: dict[str, Any] = {}
         if step.infos is not None and not len(step.reset):
             infos = step.infos.build(all_masks=True)
@@ -353,56 +412,78 @@ class Executor(BaseExecutor, VectorEnv[Any, Any, Any]):
         return observations, step.rewards, step.terminated, step.truncated, infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result for its method `name`, or its attribute. All that passes is copied."""
+        """Call a method of every env. Its arguments and results are copied.
+
+        Args:
+            name: The name of the method. If it names an attribute that cannot be called, the result
+                is that attribute.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            A tuple with each env's result.
+        """
         return tuple(self._engine.call(range(self.num_envs), name, *args, **kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """A copy of each env's attribute `name`. A method is called, as in Gymnasium."""
+        """Return a tuple with a copy of each env's attribute `name`.
+
+        If the attribute is a method, it is called, as in Gymnasium.
+        """
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set `name` to `values`: a list or tuple with one per env, or one value for all."""
+        """Set an attribute of every env. A batched env refuses this.
+
+        Args:
+            name: The name of the attribute.
+            values: A list or tuple with one value for each env. Anything else is one value for all.
+        """
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         values = checks.sequence("values", values, self.num_envs)
         self._set_attribute(list(range(self.num_envs)), name, values)
 
     def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
+        """Return a tuple with the result of each env's `render`."""
         return self.call("render")
 
     @property  # type: ignore[misc]
     def np_random(self) -> Any:
-        """A copy of each env's generator. Over a batched env, the executor's own."""
+        """A copy of each env's generator. For a batched env, it is the executor's own generator."""
         return super().np_random if self._engine.factory.batched else self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> Any:
-        """The seed of each of those."""
+        """The seed of each generator in `np_random`."""
         is_batched = self._engine.factory.batched
         return super().np_random_seed if is_batched else self.get_attr("np_random_seed")
 
     def close_extras(self, **kwargs: Any) -> None:
-        """Gymnasium's name for `close`."""
+        """Call `close`. Gymnasium expects a vector env to have this method."""
         self.close()
 
     def close(self, **kwargs: Any) -> None:
-        """Close the envs, and the workers unless they belong to a pool that was passed in.
+        """Close the envs, and end the workers unless they belong to a pool that you passed in.
 
-        It may be called again, and from any thread or signal handler. `kwargs` are ignored.
+        You may call this more than once, and from any thread or signal handler.
+
+        Args:
+            **kwargs: Accepted as in Gymnasium, and ignored.
         """
         self.closed = True
         if hasattr(self, "_engine"):
             super().close()
 
     def __del__(self) -> None:
-        """Do nothing. Before 1.3, Gymnasium would close here, even in a forked child.
+        """Do nothing. Before version 1.3, Gymnasium would close here, even in a forked child.
 
         The engine has a finalizer of its own, which knows about forks.
         """
 
 
 def _count_tasks(num_envs: int, num_tasks: int | None, envs_per_task: int) -> int:
+    """Return the number of blocks that `num_envs` stands for, or raise if the sizes disagree."""
     width = checks.integer("envs_per_task", envs_per_task)
     count, rest = divmod(checks.integer("num_envs", num_envs), width)
     if rest or num_tasks not in (None, count):
@@ -412,14 +493,14 @@ def _count_tasks(num_envs: int, num_tasks: int | None, envs_per_task: int) -> in
 
 
 def _add_info(infos: dict[str, Any], name: str, values: Array) -> None:
-    """What the envs have reported under that name moves to `own_<name>`."""
+    """Add an info of our own. If the envs have reported that key, theirs moves to `own_<name>`."""
     if name in infos:
         infos[f"own_{name}"], infos[f"_own_{name}"] = infos[name], infos[f"_{name}"]
     infos[name], infos[f"_{name}"] = values, np.ones(len(values), bool)
 
 
 def _check_no_actions(actions: Any) -> None:
-    """For a step of no envs, whose actions may be empty in any shape."""
+    """Raise unless `actions` are empty, in any shape, as they must be for a step of no envs."""
     sizes: list[int] = []
     trees.apply(lambda leaf: sizes.append(operator.length_hint(leaf, 1)), actions)
     if any(sizes):

@@ -1,4 +1,4 @@
-"""Running statistics for observations and rewards, which change only when the trainer says so."""
+"""`Normalizer` and `RewardScaler`, whose running statistics change only when you update them."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from vecexec.rollout import Rollout
 
 _VERSION = 1
 _EPSILON = 1e-8
-_BLOCK = 1 << 16  # so many numbers are converted at once
+_BLOCK = 1 << 16  # `_moments` converts about this many numbers to float64 at a time.
 
 
 def _is_text(value: Any) -> bool:
-    """Also a batch of it, which is a tuple or an array of objects."""
+    """Return whether `value` is a string, or a batch of strings in a tuple, list or array."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
         value = tuple(value.flat)
     is_batch = isinstance(value, tuple | list) and len(value) > 0
@@ -30,7 +30,10 @@ def _is_text(value: Any) -> bool:
 
 
 def _map(function: Callable[[str, Array], Any], tree: Any, place: str = "batch") -> Any:
-    """Over the arrays, each with its place, as in `batch['at'][0]`. Text stays as it is."""
+    """Return `tree` with each array replaced by `function(place, array)`. Text stays as it is.
+
+    A place names an array in error messages and in checkpoints, as in `batch['at'][0]`.
+    """
     if _is_text(tree):
         return tree
     if isinstance(tree, Mapping):
@@ -68,7 +71,7 @@ def _loaded(saved: Any) -> RunningMeanStd:
 
 
 def _moments(rows: Array) -> tuple[Any, Any, int]:
-    """The mean, the variance and the count, without a copy of all `rows` in float64."""
+    """Return the mean, variance and number of `rows`, without a float64 copy of them all."""
     count = max(1, _BLOCK // max(1, rows[0].size))
     blocks = [rows[start : start + count] for start in range(0, len(rows), count)]
     mean = sum(block.sum(0, np.float64) for block in blocks) / len(rows)
@@ -82,9 +85,10 @@ def _check_finite(name: str, values: Array) -> None:
 
 
 def _check_plain_rows(leaves: dict[str, Array]) -> None:
-    """Refuse all but (rows, features), beside which other leaves may be (rows,).
+    """Raise unless the batch has the shape `(rows, features)`. Other leaves may be `(rows,)`.
 
-    A vector may be one observation or many, and three axes may be images or steps of envs.
+    Any other shape is ambiguous. A vector may be one observation or many, and an array with three
+    axes may hold images or the steps of several envs.
     """
     shapes = {place: leaf.shape for place, leaf in leaves.items()}
     if max(map(len, shapes.values())) != 2:
@@ -96,6 +100,7 @@ def _check_plain_rows(leaves: dict[str, Array]) -> None:
 
 
 def _row_shapes(leaves: dict[str, Array], batch_dims: int) -> dict[str, tuple[int, ...]]:
+    """Return the shape of one observation in each leaf, after its first `batch_dims` axes."""
     shapes = {place: leaf.shape for place, leaf in leaves.items()}
     leading = {shape[:batch_dims] for shape in shapes.values()}
     if len(leading) > 1 or len(leading.pop()) < batch_dims:
@@ -114,6 +119,12 @@ class Normalizer:
     Since it learns nothing while envs step, the data does not depend on the workers. It takes
     arrays, and dicts and tuples of arrays. It leaves text as it is, and before the first update it
     changes no values.
+
+    Example:
+        >>> normalizer = vecexec.Normalizer()
+        >>> normalizer.update([[0.0, 10.0], [2.0, 30.0]])
+        >>> normalizer([2.0, 10.0]).round(3).tolist()
+        [1.0, -1.0]
 
     Args:
         clip: Normalized values are clipped to plus and minus this number.
@@ -158,11 +169,16 @@ class Normalizer:
                 _check_finite(place, leaf)
         for place, values in rows.items():
             if len(values):
-                new = RunningMeanStd(0, values.shape[1:])  # its default prior would bias the var
+                new = RunningMeanStd(0, values.shape[1:])  # The default prior would be a bias.
                 self._statistics.setdefault(place, new).update_from_moments(*_moments(values))
 
     def __call__(self, batch: Any) -> Any:
-        """Normalize one observation, or a `batch` of any shape. Integers become float32."""
+        """Return normalized observations, and leave the statistics as they are.
+
+        Args:
+            batch: One observation, or a batch with any leading axes. Floats keep their dtype, and
+                integers and booleans become float32.
+        """
         self._leaves(batch)
         return _map(self._normalized, batch)
 
@@ -193,13 +209,13 @@ class Normalizer:
         return shape
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON-able data."""
+        """Return the statistics and `clip` as a dict of plain JSON data."""
         statistics = {place: _saved(each) for place, each in self._statistics.items()}
         header = {"format": "vecexec.normalizer", "version": _VERSION}
         return {**header, "clip": self.clip, "statistics": statistics}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the statistics and `clip` of `state`, which `state_dict` has given."""
+        """Restore the statistics and `clip` from `state`, which is a result of `state_dict`."""
         checks.checkpoint(state, "vecexec.normalizer", _VERSION)
         if not isinstance(state.get("statistics"), Mapping):
             raise ValueError(f"state must come from state_dict(), got {checks.shown(state)}.")
@@ -210,19 +226,36 @@ class Normalizer:
 
 @public
 class RewardScaler:
-    """Divides rewards by the deviation of their discounted running sum, and clips them, as in PPO.
+    """Divides rewards by the standard deviation of their discounted running sum, as in PPO.
 
-    That sum runs through a trial, and from one rollout into the next.
+    The sum runs through a whole trial, and from one rollout into the next. The statistics change
+    only in `update`, and before the first update the scaler leaves rewards as they are.
+
+    Example:
+        >>> scaler = vecexec.RewardScaler(discount=0.99)
+        >>> with vecexec.Collector("CartPole-v1", vecexec.random_policy, num_envs=4) as collector:
+        ...     rollout = collector.collect(32)
+        >>> scaler.update(rollout)
+        >>> rollout.rewards = scaler(rollout.rewards)
+
+    Args:
+        discount: The discount factor of the running sum, between 0 and 1.
+        clip: Scaled rewards are clipped to plus and minus this number.
     """
 
     def __init__(self, discount: float = 0.99, clip: float = 10.0) -> None:
         self.discount = checks.number("discount", discount, 0, 1)
         self.clip = checks.number("clip", clip, _EPSILON)
         self._statistics = RunningMeanStd(0)
-        self._sums = np.zeros(0)  # of each env, at the end of the last rollout
+        self._sums = np.zeros(0)  # Each env's running sum at the end of the last rollout.
 
     def update(self, data: Rollout | Paths) -> None:
-        """Add `data` to the statistics: a collector's next rollout, or some paths."""
+        """Add unscaled rewards to the statistics.
+
+        Args:
+            data: A `Rollout` or `Paths`. Pass a collector's rollouts in order, because each
+                continues the running sums of the one before.
+        """
         if not isinstance(data, Rollout | Paths):
             raise TypeError(f"data must be a Rollout or Paths, got {checks.shown(data)}.")
         _check_finite("the rewards", data.rewards)
@@ -242,20 +275,21 @@ class RewardScaler:
             self._statistics.update(sums.ravel())
 
     def __call__(self, rewards: Any) -> Array:
-        """The scaled `rewards`, which may have any shape."""
+        """Return the scaled and clipped `rewards`, which may have any shape."""
         scaled = trees.to_numpy(rewards) / np.sqrt(self._statistics.var + _EPSILON)
-        bound = self.clip if self._statistics.count >= 1 else np.inf  # raw ones are not clipped
+        # Before the first update, rewards are not scaled, so they must not be clipped either.
+        bound = self.clip if self._statistics.count >= 1 else np.inf
         clipped: Array = np.clip(scaled, -bound, bound)
         return clipped
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON-able data."""
+        """Return the statistics, running sums and settings as a dict of plain JSON data."""
         header = {"format": "vecexec.reward_scaler", "version": _VERSION}
         settings = {"discount": self.discount, "clip": self.clip}
         return {**header, **settings, **_saved(self._statistics), "sums": self._sums.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the statistics and settings of `state`, which `state_dict` has given."""
+        """Restore the statistics, running sums and settings from a result of `state_dict`."""
         checks.checkpoint(state, "vecexec.reward_scaler", _VERSION)
         discount = checks.number("state['discount']", state.get("discount"), 0, 1)
         clip = checks.number("state['clip']", state.get("clip"), _EPSILON)

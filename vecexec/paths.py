@@ -1,4 +1,4 @@
-"""`Paths`: stored episodes, as flat arrays and lengths."""
+"""`Paths`, which stores whole episodes end to end in flat arrays."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from vecexec._util import checks, trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 
-# An attribute that `dataclasses.replace` keeps, but that is not among `dataclasses.fields`.
-# Programs go through those, and take each for arrays with a row per step or path.
+# `_Extra` marks an attribute that `dataclasses.replace` keeps, but `dataclasses.fields` leaves out.
+# Programs loop over the fields, and expect each to hold arrays with a row per step or per path.
 if TYPE_CHECKING:
     from typing import Optional as _Extra
 else:
@@ -32,25 +32,52 @@ _INFOS = ("env_infos", "agent_infos", "reset_infos")
 @public
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Paths(Observed):
-    """Episodes end to end, as flat arrays. Observations and actions nest as their spaces do.
+    """The episodes that a sampler returns, stored end to end in flat arrays.
 
-    `paths[i]` is a dict of one path's steps. A slice, mask or array of indices gives `Paths`.
+    A *path* is one stored episode. Some fields have one row for each step of all paths, and the
+    others have one row for each path. Observations and actions are nested in dicts and tuples as
+    their spaces are.
+
+    `len(paths)` is the number of paths. `paths[i]` is a dict with the steps of one path, and a loop
+    over `paths` gives those dicts. Indexing with a slice, a mask or an array of indices gives
+    `Paths`.
+
+    Example:
+        >>> env = "vecexec/PointNavigation-v0"
+        >>> with vecexec.Sampler(env, vecexec.random_policy, max_path_length=5) as sampler:
+        ...     paths = sampler.sample(3, tasks=[[1.0, 1.0]])
+        >>> paths.observations.shape
+        (15, 2)
+        >>> paths[0]["observations"].shape
+        (5, 2)
+        >>> paths.padded()["observations"].shape
+        (3, 5, 2)
 
     Attributes:
-        observations, actions: (steps, ...)
-        rewards: (steps,)
-        next_observations, terminals: (steps, ...) and (steps,), which follow from the others.
-        env_infos, agent_infos: dicts of (steps, ...). A key that some steps lack has a `_key` mask.
-        states: (steps, ...) before each step, with `get_state`.
-        episode_ends: (steps,) after `join_trials`, true on each episode's last step.
-        lengths, terminated, truncated: (paths,)
-        task_ids, episode_ids, trial_ids: (paths,) The last two count within a task.
-        positions: (paths,) of the episode in its trial.
-        seeds: (paths,) what `reset` was given, or -1.
-        final_observations: (paths, ...) after each path's last step.
-        reset_infos: a dict of (paths, ...).
-        init_state_ids: (paths,) which of the initial states, if some were given.
-        tasks: copies of the tasks, by id. None if there are none, or if an id stands for several.
+        observations: The observation before each step, of shape `(steps, ...)`.
+        actions: The action of each step, of shape `(steps, ...)`.
+        rewards: The reward of each step, of shape `(steps,)`.
+        env_infos: The env's infos, as a dict of arrays of shape `(steps, ...)`. If some steps lack
+            the key `"x"`, a mask `"_x"` says which steps have it.
+        agent_infos: The policy's `Act.extras`, in the same form.
+        states: What `get_state` returned before each step, of shape `(steps, ...)`. It is None
+            without that hook.
+        episode_ends: True on the last step of each episode, of shape `(steps,)`. It is None unless
+            the paths come from `join_trials`.
+        lengths: The number of steps of each path, of shape `(paths,)`.
+        terminated: Whether each path ended by termination, of shape `(paths,)`.
+        truncated: Whether each path ended by truncation, of shape `(paths,)`.
+        task_ids: The index of each path's task, or the label that you gave it, of shape `(paths,)`.
+        episode_ids: The number of each episode within its task, of shape `(paths,)`.
+        trial_ids: The number of each path's trial within its task, of shape `(paths,)`.
+        positions: The place of each episode in its trial, from 0, of shape `(paths,)`.
+        seeds: The seed that each path's `reset` got, or -1 if it got none, of shape `(paths,)`.
+        final_observations: The observation after each path's last step, of shape `(paths, ...)`.
+        reset_infos: The infos of each path's `reset`, as a dict of arrays of shape `(paths, ...)`.
+        init_state_ids: The index of each path's initial state, of shape `(paths,)`. It is None
+            unless you gave initial states.
+        tasks: A dict from each task id to a copy of that task. It is None if there are no tasks, or
+            if one id stands for several tasks.
     """
 
     # One row per step.
@@ -74,10 +101,11 @@ class Paths(Observed):
     reset_infos: dict[Any, Any]
     init_state_ids: Any = None
     tasks: _Extra[dict[Any, Any]] = None
-    _terminals: _Extra[Array] = None  # one row per step, after `join_trials`
-    # In a `Batcher`'s slice, one row per path: its episode's steps, return and success before it.
+    _terminals: _Extra[Array] = None  # `join_trials` stores `terminals` here.
+    # For each path of a `Batcher`'s slice, the steps, return and success that its episode had
+    # before the slice began.
     _earlier: _Extra[Array] = None
-    _has_labels: _Extra[bool] = None  # the user has chosen the `task_ids`
+    _has_labels: _Extra[bool] = None  # Whether the user chose the `task_ids`.
     _assigned_next: _Extra[Any] = None
     _marks: _Extra[Any] = None
 
@@ -98,7 +126,11 @@ class Paths(Observed):
         return trees.apply(self._shifted, self.observations, self.final_observations)
 
     def _derived(self, fields: dict[str, Any], tasks: Any, *others: Paths) -> Paths:
-        """Make paths from our rows and those of `others`. What is half edited there stays so."""
+        """Make new paths from `fields`, which hold rows of these paths and of `others`.
+
+        If the user has edited only some observation fields of a source, the new paths remember
+        that, so that their `next_observations` raises too.
+        """
         sources = self, *others
         paths = Paths(**fields, tasks=tasks, _has_labels=all(each._has_labels for each in sources))
         if half_edits := list(filter(None, map(Paths._half_edit, sources))):
@@ -113,7 +145,10 @@ class Paths(Observed):
         self._compare_samples(vars(self).pop("_samples", None))
 
     def _compare_samples(self, samples: list[Any] | None) -> None:
-        """Files and earlier releases' pickles say by samples what was edited."""
+        """Mark as edited each observation field whose rows differ from its sample.
+
+        That is how files, and the pickles of earlier releases, record an edit.
+        """
         if samples:
             self._mark([sample_of(field) != each for field, each in zip(self._observed(), samples)])
 
@@ -133,11 +168,12 @@ class Paths(Observed):
         return starts
 
     def _times(self) -> Array:
-        """Each step's index in its path."""
+        """Return each step's index in its path."""
         times: Array = np.arange(len(self.rewards)) - np.repeat(self._starts, self.lengths)
         return times
 
     def _shifted(self, flat: Array, finals: Array) -> Array:
+        """Return the row that follows each row of `flat`, or of `finals` at the end of a path."""
         following = np.roll(flat, -1, 0)
         following[self._ends - 1] = finals
         return following
@@ -149,8 +185,9 @@ class Paths(Observed):
         `final_observations` and `next_observations`. The other arrays are shared with these paths.
 
         Args:
-            function: It gets (rows, ...) observations, and returns as many rows in new arrays. It
-                is called several times, so it must treat each row on its own.
+            function: A function that takes observations of shape `(rows, ...)`, and returns as many
+                rows in new arrays. It is called several times, so it must treat each row on its
+                own.
         """
         self._check_edits("map_observations")
         fields = self._fields()
@@ -160,7 +197,10 @@ class Paths(Observed):
 
     @property
     def terminals(self) -> Array:
-        """(steps,) true where an episode terminated, so that nothing is bootstrapped from there."""
+        """True on each step that terminated an episode, of shape `(steps,)`.
+
+        It is false where an episode was only truncated, so it tells where not to bootstrap.
+        """
         if self._terminals is not None:
             return self._terminals
         if self.episode_ends is not None:
@@ -236,16 +276,24 @@ class Paths(Observed):
         return "Paths(" + "\n  ".join(lines) + ")"
 
     def returns(self, discount: float = 1.0) -> Array:
-        """(paths,) the sum of each path's rewards, under `discount`."""
+        """Return the sum of each path's rewards, of shape `(paths,)`.
+
+        Args:
+            discount: The discount factor, between 0 and 1.
+        """
         discount = checks.number("discount", discount, 0, 1)
         rewards = self.rewards if discount == 1 else self.rewards * discount ** self._times()
         sums: Array = np.add.reduceat(rewards, self._starts)
         return sums
 
     def successes(self) -> Array:
-        """(paths,) true where the env's info "success", or "is_success", was true at some step.
+        """Return whether each path succeeded at some step, of shape `(paths,)`.
 
-        Of a list or an array of flags, any one counts. Of a dict, the flag "task" does.
+        A step succeeds if the env's info "success" or "is_success" is true. If that info is a list
+        or an array of flags, one true flag is enough. If it is a dict, its entry "task" decides.
+
+        Raises:
+            ValueError: The env's infos have neither key.
         """
         if not len(self):
             return np.zeros(0, bool)
@@ -259,12 +307,15 @@ class Paths(Observed):
         return found
 
     def summary(self) -> dict[str, float]:
-        """Figures for a logger, which count each path as an episode.
+        """Return figures for a logger.
 
-        Of a `Batcher`'s slice, they count the episodes that have ended in it, whole.
+        Each path counts as one episode. In a `Batcher`'s slice, only the episodes that ended in the
+        slice count, and they count whole, including their steps in earlier slices.
 
-        The keys are `steps`, `episodes`, `return_mean`, `return_std`, `return_min`, `return_max`,
-        `length_mean`, `termination_rate` and, if the env reports successes, `success_rate`.
+        Returns:
+            A dict with the counts `steps` and `episodes`. If there is an episode, it also has
+            `return_mean`, `return_std`, `return_min`, `return_max`, `length_mean`,
+            `termination_rate` and, if the env reports successes, `success_rate`.
         """
         has_flags = not self.env_infos.keys().isdisjoint(success.KEYS)
         successes = self.successes() if has_flags else None
@@ -278,7 +329,7 @@ class Paths(Observed):
         return counts | results.of_episodes(*figures)
 
     def _discount_backwards(self, terms: Array, factor: float) -> Array:
-        """In place: `terms[t] += factor * terms[t + 1]`, from the end of each path."""
+        """Apply `terms[t] += factor * terms[t + 1]` in place, backwards from each path's end."""
         longest_first = np.argsort(-self.lengths)
         ends, negated = self._ends[longest_first], -self.lengths[longest_first]
         for back in range(2, self.lengths.max(initial=0) + 1):
@@ -291,10 +342,15 @@ class Paths(Observed):
         return np.where(self.terminated, 0.0, values)
 
     def returns_to_go(self, discount: float = 1.0, final_values: Any = None) -> Array:
-        """(steps,) the return from each step on, under `discount`.
+        """Return the discounted sum of the rewards from each step to the end of its path.
 
         Args:
-            final_values: (paths,) for what follows a path that has not terminated. 0 by default.
+            discount: The discount factor, between 0 and 1.
+            final_values: The values of `final_observations`, of shape `(paths,)`. A path that did
+                not terminate bootstraps from its value. By default, nothing is added.
+
+        Returns:
+            An array of shape `(steps,)`.
         """
         discount = checks.number("discount", discount, 0, 1)
         terms = self.rewards.astype(np.float64)
@@ -305,11 +361,17 @@ class Paths(Observed):
     def advantages(
         self, values: Any, final_values: Any, discount: float = 0.99, gae_lambda: float = 1.0
     ) -> Array:
-        """(steps,) GAE with `discount` and `gae_lambda`. It bootstraps only on truncation.
+        """Compute generalized advantage estimates (GAE).
 
         Args:
-            values: (steps,) of `observations`.
-            final_values: (paths,) of `final_observations`.
+            values: The values of `observations`, of shape `(steps,)`.
+            final_values: The values of `final_observations`, of shape `(paths,)`. A path bootstraps
+                from its value unless it terminated.
+            discount: The discount factor, between 0 and 1.
+            gae_lambda: GAE's lambda, between 0 and 1.
+
+        Returns:
+            The advantages, of shape `(steps,)`.
         """
         discount = checks.number("discount", discount, 0, 1)
         gae_lambda = checks.number("gae_lambda", gae_lambda, 0, 1)
@@ -319,12 +381,25 @@ class Paths(Observed):
         return self._discount_backwards(errors, discount * gae_lambda)
 
     def returns_by_position(self, discount: float = 1.0) -> Array:
-        """(trial_length,) the mean return under `discount` at each position of a trial."""
+        """Return the mean return of the trials' first episodes, of their second ones, and so on.
+
+        If the policy adapts within a trial, this curve rises.
+
+        Args:
+            discount: The discount factor, between 0 and 1.
+
+        Returns:
+            An array of shape `(trial_length,)`.
+        """
         means: Array = np.bincount(self.positions, self.returns(discount))
         return means / np.bincount(self.positions)
 
     def join_trials(self) -> Paths:
-        """One path per trial. `episode_ends` marks where its episodes end."""
+        """Return paths in which the episodes of each trial are joined into one path.
+
+        Returns and advantages then run across those episodes. `episode_ends` marks where each of
+        them ends.
+        """
         if not len(self) or self.episode_ends is not None:
             return self
         continues = np.diff(self.positions) == 1
@@ -343,7 +418,7 @@ class Paths(Observed):
         return self._derived(fields, self.tasks)
 
     def by_task(self) -> dict[Any, Paths]:
-        """The paths of each task id, in the order of first appearance."""
+        """Return a dict from each task id to its paths, in the order in which the ids appear."""
         indices: dict[Any, list[int]] = {}
         for i, task in enumerate(self.task_ids.tolist()):
             indices.setdefault(task, []).append(i)
@@ -369,10 +444,15 @@ class Paths(Observed):
         return _pad(self._fresh_next(), self._mask(length))
 
     def padded(self, length: int | None = None) -> dict[str, Any]:
-        """The flat fields as `(paths, length, ...)` arrays, zero past each path's end, and `mask`.
+        """Return the steps in arrays of shape `(paths, length, ...)`, as a recurrent network needs.
 
         Args:
-            length: by default that of the longest path, and never less.
+            length: The size of the second axis. The default is the length of the longest path, and
+                a smaller one is refused.
+
+        Returns:
+            A dict of the fields that have one row per step, except `terminals`. Past the end of a
+            path, numbers are 0 and objects are None. The entry "mask" is true on the real steps.
         """
         batch = self._padded_flat(length)
         if self._has_next():
@@ -382,9 +462,16 @@ class Paths(Observed):
     def to_torch(
         self, device: Any = None, dtype: Any = None, *, length: int | None = None
     ) -> dict[str, Any]:
-        """`padded(length)` as tensors on `device`. Floats become `dtype`, by default torch's.
+        """Return the result of `padded` as torch tensors.
 
-        Arrays of objects stay as they are. "next_observations" is made only if it is read.
+        Args:
+            device: The device to put the tensors on.
+            dtype: The dtype that floats get. The default is torch's default dtype.
+            length: As for `padded`.
+
+        Returns:
+            A dict of tensors. Arrays of objects stay as they are. The entry "next_observations" is
+            computed only when you read it.
         """
         batch = results.to_torch(self._padded_flat(length), device, dtype)
         return self._with_next(
@@ -400,15 +487,20 @@ class Paths(Observed):
         drop: Iterable[str] = (),
         **metadata: Any,
     ) -> Any:
-        """Write the paths to a Minari dataset, all of them or none, and return the dataset.
+        """Write the paths to a Minari dataset. If that fails, none of them is written.
 
         Args:
-            dataset_id: such as "cartpole/random-v0".
-            env: what has the spaces: an id, an env, an executor or a sampler. Only an id or an env
-                lets Minari recover the env later.
-            append: add to the dataset if it exists. Only these paths are then held in memory.
-            drop: as for `save`.
-            metadata: for `minari.create_dataset_from_buffers`, when the dataset is created.
+            dataset_id: The name of the dataset, such as "cartpole/random-v0".
+            env: The source of the spaces, which is an id, an env, an executor or a sampler. Only an
+                id or an env lets Minari recover the env later.
+            append: Whether to add to the dataset if it exists. Its earlier episodes are not loaded
+                into memory.
+            drop: What to leave out, as for `save`.
+            **metadata: Arguments for `minari.create_dataset_from_buffers`. They are used only when
+                the dataset is created.
+
+        Returns:
+            The Minari dataset.
         """
         append = checks.flag("append", append)
         self._check_edits("The dataset")
@@ -416,11 +508,14 @@ class Paths(Observed):
 
     @staticmethod
     def concatenate(parts: Iterable[Paths]) -> Paths:
-        """Return the `parts` one after the other, as one `Paths`.
+        """Join several `Paths` into one, in the given order.
 
-        A task that equals one of an earlier part gets that one's id. A task whose id an earlier
-        part has used for another task gets a new id. Labels that you gave as `task_ids` stay as
-        they are. Info keys that only some parts have get masks.
+        A task that equals a task of an earlier part gets that task's id. If an earlier part has
+        used a task's id for another task, the later task gets a new id. Labels that you gave as
+        `task_ids` stay as they are. An info key that only some parts have gets a mask.
+
+        Args:
+            parts: The `Paths` to join. Their observations and actions must have the same shapes.
         """
         parts = checks.sequence("parts", list(parts))
         for part in parts:
@@ -446,18 +541,21 @@ class Paths(Observed):
             fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
         each = task_maps.renumbered([(p.tasks, p.task_ids, p._has_labels) for p in parts])
         ids = [task_ids for _, task_ids in each]
-        is_mixed = len({array.dtype.kind for array in ids}) > 1  # or numbers would become text
+        is_mixed = len({array.dtype.kind for array in ids}) > 1  # NumPy would make numbers text.
         fields["task_ids"] = np.concatenate(ids, dtype=object if is_mixed else None)
         first: Paths = parts[0]
         return first._derived(fields, task_maps.merged(each), *parts[1:])
 
     def save(self, file: storage.File, *, drop: Iterable[str] = ()) -> None:
-        """Write an npz file without pickles, whole or not at all.
+        """Write the paths to an npz file that holds no pickles.
+
+        If writing to a path fails, the file there stays as it was.
 
         Args:
-            file: a path, or a binary stream.
-            drop: what to leave out: "tasks", "states", an info's "key" or "env_infos/key/inner",
-                or all of "env_infos".
+            file: A path, or a binary stream.
+            drop: The names of what to leave out. A name is "tasks", "states", a whole dict of infos
+                such as "env_infos", a key of the infos such as "key", or a nested one such as
+                "env_infos/key/inner".
         """
         kept = self._without(drop)
         fields = kept._fields() | {"_has_labels": self._has_labels, "_samples": None}
@@ -467,6 +565,7 @@ class Paths(Observed):
         storage.save(file, fields, kept.tasks)
 
     def _without(self, drop: Iterable[str]) -> Paths:
+        """Return a shallow copy that lacks the fields and info keys that `drop` names."""
         names = [drop] if isinstance(drop, str) else list(drop)
         whole = {name: None for name in ("tasks", "states") if name in names}
         infos = {field: getattr(self, field) for field in _INFOS}
@@ -476,7 +575,13 @@ class Paths(Observed):
 
     @staticmethod
     def load(file: storage.File) -> Paths:
-        """Read a `file` that `save` wrote, in any release so far. Nothing is unpickled."""
+        """Read and return the paths that `save` wrote, in this release or an earlier one.
+
+        Nothing is unpickled, so a file cannot run code.
+
+        Args:
+            file: A path, or a binary stream.
+        """
         with storage.reading(file):
             fields, tasks = storage.load(file)
             samples = fields.pop("_samples", None)

@@ -1,4 +1,4 @@
-"""`Rollout`: a fixed number of steps of each env, as arrays of (steps, envs)."""
+"""`Rollout`, which holds a fixed number of steps of each env in arrays of `(steps, envs)`."""
 
 from __future__ import annotations
 
@@ -25,21 +25,48 @@ _PER_STEP = (
 @public
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Rollout(Observed):
-    """What `Collector.collect` returns. It cuts across episodes and trials.
+    """The steps that one call of `Collector.collect` returns.
+
+    The first two axes of most arrays are `(steps, envs)`, and every cell is a real transition.
+    Episodes and trials may begin and end anywhere in a rollout, and go on in the next one.
+    Observations and actions are nested in dicts and tuples as their spaces are.
+
+    Example:
+        >>> with vecexec.Collector("CartPole-v1", vecexec.random_policy, num_envs=4) as collector:
+        ...     rollout = collector.collect(32)
+        >>> rollout.observations.shape
+        (32, 4, 4)
+        >>> def critic(obs):
+        ...     return obs.sum(axis=-1)
+        >>> rollout.advantages(critic(rollout.observations), critic).shape
+        (32, 4)
 
     Attributes:
-        observations, actions: (steps, envs, ...), nested as their spaces are.
-        rewards, terminated, truncated: (steps, envs). Every cell is a real transition.
-        prev_rewards: (steps, envs), what the policy saw as `ctx.prev_reward`.
-        trial_starts, trial_ends: (steps, envs), true on a trial's first and last step.
-        task_ids: (steps, envs), the keys of `tasks`. -1 where there is no task.
-        episodes: a dict of arrays with a row for each episode that has ended here, counted whole:
-            `env`, `task_id`, `position`, `return`, `length`, and `success` if the env reports it.
-        env_infos, agent_infos: dicts of (steps, envs, ...), with masks as in `Paths`.
-        states: (steps, envs, ...) before each step, with `get_state`.
-        initial_state: (envs, ...), a copy of the policy's state before the first step.
-        last_observations: (envs, ...), what the policy will see next. Where a trial has ended at
-            the last step, its final observation.
+        observations: The observation before each step, of shape `(steps, envs, ...)`.
+        actions: The action of each step, of shape `(steps, envs, ...)`.
+        rewards: The reward of each step, of shape `(steps, envs)`.
+        terminated: True where a step terminated its episode, of shape `(steps, envs)`.
+        truncated: True where a step truncated its episode, of shape `(steps, envs)`.
+        trial_starts: True on the first step of a trial, of shape `(steps, envs)`.
+        trial_ends: True on the last step of a trial, of shape `(steps, envs)`.
+        task_ids: The id of each step's task, of shape `(steps, envs)`. It is a key of `tasks`, or
+            -1 if there is no task.
+        prev_actions: What the policy saw as `ctx.prev_action`, of shape `(steps, envs, ...)`. It is
+            None if the env declares no action space.
+        prev_rewards: What the policy saw as `ctx.prev_reward`, of shape `(steps, envs)`. It does
+            not change when you scale `rewards`.
+        prev_dones: What the policy saw as `ctx.prev_done`, of shape `(steps, envs)`.
+        env_infos: The env's infos, as a dict of arrays of shape `(steps, envs, ...)`. If some steps
+            lack the key `"x"`, a mask `"_x"` says which steps have it.
+        agent_infos: The policy's `Act.extras`, in the same form.
+        states: What `get_state` returned before each step, of shape `(steps, envs, ...)`. It is
+            None without that hook.
+        episodes: A dict of arrays with one row for each episode that ended in this rollout. Its
+            keys are `env`, `task_id`, `position`, `return`, `length`, and `success` if the env
+            reports it. They cover the whole episode, including its steps in earlier rollouts.
+        initial_state: A copy of the policy's state before the first step, of shape `(envs, ...)`.
+        last_observations: What the policy will see next, of shape `(envs, ...)`. If an env's trial
+            ended at the last step, its row is that trial's final observation.
     """
 
     observations: Any
@@ -56,14 +83,14 @@ class Rollout(Observed):
     states: Any
     initial_state: Any
     last_observations: Any
-    # The cells at which episodes ended, and their final observations.
+    # The flat indices of the cells at which episodes ended, and their final observations.
     _finals: tuple[Array, Any]
-    _tasks: dict[int, bytes | None]  # their pickles
-    # Each env's action, in the space's dtype, its reward and its done before the first step.
+    _tasks: dict[int, bytes | None]  # The pickle of each task, by its id.
+    # Each env's last action, reward and done before the first step. Actions have the space's dtype.
     _before: tuple[Any, Array, Array]
     _summary: dict[str, float]
-    # The rest is filled in when the rollout is made. They are fields so that `dataclasses.replace`
-    # keeps them: what the policy saw must not follow a trainer's scaled rewards.
+    # `__post_init__` fills in the previous step's values. They are fields so that they survive
+    # `dataclasses.replace`, since what the policy saw must not change when rewards are scaled.
     prev_actions: Any = None
     prev_rewards: Any = None
     prev_dones: Any = None
@@ -90,7 +117,11 @@ class Rollout(Observed):
             self.prev_dones = self._previous(self.terminated | self.truncated, done)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier releases kept the raw observations in `_observed`, and a `_sample` of those."""
+        """Restore a pickled rollout, which may come from an earlier release.
+
+        Those releases kept the unedited observations in `_observed`, and some of their rows in
+        `_sample`. Both tell whether the user had edited the observations.
+        """
         state = dict(state)
         if raw := state.pop("_observed", None):
             sample = sample_of(raw, leading=2)
@@ -115,7 +146,7 @@ class Rollout(Observed):
 
     @functools.cached_property
     def tasks(self) -> dict[int, Any]:
-        """Copies of the tasks that ran, by id."""
+        """A dict from each id in `task_ids` to a copy of that task."""
         return {
             key: data and pickling.load_stored(data) for key, data in sorted(self._tasks.items())
         }
@@ -138,8 +169,9 @@ class Rollout(Observed):
         normalized ones. The other arrays are shared with this rollout.
 
         Args:
-            function: It gets (rows, ...) observations, and returns as many rows in new arrays. It
-                is called several times, so it must treat each row on its own.
+            function: A function that takes observations of shape `(rows, ...)`, and returns as many
+                rows in new arrays. It is called several times, so it must treat each row on its
+                own.
         """
         self._check_edits("map_observations")
 
@@ -150,7 +182,7 @@ class Rollout(Observed):
                 lambda leaf: leaf.reshape(self.rewards.shape + leaf.shape[1:]), mapped
             )
 
-        # The final observations go with the last ones, as there may be none of the former.
+        # There may be no final observations. Joining them to the last ones avoids an empty batch.
         (cells, finals), envs = self._finals, self.rewards.shape[1]
         ends = map_rows(function, _joined(self.last_observations, finals))
         return dataclasses.replace(
@@ -163,6 +195,7 @@ class Rollout(Observed):
         )
 
     def _previous(self, values: Array, first: Array) -> Array:
+        """Shift `values` one step later, with `first` in front and zeros where a trial starts."""
         previous = np.empty(values.shape, first.dtype)
         previous[0], previous[1:] = first, values[:-1]
         previous[self.trial_starts] = None if first.dtype.hasobject else 0
@@ -177,18 +210,28 @@ class Rollout(Observed):
         *,
         last_values: Any = None,
     ) -> Array:
-        """(steps, envs) GAE with `discount` and `gae_lambda`, across the episodes of a trial.
+        """Compute generalized advantage estimates (GAE), which run across the episodes of a trial.
 
-        It bootstraps in two places: where a trial is truncated, from its final observation, and at
-        the last step of a trial that goes on, from `last_observations`.
+        The estimate bootstraps from a value in two places. Where a trial is truncated, it needs the
+        value of the final observation. Where a trial goes on after the last step, it needs the
+        value of `last_observations`.
 
         Args:
-            values: (steps, envs), of `observations`.
-            next_values: your critic, which is called once, on (rows, ...) of those observations.
-                Or (envs,) of `last_observations`, if no trial is truncated before the last step.
-                Or (steps, envs) of `next_observations`, of which only those cells are read.
-            last_values: (envs,) of `last_observations`, beside that last form. Where an episode
-                ends at the last step and its trial goes on, they are not `next_observations`.
+            values: The values of `observations`, of shape `(steps, envs)`.
+            next_values: The source of the values to bootstrap from, in one of three forms. The
+                simplest is your critic, which is called once with those observations, of shape
+                `(rows, ...)`, and returns one value per row. The second is the values of
+                `last_observations`, of shape `(envs,)`, which is enough only if no trial is
+                truncated before the last step. The third is the values of `next_observations`, of
+                shape `(steps, envs)`, of which only the cells to bootstrap from are read.
+            discount: The discount factor, between 0 and 1.
+            gae_lambda: GAE's lambda, between 0 and 1.
+            last_values: The values of `last_observations`, of shape `(envs,)`, to go with the third
+                form. They are needed if an episode ends at the last step and its trial goes on,
+                because `last_observations` then differs from the last of `next_observations`.
+
+        Returns:
+            The advantages, of shape `(steps, envs)`.
         """
         discount = checks.number("discount", discount, 0, 1)
         factor = discount * checks.number("gae_lambda", gae_lambda, 0, 1)
@@ -209,6 +252,7 @@ class Rollout(Observed):
         return result
 
     def _ask_critic(self, critic: Callable[[Any], Any], is_truncated: Array) -> Array:
+        """Return a `(steps, envs)` array with the critic's values in the cells that bootstrap."""
         self._check_edits("The critic's input")
         cells, finals = self._finals
         needed = is_truncated.ravel()[cells]
@@ -221,6 +265,7 @@ class Rollout(Observed):
         return given
 
     def _checked_values(self, next_values: Any, last_values: Any, is_truncated: Array) -> Array:
+        """Return the same array from the user's values, or raise if those cannot fill it."""
         shape, given = is_truncated.shape, trees.to_numpy(next_values).astype(np.float64)
         if given.shape != shape and (given.shape != shape[1:] or is_truncated[:-1].any()):
             reason = ", as a trial is truncated before the last step" * (given.shape == shape[1:])
@@ -243,16 +288,29 @@ class Rollout(Observed):
         return given
 
     def summary(self) -> dict[str, float]:
-        """Figures for a logger, of the episodes and trials that have ended in this rollout.
+        """Return figures for a logger, about the episodes and trials that ended in this rollout.
 
-        They count those whole, with their steps in earlier rollouts. A mean of nothing is left out.
+        Episodes and trials count whole, including their steps in earlier rollouts.
+
+        Returns:
+            A dict with the counts `episodes` and `trials`. If an episode ended, it also has
+            `return_mean`, `return_std`, `return_min`, `return_max`, `length_mean`,
+            `termination_rate` and, if the env reports successes, `success_rate`. If a trial ended,
+            it also has `trial_return_mean`.
         """
         return dict(self._summary)
 
     def to_torch(self, device: Any = None, dtype: Any = None) -> dict[str, Any]:
-        """The arrays as tensors on `device`, by name. Floats become `dtype`, by default torch's.
+        """Convert the arrays to torch tensors.
 
-        "next_observations" is made only if it is read.
+        Args:
+            device: The device to put the tensors on.
+            dtype: The dtype that floats get. The default is torch's default dtype.
+
+        Returns:
+            A dict from the names of the fields to their tensors, without `episodes` and without
+            fields that are None. Arrays of objects stay as they are. The entry "next_observations"
+            is computed only when you read it.
         """
 
         def tensors(name: str) -> Any:

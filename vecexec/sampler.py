@@ -1,4 +1,4 @@
-"""`Sampler`: so many episodes, trials or steps per task."""
+"""`Sampler`, which collects a given number of episodes, trials or steps for each task."""
 
 from __future__ import annotations
 
@@ -26,7 +26,11 @@ from vecexec.protocols import GetState, TaskHook
 
 
 def _label(given: Any) -> Any:
-    """An entry of a tensor becomes its number. As a key, it would differ from every other."""
+    """Return a task's label in a form that can be the key of a dict.
+
+    An entry of a tensor becomes a number, because two tensors are different keys even if their
+    values are equal.
+    """
     if type(given) is tuple:
         return tuple(map(_label, given))
     is_entry = getattr(given, "ndim", None) == 0 and not isinstance(given, np.generic)
@@ -34,6 +38,7 @@ def _label(given: Any) -> Any:
 
 
 def _labels(task_ids: Any, count: int) -> Array:
+    """Return the user's `task_ids` as an array, which holds objects unless they are alike."""
     labels = list(map(_label, checks.sequence("task_ids", task_ids, count, "task")))
     alike = len(set(map(type, labels))) == 1 and np.isscalar(labels[0])
     if not alike:
@@ -42,6 +47,7 @@ def _labels(task_ids: Any, count: int) -> Array:
 
 
 def _counts(name: str, value: Any, tasks: int) -> Any:
+    """Check an argument that is None, one number for all tasks, or a number for each task."""
     if np.ndim(value) == 0:
         return checks.optional_integer(name, value)
     given = checks.sequence(name, value, tasks, "task")
@@ -50,26 +56,56 @@ def _counts(name: str, value: Any, tasks: int) -> Any:
 
 @public
 class Sampler(BaseSampler):
-    """Collects whole episodes under a policy, so many for each task.
+    """Runs a policy for whole episodes of each task, and returns them as `Paths`.
 
-    The paths depend on `seed` and `calls`, and not on `num_envs`, `workers` or `policy_in`.
+    The paths follow from `seed` and from the number of earlier calls. They do not depend on
+    `num_envs`, `workers` or `policy_in`, as long as an episode of your env depends only on its task
+    and seed, and your policy treats each row on its own and takes its noise from `ctx`.
+
+    Example:
+        >>> def policy(obs, ctx):
+        ...     return 0.1 * ctx.normal(2)
+        >>> env = "vecexec/PointNavigation-v0"
+        >>> with vecexec.Sampler(env, policy, max_path_length=20, seed=0) as sampler:
+        ...     paths = sampler.sample(5, tasks=[[0.3, 0.1], [-0.2, 0.4]])
+        >>> len(paths)
+        10
 
     Args:
-        policy: `policy(obs, ctx)` gets (rows, ...) observations and a `Context`, and returns
-            (rows, ...) actions or an `Act`.
-        max_path_length: episodes are truncated there. With None, only the env ends them.
-        num_envs: how many episodes run at once.
-        policy_in: "caller" suits a model on a GPU. "workers" saves a round trip per step.
-        get_state: `hook(env) -> array`, recorded before each step as `paths.states`.
-        schedule: with "alternate", the policy works on half of the envs while the others step.
-            With "first_ready", it gets whichever have finished. Both need the policy in the caller
-            and the envs in workers to gain anything.
-        fixed_batch: every call of the policy in one process has the same number of rows, as
-            `jax.jit` wants it. `ctx.active` marks the real ones.
-        on_error: with "skip", a trial in which the env raises is left out, and listed in
+        env: The env to run, in any form that `Executor` takes.
+        policy: A function `policy(obs, ctx)`. It gets a batch of observations, with one row for
+            each running episode, and a `Context`. It returns one action for each row, or an `Act`.
+        max_path_length: The number of steps after which an episode is truncated. With None, the env
+            must end its episodes itself.
+        num_envs: The number of episodes that run at once. It need not match the number of tasks. By
+            default, vecexec chooses it from the kind of env and the workers.
+        workers: Where the envs run, as for `Executor`.
+        seed: The seed from which the episodes' seeds and the noise of `ctx` are derived. With None,
+            it is drawn from `np.random`.
+        set_task: A function `set_task(env, task)` that applies a task, as for `Executor`.
+        timeout: The seconds that one call of an env, or of the policy, may take in a worker.
+        restarts: The number of lost workers to replace before raising, as for `Executor`. The
+            sampler runs the lost episodes again.
+        start_timeout: The time limit for starting up, as for `Executor`.
+        close_timeout: The time limit for closing an env, as for `Executor`.
+        policy_in: Where the policy runs. "caller" runs it in your process, which suits a model on a
+            GPU. "workers" gives each worker a copy, which saves a round trip at every step. The
+            threads of a `ThreadPool` share your own object.
+        get_state: A function `get_state(env)` that returns an array. It is called before each step,
+            and its results become `paths.states`.
+        schedule: Which envs the policy acts on in one call. With "lockstep", it gets all of them.
+            With "alternate", it works on one half while the other half steps. With "first_ready",
+            it gets those that have finished their step. The last two gain time only if the policy
+            runs in the caller and the envs run in workers.
+        fixed_batch: Whether to pad the policy's batch, so that every call in one process has the
+            same number of rows. `jax.jit` then compiles only once. `ctx.active` marks the real
+            rows.
+        on_error: What happens when an env raises an exception. "raise" ends the call with an
+            `EnvError`. "skip" leaves that trial out of the paths, and lists its error in
             `failures`.
-        env, workers, seed, set_task, timeout, restarts, start_timeout, close_timeout: as for
-            `Executor`.
+
+    Attributes:
+        policy: The policy. You may assign another one between calls.
     """
 
     def __init__(
@@ -98,12 +134,15 @@ class Sampler(BaseSampler):
 
     @property
     def failures(self) -> list[EnvError]:
-        """With on_error="skip", the error of each trial that the last call has left out."""
+        """The `EnvError` of each trial that the last call left out under `on_error="skip"`."""
         return list(self._runner.failures)
 
     @contextlib.contextmanager
     def _moving_on(self, seed: int | None) -> Iterator[None]:
-        """A call whose trials were all skipped counts, or the next would meet the same levels."""
+        """Count a call that raised because all its trials were skipped.
+
+        Otherwise the next call would get the same seeds, and fail on the same levels.
+        """
         with self._seeds.lock:
             try:
                 yield
@@ -129,20 +168,38 @@ class Sampler(BaseSampler):
         eval: bool = False,
         progress: bool = False,
     ) -> Paths:
-        """Return paths ordered by task, then by episode.
+        """Run the policy on each task, and return the episodes.
+
+        Say how much each task gets with `episodes`, `trials` or `min_steps`. If you pass
+        `min_steps` and one of the others, each task gets enough for both.
 
         Args:
-            episodes: this many per task, or a number for each task.
-            min_steps: whole episodes, or trials, until each task has this many steps.
-            trials: likewise, each `trial_length` episodes in a row in one env.
-            tasks: any number of them. None: the env as it was built.
-            task_ids: the tasks' labels in the paths.
-            params: handed to the policy as `ctx.params`, as `eval` is as `ctx.eval`.
-            reset_options: a dict, or `f(task index, episode index) -> dict`.
-            seed: a fixed set of episodes. The call then neither reads nor advances `calls`.
-            seed_per: which episodes share the seed of their env. The policy's noise still differs.
-            common_noise: every task gets the same seeds.
-            progress: show a progress bar.
+            episodes: The number of episodes for each task, or a sequence with one number per task.
+            min_steps: The least number of steps for each task. The task gets whole episodes, or
+                whole trials, until it has that many.
+            trials: The number of trials for each task, or a sequence with one number per task. A
+                trial is a run of episodes in one env, through which the policy keeps its state.
+            trial_length: The number of episodes in a trial. Use it with `trials` or `min_steps`.
+            tasks: A sequence of any number of tasks. With None, the env runs as it was built. Once
+                you have passed tasks, you must pass some in every call.
+            task_ids: A label for each task, for `paths.task_ids`. By default, a task's id is its
+                index.
+            params: Any object, such as the weights for each task. The policy reads it as
+                `ctx.params`.
+            reset_options: The `options` for the env's `reset`. Pass a dict, or a function that
+                takes the index of the task and the index of the episode, and returns a dict.
+            seed: A seed for this call alone, which gives a fixed set of episodes, as for an
+                evaluation. The call then neither reads nor advances `calls`.
+            seed_per: Which episodes share one seed of the env. With "episode", each has its own.
+                With "trial" or "task", all episodes of a trial or of a task share one. The policy's
+                noise still differs from episode to episode.
+            common_noise: Whether every task gets the same seeds, so that tasks can be compared
+                under the same noise.
+            eval: A flag that the policy reads as `ctx.eval`, for example to act without noise.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            `Paths` with one path for each episode, ordered by task and then by episode.
         """
         table = None if tasks is None else TaskTable.of_list(tasks)
         count = 1 if table is None else len(table)

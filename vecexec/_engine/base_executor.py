@@ -1,4 +1,4 @@
-"""What all executors share: blocks of envs with a task each, and checks of the user's calls."""
+"""What all executors share, which is blocks of envs with a task each, and checks of user calls."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ def _count_envs(env: Any, num_tasks: int | None, envs_per_task: int) -> int:
 
 
 class BaseExecutor(FixedSettings, Closeable):
-    """Subclasses choose the form in which results come, and call the methods with an underscore.
+    """The base class of executors, which owns the engine and the tasks.
 
-    `native` is for the `EnvFactory`.
+    A subclass writes `reset` and `step` with the private methods here, and chooses the form of
+    their results. The argument `native` is passed on to the `EnvFactory`.
     """
 
     def __init__(
@@ -64,7 +65,8 @@ class BaseExecutor(FixedSettings, Closeable):
         self._status = self._engine.status
         self._tasks: list[Any] = [None] * self.num_tasks
         self._task_draws = 0
-        # By env, for what `set_task` draws. A key moves on with each task, and restarts at a seed.
+        # For each env, the key from which `set_task` gets its random numbers. The key advances with
+        # each task, and starts again from the seed of a seeded reset.
         self._task_keys: dict[int, int] = {}
         self._fix_settings()
         warn(self._engine.description)
@@ -76,22 +78,27 @@ class BaseExecutor(FixedSettings, Closeable):
 
     @property
     def tasks(self) -> list[Any]:
-        """The current tasks, None where none has been set."""
+        """The current task of each block, or None for a block that has not been given one."""
         return list(self._tasks)
 
     @property
     def timesteps(self) -> Array:
-        """A copy of the envs' step counters."""
+        """The number of steps that each env has taken in its episode, as a new array."""
         self._engine.supervisor.check_open()
         return self._status.step_counts()
 
     @property
     def worker_pids(self) -> list[int]:
-        """The process ids of the workers that are up."""
+        """The process ids of the workers that are running."""
         return self._engine.supervisor.worker_pids
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Give `tasks[k]` to the `k`-th block of envs, where `mask` is true. Nothing is reset."""
+        """Give each block of envs a task, without resetting the envs.
+
+        Args:
+            tasks: One picklable task for each block.
+            mask: One boolean for each block. A block whose entry is false keeps its task.
+        """
         tasks = checks.sequence("tasks", tasks)
         if len(tasks) != self.num_tasks:
             raise ValueError(
@@ -102,14 +109,14 @@ class BaseExecutor(FixedSettings, Closeable):
         self._fan_out({k: tasks[k] for k in np.flatnonzero(chosen).tolist()}, self.envs_per_task)
 
     def sample_tasks(self, n: int) -> Any:
-        """Ask the first env for `n` tasks."""
+        """Return `n` tasks from the first env's `sample_tasks` method. No env's task is set."""
         key = seeding.branch(self._settings.root(), seeding.TASKS, 0, self._task_draws)
         tasks = self._engine.sample_tasks(key, checks.integer("n", n))
         self._task_draws += 1
         return tasks
 
     def close(self) -> None:
-        """Close the envs, and the workers unless they belong to a pool that was passed in."""
+        """Close the envs, and end the workers unless they belong to a pool that you passed in."""
         raise_failure(self._engine.close())
 
     def _fan_out(self, tasks: dict[int, Any], width: int) -> None:
@@ -143,14 +150,18 @@ class BaseExecutor(FixedSettings, Closeable):
             engine.begin_on(rows, values)
             engine.edit(rows, name, frozen, [None] * len(rows))
 
-    # These run inside `serving()`.
+    # The methods below must be called inside the engine's `serving()`.
 
     def _prepare_reset(
         self, rows: Array, seeds: Sequence[Any], options: Sequence[Any], abandon: bool = True
     ) -> tuple[Array, list[Any], list[bytes | None]]:
-        """The arguments of `Engine.reset`. `seeds` and `options` have an entry for every env.
+        """Get ready to reset `rows`, and return the arguments for `Engine.reset`.
 
-        `abandon` drops the steps that are under way.
+        Args:
+            rows: The envs to reset.
+            seeds: A seed or None for every env, including those that are not reset.
+            options: The reset options or None for every env.
+            abandon: Whether to drop the steps that are under way.
         """
         engine = self._engine
         given = {id(each): each for each in options if each is not None}
@@ -163,7 +174,7 @@ class BaseExecutor(FixedSettings, Closeable):
         return rows, [seeds[row] for row in chosen], [frozen.get(id(options[r])) for r in chosen]
 
     def _join_actions(self, actions: Any) -> Any:
-        """A batch, from a sequence with each env's action."""
+        """Turn a sequence with one action per env into a batch."""
         space, count = self._engine.actions, self.num_envs
         try:
             return (
@@ -198,7 +209,7 @@ class BaseExecutor(FixedSettings, Closeable):
         return self._engine.receive(min_rows)
 
     def _finish_step(self, timeout: float | None = None) -> Step:
-        """The second half of a step of all envs."""
+        """Wait for a step that was started in all envs, and return its results."""
         engine = self._engine
         count = len(self._status.stepping())
         if not count:
@@ -210,7 +221,7 @@ class BaseExecutor(FixedSettings, Closeable):
         return self._receive()
 
     def _final_observations(self, step: Step) -> Array:
-        """An object array with the last observation of each episode that ended, else None."""
+        """Return an object array with the last observation of each ended episode, and else None."""
         finals = np.empty(len(step.rows), object)
         if step.finals:
             each = self._engine.observations.rows(step.finals)

@@ -1,4 +1,4 @@
-"""What a policy sees and returns."""
+"""`Context` and `Act`, which are what a policy gets and what it may return."""
 
 from __future__ import annotations
 
@@ -24,20 +24,27 @@ from vecexec._util import trees
 from vecexec._util.pickling import public
 from vecexec._util.trees import Array
 
-MOST_SENT_TASKS = 1000  # a collector sends no longer list to a policy in workers
-_AHEAD = 8192  # so many random numbers are drawn at once at most
+MOST_SENT_TASKS = 1000  # The longest list of tasks that a collector sends to a policy in workers.
+_AHEAD = 8192  # `Batch.noise` draws ahead only up to this many random numbers.
 
 
 @public
 @dataclasses.dataclass(slots=True)
 class Act:
-    """What a policy returns when it has more than actions.
+    """What a policy returns when it has more to return than its actions.
+
+    Example:
+        >>> def policy(obs, ctx):
+        ...     means = -0.1 * obs
+        ...     return vecexec.Act(means + 0.01 * ctx.normal(2), extras={"mean": means})
 
     Args:
-        actions: (rows, ...), nested as the action space is.
-        extras: a dict of (rows, ...) arrays, which become `agent_infos`.
-        state: (rows, ...) arrays or tensors, which come back as `ctx.state` at the next step.
-            They are not copied, so the policy may edit them in place.
+        actions: One action for each row, nested in dicts and tuples as the action space is.
+        extras: A dict of arrays with one entry for each row, such as log-probabilities. They are
+            recorded as `agent_infos`.
+        state: The policy's memory, as arrays, tensors or a list of objects, with one entry for each
+            row. It comes back as `ctx.state` at the trial's next step. It is not copied from step
+            to step, so the policy may edit it in place.
     """
 
     actions: Any
@@ -46,12 +53,13 @@ class Act:
 
 
 class Batch:
-    """The rows of one policy's call, for as long as they serve the same trials.
+    """The rows of a call of the policy. It is reused while those rows serve the same trials.
 
     Attributes:
-        envs: of each row. With a `fixed_size`, the last is repeated after `count` real rows.
-        positions: of `envs` among all that are `acting`, or None if those are just the same.
-        where: `envs` as an index, which may give views.
+        count: The number of real rows.
+        envs: The env of each row. With a `fixed_size`, the last env is repeated to fill the batch.
+        positions: The place of each of `envs` in `acting`, or None if the two are equal.
+        where: An index that selects `envs`. It may be a slice, so its results may be views.
     """
 
     def __init__(
@@ -76,13 +84,15 @@ class Batch:
         is_all = self.envs.tobytes() == acting.tobytes()
         self.positions = None if is_all else acting.searchsorted(self.envs)
         self.where = trees.index_of(acting) if is_all else self.envs
-        self._noise: dict[int, tuple[Any, int, Any]] = {}  # what was drawn, from which step on
+        # For each draw of a step, its kind, the first step that was drawn ahead, and the values.
+        self._noise: dict[int, tuple[Any, int, Any]] = {}
 
     def noise(self, draw: Callable[..., Array], number: int, shape: tuple[int, ...]) -> Array:
-        """The `number`-th `draw` of this step.
+        """Return the values of this step's `number`-th draw.
 
-        For a usual batch, NumPy's calls cost more than the numbers do: a twentieth of a robot's
-        step. So while no episode begins, each time draws for twice as many steps as the last.
+        For a batch of the usual size, calling NumPy costs more than computing the numbers, about a
+        twentieth of a robot's step. So this method draws for later steps too. As long as no episode
+        begins, it draws twice as many steps each time.
         """
         episodes, what = self.episodes, (draw, shape, self.episodes.beginnings)
         t = episodes.t.item(self.envs.item(0))
@@ -100,7 +110,7 @@ class Batch:
         return values
 
     def follow(self, plan: Plan) -> None:
-        """Go on under a later call's plan, whose tasks may be others."""
+        """Switch to the plan of a later call, and forget what was cached about the tasks."""
         self.plan = plan
         for name in ("tasks", "indices", "groups", "blocks"):
             vars(self).pop(name, None)
@@ -114,7 +124,7 @@ class Batch:
 
     @functools.cached_property
     def indices(self) -> Array:
-        """Of each row's task in `tasks`."""
+        """The index of each row's task in `tasks`."""
         tasks = self.tasks if self.plan.is_rollout else None
         return (tasks.indices if isinstance(tasks, RunningTasks) else self.episodes.task)[self.envs]
 
@@ -131,9 +141,13 @@ class Batch:
 
 
 class RunningTasks(Sequence[Any]):
-    """A collector's `ctx.tasks`: its list, and then the other tasks that are running.
+    """A collector's `ctx.tasks`, which is its list followed by the other tasks that are running.
 
-    `indices` says where each env's task is. A task that is running reads as it was drawn.
+    A running task has the value that it had when it was drawn, even if the user has edited the list
+    since.
+
+    Attributes:
+        indices: The place of each env's task in this sequence.
     """
 
     def __init__(self, plan: Plan, episodes: Episodes) -> None:
@@ -169,9 +183,12 @@ class RunningTasks(Sequence[Any]):
 
 
 class Blocks:
-    """The rows of a call as one block for each of `tasks`, all of the same width.
+    """Arranges the rows of a policy's call as one block per task, all of the same width.
 
-    A task with fewer rows repeats its last. Arrays may be NumPy's, torch's or JAX's.
+    A task with fewer rows repeats its last row. The arrays may be NumPy's, torch's or JAX's.
+
+    Attributes:
+        tasks: The index of each block's task in `ctx.tasks`.
     """
 
     def __init__(self, row_tasks: Array, count: int) -> None:
@@ -186,11 +203,11 @@ class Blocks:
         self._places = blocks, ranks - starts[blocks]
 
     def stack(self, rows: Any) -> Any:
-        """From (rows, ...) to (tasks, width, ...), also within dicts and tuples."""
+        """Turn arrays of `(rows, ...)` into `(tasks, width, ...)`, also within dicts and tuples."""
         return trees.take(rows, self._index)
 
     def unstack(self, blocks: Any) -> Any:
-        """The reverse."""
+        """Turn arrays of `(tasks, width, ...)` back into `(rows, ...)`, and drop the padding."""
         return trees.take(blocks, self._places)
 
 
@@ -201,13 +218,22 @@ def _shape(shape: tuple[Any, ...]) -> tuple[int, ...]:
 
 @public
 class Context:
-    """The second argument of a policy. Arrays have one row per observation.
+    """The second argument of a policy, which describes the episodes that it acts in.
 
-    Everything is computed when it is read, so read it during the call.
+    Each array has one row for each observation, and has the shape `(rows,)` unless its description
+    says otherwise. A value is computed when you read it, so read it during the policy's call, and
+    do not keep the context for later.
+
+    Example:
+        >>> def policy(obs, ctx):
+        ...     goals = ctx.params[ctx.task]  # params has one goal per task
+        ...     return goals - obs + 0.1 * ctx.normal(2)
 
     Attributes:
-        params: what `sample` or `collect` was given.
-        state: the `Act.state` of these rows' last step, or the policy's `initial_state(rows)`.
+        params: The `params` that you passed to `sample` or `collect`.
+        state: The `Act.state` that the policy returned for these rows at their last step. At the
+            start of a trial, it comes from the policy's method `initial_state(rows)`, and is None
+            if the policy has no such method.
     """
 
     __slots__ = ("_batch", "_draws", "_envs", "_episodes", "_seen", "params", "state")
@@ -223,53 +249,60 @@ class Context:
 
     @property
     def env(self) -> Array:
-        """(rows,) each row's env, which stays the same through a trial."""
+        """The index of each row's env, which stays the same through a trial."""
         return self._envs.astype(np.int64) + self._batch.engine.indices.start
 
     @property
     def task(self) -> Array:
-        """(rows,) indices into `tasks`. In a sampler, they ascend."""
+        """The index of each row's task in `tasks`. In a sampler, the rows are sorted by it."""
         return self._batch.indices.copy()
 
     @property
     def task_id(self) -> Array:
-        """(rows,) each row's id, as the paths or the rollout will have it."""
+        """The id of each row's task, as it will appear in `task_ids` of the result."""
         labels, ids = self._batch.plan.labels, self._episodes.task_id[self._envs]
         return ids if labels is None else labels[ids]
 
     @property
     def active(self) -> Array:
-        """False in the rows that only fill a fixed batch."""
+        """True for the real rows, and false for those that only pad a `fixed_batch`."""
         return np.arange(len(self._envs)) < self._batch.count
 
     @property
     def blocks(self) -> Blocks:
-        """For running weights per task in one call."""
+        """A helper that arranges the rows by task, to apply each task's weights in one product.
+
+        `blocks.stack(obs)` has the shape `(tasks, width, ...)`, `blocks.tasks` holds the index of
+        each block's task, and `blocks.unstack(actions)` restores the rows.
+        """
         return self._batch.blocks
 
     @property
     def tasks(self) -> Sequence[Any]:
-        """The task objects. In a collector, any others that are running follow its list."""
+        """The sequence of tasks that `task` indexes.
+
+        In a collector, it is your list, followed by any running tasks that are not in that list.
+        """
         return self._batch.tasks
 
     @property
     def groups(self) -> list[tuple[int, slice]]:
-        """`(task index, slice of rows)` for each run of rows that have one task."""
+        """A pair of a task's index and a slice of rows, for each run of rows with the same task."""
         return list(self._batch.groups)
 
     @property
     def episode(self) -> Array:
-        """(rows,) the episode's number within its task, or in a collector within its env."""
+        """The number of each row's episode, within its task or, in a collector, within its env."""
         return self._episodes.episode[self._envs]
 
     @property
     def trial(self) -> Array:
-        """(rows,) likewise, the trial's number."""
+        """The number of each row's trial, within its task or, in a collector, within its env."""
         return self.episode // self._episodes.trial_length
 
     @property
     def position(self) -> Array:
-        """The episode's place in its trial."""
+        """The place of each row's episode in its trial, counted from 0."""
         positions, first_test = (
             self.episode % self._episodes.trial_length,
             self._batch.plan.first_test,
@@ -278,33 +311,37 @@ class Context:
 
     @property
     def t(self) -> Array:
-        """(rows,) the steps taken in this episode."""
+        """The number of steps that each row's episode has taken so far."""
         steps: Array = self._episodes.t[self._envs]
         return steps
 
     @property
     def eval(self) -> bool:
-        """What `sample` was given."""
+        """The `eval` flag that you passed to `sample`. It is one bool for all rows."""
         return self._batch.plan.eval
 
     @property
     def agent_info(self) -> Any:
-        """What a `Batcher` was given."""
+        """Each row's entry of the `agent_info` that you gave to a `Batcher`."""
         return trees.take(self._batch.plan.agent_info, self._batch.indices)
 
     @property
     def action_space(self) -> Any:
-        """Rows whose tasks have given them different ones come in calls of their own."""
+        """The action space of a single env, under the tasks of these rows.
+
+        If tasks change the action space, the policy is called once for each space.
+        """
         return self._batch.engine.spaces_of(int(self._envs[0])).action
 
     @property
     def info(self) -> dict[str, Any]:
-        """Of the last reset or step."""
+        """The infos of each row's last reset or step, as a dict of arrays of `(rows, ...)`."""
         info = self._episodes.infos(self._envs).build()
         info = trees.apply(lambda column: trees.unshared([column])[0], info)
         return {key: value for key, value in info.items() if key not in (STATE, f"_{STATE}")}
 
     def _previous(self, values: Array) -> Array:
+        """Return these rows of `values`, with zeros where a trial has taken no step yet."""
         episodes, where = self._episodes, self._batch.where
         found = values.take(self._envs, 0)
         steps = episodes.t[where] + episodes.earlier_steps[where]
@@ -314,7 +351,11 @@ class Context:
 
     @property
     def prev_action(self) -> Any:
-        """In the action space's dtype. Zeros at the start of a trial, as are the next three."""
+        """The action of the trial's previous step, or zeros at the start of a trial.
+
+        It has the shape `(rows, ...)` and the dtype of the action space, which the env must
+        declare.
+        """
         space = self._batch.engine.actions
         if not space.declared:
             raise AttributeError("ctx.prev_action needs an env that declares its action_space.")
@@ -322,18 +363,21 @@ class Context:
 
     @property
     def prev_reward(self) -> Array:
-        """(rows,) the reward of the trial's last step."""
+        """The reward of the trial's previous step, or 0 at the start of a trial."""
         return self._previous(self._episodes.prev_rewards)
 
     @property
     def prev_done(self) -> Array:
-        """True on the first step of a trial's later episodes."""
+        """True where the trial's previous step ended an episode. A trial starts with false."""
         done: Array = (self.t == 0) & (self.position > 0)
         return done
 
     @property
     def final_observation(self) -> Any:
-        """Of the trial's previous episode."""
+        """The last observation of the trial's previous episode, of shape `(rows, ...)`.
+
+        It is zeros during a trial's first episode.
+        """
         engine, envs = self._batch.engine, self._envs
         later = self.position > 0
         arrays = engine.observations.zeros(len(envs))
@@ -350,11 +394,16 @@ class Context:
         return self._batch.noise(draw, self._draws, _shape(shape))
 
     def normal(self, *shape: int) -> Array:
-        """`(rows, *shape)` standard normal noise, from each episode's own stream."""
+        """Draw standard normal noise of shape `(rows, *shape)`.
+
+        Each episode has its own stream, so its noise does not depend on the other rows. Each call
+        gives new numbers. Draw for the whole batch at once, and not in a loop over tasks, where a
+        task's noise would depend on the draws before it.
+        """
         return self._noise(seeding.normal, shape)
 
     def uniform(self, *shape: int) -> Array:
-        """`(rows, *shape)` noise in [0, 1), from each episode's own stream."""
+        """Draw uniform noise in [0, 1) of shape `(rows, *shape)`, in the same way as `normal`."""
         return self._noise(seeding.uniform, shape)
 
 

@@ -1,4 +1,4 @@
-"""A policy that draws from the action space."""
+"""A policy that draws random actions from the action space."""
 
 from __future__ import annotations
 
@@ -14,9 +14,15 @@ from vecexec._util.pickling import public
 
 @public
 def random_policy(obs: Any, ctx: Context) -> Any:
-    """A policy whose (rows, ...) actions are distributed as `action_space.sample()`.
+    """Return a random action for each row, distributed as `action_space.sample()` is.
 
-    It ignores `obs`, and draws from `ctx`, so from each episode's own noise.
+    Pass this function itself as the policy of a sampler or collector. The env must declare its
+    action space.
+
+    Args:
+        obs: The observations, which are ignored.
+        ctx: The `Context`. The actions are drawn from its noise, so each episode has its own
+            stream.
     """
     if ctx.action_space is None:
         raise TypeError("random_policy needs an env that declares its action_space.")
@@ -43,6 +49,10 @@ def _draw(space: Any, ctx: Context) -> Any:
 
 
 def _box(space: spaces.Box, ctx: Context) -> Any:
+    """Draw from a `Box` as Gymnasium does.
+
+    An entry is uniform between two bounds, exponential from a single bound, and normal without any.
+    """
     below, above = space.bounded_below, space.bounded_above
     whole = np.dtype(space.dtype).kind != "f"
     low = np.where(below, space.low, 0).astype(np.float64)

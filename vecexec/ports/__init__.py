@@ -1,1 +1,4 @@
-"""Interfaces of other libraries, each built on an engine or a runner of its own."""
+"""Classes and functions with the names that ProMP, garage, Pyrado and rlstructures gave them.
+
+Each one is built directly on an engine or a runner, as `Executor` and `Sampler` are.
+"""

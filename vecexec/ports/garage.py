@@ -1,4 +1,4 @@
-"""`MetaEvaluator`, named as in garage: it explores, lets an algorithm adapt, and tests."""
+"""`MetaEvaluator`, which explores, lets an algorithm adapt, and tests. Its name is garage's."""
 
 from __future__ import annotations
 
@@ -39,12 +39,23 @@ _IN_PLACE = (
 
 
 class _Outcome(NamedTuple):
+    """The episodes of one evaluation.
+
+    Attributes:
+        tested: The test episodes.
+        by_position: The first episode of every task, then the second, and so on, including the
+            exploration. The list is empty if the order of the episodes means nothing.
+    """
+
     tested: Paths
-    by_position: list[Paths]  # one episode of each task. Empty where their order means nothing.
+    by_position: list[Paths]
 
 
 def _own_copy(policy: Any) -> Any:
-    """Tasks run side by side, so an algorithm that adapts in place must not mix them up."""
+    """Return a copy of the policy.
+
+    Tasks run side by side. Without copies, an algorithm that adapts in place would mix them up.
+    """
     return pickling.loads(pickling.freeze(policy, "a policy for MetaEvaluator"))
 
 
@@ -79,7 +90,7 @@ def _adapt_to_each(algo: Any, explored: Iterable[Paths]) -> list[Any]:
 
 
 def _summary(paths: Paths, weights: Array, discount: float) -> dict[str, float]:
-    """`weights` says how much each path counts."""
+    """Return garage's figures for `paths`, in which each path counts as much as its weight."""
 
     def mean(values: Array) -> float:
         return float(np.average(values, weights=weights))
@@ -100,12 +111,15 @@ def _summary(paths: Paths, weights: Array, discount: float) -> dict[str, float]:
 
 
 def _successes(paths: Paths) -> Array:
-    """Some envs report only the successes, and an earlier call may have had none."""
+    """Return whether each path succeeded, also if no step reported on that.
+
+    Some envs put the key into their infos only on success, so a call without any lacks it.
+    """
     return paths.successes() if "success_rate" in paths.summary() else np.zeros(len(paths), bool)
 
 
 def _fixed_tasks(sample_tasks: Callable[..., Any], count: int, seed: int) -> Any:
-    """The tasks that `seed` stands for."""
+    """Return the tasks that `seed` stands for, or raise if `sample_tasks` does not repeat them."""
     key = seeding.branch(seed, seeding.TASKS)
     if gym_compat.default_of(sample_tasks, "seed") is not False:
         return Seeded(functools.partial(sample_tasks, seed=seed))(key, count)
@@ -125,6 +139,26 @@ class MetaEvaluator(BaseSampler):
 
     It explores each task, lets the algorithm adapt, and runs test episodes. The tasks run side by
     side, each with its own copy of the policy.
+
+    Example:
+        >>> class Algo:
+        ...     def get_exploration_policy(self):
+        ...         return vecexec.random_policy
+        ...
+        ...     def adapt_policy(self, policy, paths):
+        ...         best = paths.next_observations[paths.rewards.argmax()]
+        ...         return lambda obs, ctx: best - obs
+        >>> with vecexec.MetaEvaluator(
+        ...     "vecexec/PointNavigation-v0",
+        ...     sample_tasks=vecexec.envs.PointNavigation().sample_tasks,
+        ...     n_test_tasks=5,
+        ...     n_exploration_eps=10,
+        ...     n_test_episodes=1,
+        ...     max_path_length=20,
+        ... ) as evaluator:
+        ...     figures = evaluator.evaluate(Algo())
+        >>> figures["MetaTest/Average/NumEpisodes"]
+        5
 
     Args:
         env: As for `Sampler`.
@@ -181,12 +215,20 @@ class MetaEvaluator(BaseSampler):
         """Run one evaluation, and return its figures by name.
 
         Args:
-            algo: It needs a method `get_exploration_policy()`. Unless the protocol is "recurrent",
-                it also needs `adapt_policy(policy, paths)`, which gets a copy of the exploration
-                policy and one task's paths, and returns the adapted policy. An attribute `discount`
-                is used for the discounted return.
-            seed: With a seed, each call has the same tasks and episodes, and `calls` is neither
-                read nor advanced.
+            algo: The algorithm. It needs a method `get_exploration_policy()`. Unless the protocol
+                is "recurrent", it also needs `adapt_policy(policy, paths)`, which gets a copy of
+                the exploration policy and one task's paths, and returns the adapted policy. If it
+                has an attribute `discount`, that is used for the discounted return.
+            seed: A seed for this call alone. Calls with the same seed have the same tasks and the
+                same seeds for their episodes, and neither read nor advance `calls`.
+
+        Returns:
+            A dict with keys such as "MetaTest/Average/AverageReturn". The middle part is a task's
+            name or index, or "Average" for all tasks. The figures of the test episodes are
+            `NumEpisodes`, `AverageReturn`, `AverageDiscountedReturn`, `StdReturn`, `MaxReturn`,
+            `MinReturn`, `TerminationRate` and, if the env reports successes, `SuccessRate`. The
+            protocols "sequential" and "recurrent" add `ReturnAtPosition/0`, `SuccessAtPosition/0`
+            and so on, counted from the first exploration episode.
         """
         is_recurrent = self._protocol == "recurrent"
         for method in ["get_exploration_policy"] + ([] if is_recurrent else ["adapt_policy"]):
@@ -219,7 +261,7 @@ class MetaEvaluator(BaseSampler):
         if "success_rate" in outcome.tested.summary():
             curves["Success"] = list(map(_successes, outcome.by_position))
         weights = np.ones(len(names))
-        if self._ends_at_success:  # Meta-World averages over classes, and not over tasks
+        if self._ends_at_success:  # Meta-World averages over classes, and not over tasks.
             weights /= [names.count(name) for name in names]
         figures: dict[str, float] = {}
         for name, has_task in groups.items():

@@ -41,16 +41,14 @@ _PATH_KEYS = ("observations", "actions", "rewards", "env_infos", "agent_infos")
 
 
 def _seed(seed: int | None) -> int:
-    """At once, so that every env is seeded, also one of old gym's."""
+    """Return `seed`, or draw one right away, so that even an old-gym env is seeded."""
     return seeding.take_root() if seed is None else seed
 
 
 class _MetaExecutor(BaseExecutor):
-    """Lists with one entry per env. An env that is done is reset in the same step.
+    """The base of ProMP's two executors, whose results have one entry per env.
 
-    After a step, `final_observations` has the last observation of each episode that ended (None
-    for the other envs), `truncated` says which of those did not terminate by themselves, and
-    `restarted` which were lost with a worker.
+    An env whose episode ends is reset in the same step.
     """
 
     def __init__(
@@ -74,7 +72,7 @@ class _MetaExecutor(BaseExecutor):
         self._status.expire()
 
     def reset(self) -> list[Any]:
-        """A list with each env's first observation."""
+        """Start a new episode in every env, and return a list of their first observations."""
         engine = self._engine
         nothing = [None] * self.num_envs
         with engine.serving():
@@ -83,7 +81,15 @@ class _MetaExecutor(BaseExecutor):
         return list(engine.observations.rows(observations))
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
-        """Take one of `actions` for each env. Return observations, rewards, dones and infos."""
+        """Step every env, and reset those whose episodes end.
+
+        Args:
+            actions: One action for each env.
+
+        Returns:
+            A list of observations, a list of rewards, an array of dones and a list of info dicts.
+            An env that is done gives the first observation of its next episode.
+        """
         engine = self._engine
         actions = self._join_actions(actions)
         with engine.serving():
@@ -100,12 +106,22 @@ class _MetaExecutor(BaseExecutor):
 
 @public
 class MetaIterativeEnvExecutor(_MetaExecutor):
-    """ProMP's executor with every env in the calling process.
+    """ProMP's executor that runs every env in your own process.
 
     Args:
-        meta_batch_size: the number of tasks, each with a block of `envs_per_task` envs.
-        seed: by default it is drawn from `np.random`.
-        env, max_path_length, set_task: as for `Executor`.
+        env, max_path_length, set_task: As for `Executor`.
+        meta_batch_size: The number of tasks.
+        envs_per_task: The number of envs that get each task.
+        seed: The seed from which the envs' seeds are derived. With None, the constructor draws it
+            from `np.random`.
+
+    Attributes:
+        max_path_length: The number of steps after which an episode is truncated.
+        final_observations: After a step, a list with the last observation of each episode that
+            ended, and None for the other envs.
+        truncated: After a step, whether each env's episode was cut short and did not terminate.
+        restarted: After a step, whether each env's episode was lost with its worker. It is always
+            false in this class.
     """
 
     def __init__(
@@ -123,16 +139,22 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
 
     @property
     def envs(self) -> list[Any]:
-        """The envs themselves."""
+        """A list of the envs themselves."""
         return self._engine.local_envs()
 
     @property
     def ts(self) -> Array:
-        """(num_envs,) ProMP's name for `timesteps`."""
+        """ProMP's name for `timesteps`."""
         return self.timesteps
 
     def set_tasks(self, tasks: Sequence[Any] | Array, mask: Any = None) -> None:
-        """Any number of `tasks` that divides `num_envs`, or `meta_batch_size` with a `mask`."""
+        """Divide the envs into equal blocks, and give each block a task. No env is reset.
+
+        Args:
+            tasks: The tasks. Their number must divide `num_envs`. With a `mask`, it must be
+                `meta_batch_size`.
+            mask: One boolean for each block. A block whose entry is false keeps its task.
+        """
         tasks = checks.sequence("tasks", tasks)
         if len(tasks) == self.num_tasks or mask is not None:
             return super().set_tasks(tasks, mask)
@@ -147,13 +169,22 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
 
 @public
 class MetaParallelEnvExecutor(_MetaExecutor):
-    """ProMP's executor over workers.
+    """ProMP's executor that runs the envs in workers.
 
     Args:
-        meta_batch_size: the number of tasks, each with a block of `envs_per_task` envs.
-        seed: by default it is drawn from `np.random`.
-        env, max_path_length, workers, set_task: as for `Executor`.
-        limits: its `restarts` and three timeouts.
+        env, max_path_length, workers, set_task: As for `Executor`.
+        meta_batch_size: The number of tasks.
+        envs_per_task: The number of envs that get each task.
+        seed: The seed from which the envs' seeds are derived. With None, the constructor draws it
+            from `np.random`.
+        **limits: `timeout`, `restarts`, `start_timeout` and `close_timeout`, as for `Executor`.
+
+    Attributes:
+        max_path_length: The number of steps after which an episode is truncated.
+        final_observations: After a step, a list with the last observation of each episode that
+            ended, and None for the other envs.
+        truncated: After a step, whether each env's episode was cut short and did not terminate.
+        restarted: After a step, whether each env's episode was lost with its worker.
     """
 
     def __init__(
@@ -178,13 +209,24 @@ class MetaParallelEnvExecutor(_MetaExecutor):
         super().__init__(env, meta_batch_size, envs_per_task, settings)
 
     def step(self, actions: Sequence[Any] | Array) -> tuple[list[Any], list[float], Any, list[Any]]:
-        """Take one of `actions` for each env. Return lists: observations, rewards, dones, infos."""
+        """Step every env, and reset those whose episodes end.
+
+        Args:
+            actions: One action for each env.
+
+        Returns:
+            Four lists, with the observations, rewards, dones and info dicts. An env that is done
+            gives the first observation of its next episode.
+        """
         observations, rewards, dones, infos = super().step(actions)
         return observations, rewards, dones.tolist(), infos
 
 
 class _EveryRow:
-    """Shows a ProMP policy all rows at every step, with a row always meaning the same env."""
+    """Wraps a ProMP policy, which expects every row at every step, with one env for each row.
+
+    A row whose env is idle repeats its last observation, and its action is dropped.
+    """
 
     def __init__(self, policy: Any, tasks: int, width: int) -> None:
         self._policy, self._tasks, self._width = policy, tasks, width
@@ -220,14 +262,25 @@ class _EveryRow:
 
 @public
 class MetaSampler(BaseSampler):
-    """ProMP's sampler.
+    """ProMP's sampler, which collects the same number of episodes for each task.
+
+    Call `update_tasks` to draw a meta-batch, and then `obtain_samples` to run it.
 
     Args:
-        policy: `policy.get_actions(obs)` gets a list of `meta_batch_size` arrays of
-            (envs_per_task, ...), and returns such a list of actions, and one of lists of infos.
-        rollouts_per_meta_task: the episodes for each task, and the default of `envs_per_task`.
-        parallel: whether `vec_env` is a `MetaParallelEnvExecutor`, or the iterative one.
-        env, max_path_length, settings: for that executor.
+        env, max_path_length: As for `Executor`.
+        policy: An object with a method `get_actions(obs)`. It gets a list of `meta_batch_size`
+            arrays of shape `(envs_per_task, ...)`. It returns such a list of actions, and a list
+            with each task's list of info dicts.
+        rollouts_per_meta_task: The number of episodes for each task.
+        meta_batch_size: The number of tasks.
+        envs_per_task: The number of envs for each task. The default is `rollouts_per_meta_task`.
+        parallel: Whether the envs run in a `MetaParallelEnvExecutor`. Otherwise they run in a
+            `MetaIterativeEnvExecutor`.
+        **settings: Further arguments for that executor, such as `seed`.
+
+    Attributes:
+        vec_env: The executor.
+        total_timesteps_sampled: The number of steps that `obtain_samples` has returned so far.
     """
 
     def __init__(
@@ -259,7 +312,7 @@ class MetaSampler(BaseSampler):
         self._fix_settings("vec_env")
 
     def update_tasks(self) -> None:
-        """Give the envs new tasks from `env.sample_tasks`."""
+        """Draw `meta_batch_size` tasks with the env's `sample_tasks`, and give them to the envs."""
         instance = hasattr(self.env, "sample_tasks") and not isinstance(self.env, type)
         if instance:
             tasks = sample_tasks(self.env, self._seeds.task_key(), self.meta_batch_size)
@@ -273,9 +326,17 @@ class MetaSampler(BaseSampler):
     def obtain_samples(
         self, log: bool = False, log_prefix: str = ""
     ) -> OrderedDict[int, list[dict[str, Any]]]:
-        """Return `rollouts_per_meta_task` paths for each task index, as dicts of (steps, ...).
+        """Run `rollouts_per_meta_task` episodes of each task.
 
-        With `log`, the times go to the `vecexec` logger, under names that start with `log_prefix`.
+        Args:
+            log: Whether to log the seconds spent in the policy and in the envs. They go to the
+                `vecexec` logger, at the level INFO.
+            log_prefix: The start of the names under which they are logged.
+
+        Returns:
+            An ordered dict from each task's index to a list of its paths. A path is a dict of
+            `observations`, `actions`, `rewards`, `env_infos` and `agent_infos`, with one row per
+            step.
         """
         tasks, width, start = self.meta_batch_size, self.envs_per_task, time.perf_counter()
         policy = _EveryRow(self.policy, tasks, width)

@@ -1,4 +1,7 @@
-"""Samplers for domain randomization, named as in Pyrado. Domain parameters are tasks."""
+"""Samplers for domain randomization, with the names that they have in Pyrado.
+
+A *domain* is one set of domain parameters, such as masses. vecexec treats it as a task.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,7 @@ Randomizer = Callable[[np.random.Generator], Any]
 
 
 def check_states(states: Any, hook: Any, length: int | None = None) -> list[Any]:
+    """Return the initial `states` as a list, or raise if there is no `hook` to apply them."""
     if hook is None:
         raise ValueError(
             "Initial states need the init_state= argument, got None: a hook(env, state) such as "
@@ -43,6 +47,7 @@ def check_states(states: Any, hook: Any, length: int | None = None) -> list[Any]
 
 
 def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
+    """Draw `count` domains, each with random numbers that follow from `key` and its index."""
     keys = (seeding.branch(key, seeding.DOMAINS, index) for index in range(count))
     seeded = Seeded(randomizer)
     return [seeded(each, np.random.default_rng(each)) for each in keys]
@@ -50,14 +55,36 @@ def draw_domains(randomizer: Randomizer, key: int, count: int) -> list[Any]:
 
 @public
 class ParallelRolloutSampler(BaseSampler):
-    """Runs every pair of domain and initial state, repeated until both totals are reached.
+    """Runs a policy for every pair of a domain and an initial state.
+
+    A domain is a task, such as a dict of masses. A call repeats the whole set of pairs until it has
+    `min_rollouts` episodes and `min_steps` steps in total.
+
+    Example:
+        >>> with vecexec.ParallelRolloutSampler(
+        ...     "Pendulum-v1",
+        ...     vecexec.random_policy,
+        ...     num_workers=0,
+        ...     min_rollouts=4,
+        ...     max_path_length=10,
+        ...     set_task=vecexec.tasks.set_attributes,
+        ... ) as sampler:
+        ...     paths = sampler.sample(domain_params=[{"m": 1.0}, {"m": 1.3}])
+        >>> paths.task_ids.tolist()
+        [0, 0, 1, 1]
 
     Args:
-        num_workers: `Sampler`'s `workers`.
-        min_rollouts, min_steps: the totals of one call. One of them may be None.
-        show_progress_bar: during each call.
-        bernoulli_reset: the probability that an episode is truncated after a step.
-        env, policy, seed, settings: as for `Sampler`. `init_state=hook` applies initial states.
+        env, policy, seed: As for `Sampler`.
+        num_workers: Where the envs run, as `workers` says for `Sampler`.
+        min_rollouts: The least number of episodes of one call, over all domains.
+        min_steps: The least number of steps of one call, over all domains. Pass this,
+            `min_rollouts` or both.
+        show_progress_bar: Whether each call shows a progress bar.
+        bernoulli_reset: The probability that an episode is truncated after any one step.
+        **settings: Further arguments of `Sampler`, except `on_error`. To start from given states,
+            also pass `init_state`. That is a function `init_state(env, state)`, which runs after
+            `reset` and returns the observation, or "options" if the env takes
+            `reset(options={"init_state": state})`.
     """
 
     def __init__(
@@ -85,7 +112,12 @@ class ParallelRolloutSampler(BaseSampler):
         super().__init__(port_runner(env, workers=num_workers, seed=seed, **settings))
 
     def reinit(self, env: Any = None, policy: Policy | None = None) -> None:
-        """Go on with another env or policy. The count of calls goes on too."""
+        """Replace the env, the policy or both. `calls` keeps its count.
+
+        Args:
+            env: The new env, or None to keep the old one.
+            policy: The new policy, or None to keep the old one.
+        """
         with self._seeds.lock:
             self._runner.supervisor.check_open()
             if policy is not None:
@@ -95,14 +127,14 @@ class ParallelRolloutSampler(BaseSampler):
             self.policy = self.policy if policy is None else policy
 
     def _rebuild(self, env: Any) -> None:
-        """The old envs are closed only once the new ones have been made."""
+        """Replace the envs. The old ones are closed only once the new ones have been built."""
         old = self._runner
         old.supervisor.check_open()
         new = Runner.of(
             env, self.num_envs, dataclasses.replace(old.settings, seed=self._seeds.root)
         )
         new.seeds, self._runner, self._env = self._seeds, new, env
-        if old.supervisor.closed:  # meanwhile
+        if old.supervisor.closed:  # The user closed the sampler while the new envs were built.
             self.close()
         old.supervisor.close()
 
@@ -114,12 +146,18 @@ class ParallelRolloutSampler(BaseSampler):
         *,
         params: Any = None,
     ) -> Paths:
-        """Return paths whose `init_state_ids` and `task_ids` index the two lists.
+        """Run the policy in each domain from each initial state, and return the episodes.
 
         Args:
-            init_states: for the `init_state` hook. None: as `reset` leaves the env.
-            domain_params: tasks. None: the env as it was built.
-            eval, params: handed to the policy as `ctx.eval` and `ctx.params`.
+            init_states: The states to start from, which the `init_state` hook applies. With None,
+                an episode starts where `reset` leaves the env.
+            domain_params: The domains, which are tasks. With None, the env runs as it was built.
+            eval: A flag that the policy reads as `ctx.eval`.
+            params: Any object, which the policy reads as `ctx.params`.
+
+        Returns:
+            `Paths` whose `task_ids` index `domain_params`, and whose `init_state_ids` index
+            `init_states`.
         """
         plan = Plan(
             policies((self.policy, params)), eval=eval, end_probability=self._end_probability
@@ -132,7 +170,7 @@ class ParallelRolloutSampler(BaseSampler):
             quota.options = lambda _, episode: {INIT_STATE: states[episode % len(states)]}
         quota.units = math.ceil((self.min_rollouts or 1) / (len(table or [None]) * quota.pooled))
         with self._seeds.attempt():
-            if domain_params is None and self._runner.has_tasks:  # back to the nominal domain
+            if domain_params is None and self._runner.has_tasks:  # Only new envs are nominal.
                 self._rebuild(self._env)
             paths = sample_paths(self._runner, plan, quota, table, progress=self.show_progress_bar)
             if init_states is not None:
@@ -142,14 +180,26 @@ class ParallelRolloutSampler(BaseSampler):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ParameterSample:
+    """The result for one parameter vector.
+
+    Attributes:
+        params: The vector.
+        rollouts: Its episodes. Their `task_ids` index `ParameterSamples.domains`.
+        mean_return: The mean undiscounted return of those episodes.
+    """
+
     params: Any
-    rollouts: Paths  # `task_ids` index the result's `domains`
+    rollouts: Paths
     mean_return: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ParameterSamples(Sequence[ParameterSample]):
-    """A sequence with one `ParameterSample` per parameter vector."""
+    """A sequence with one `ParameterSample` for each parameter vector.
+
+    Attributes:
+        domains: The domains that the randomizer drew, or None if there is no randomizer.
+    """
 
     samples: list[ParameterSample]
     domains: list[Any] | None
@@ -162,19 +212,35 @@ class ParameterSamples(Sequence[ParameterSample]):
 
     @property
     def mean_returns(self) -> Array:
+        """The mean return of each vector, of shape `(vectors,)`."""
         return np.array([sample.mean_return for sample in self.samples])
 
 
 @public
 class ParameterExplorationSampler(BaseSampler):
-    """Compares parameter vectors on the same domains, initial states and noise.
+    """Compares parameter vectors of a policy on the same domains, initial states and noise.
+
+    Use it for evolution strategies and other searches in parameter space. Each call draws new
+    domains and new noise, which all vectors of that call share.
+
+    Example:
+        >>> def linear(obs, ctx):
+        ...     return (obs @ ctx.params > 0).astype(int)
+        >>> with vecexec.ParameterExplorationSampler("CartPole-v1", linear, 4, 1, 0) as sampler:
+        ...     result = sampler.sample([[0, 0, 1, 1], [0, 0, -1, -1]])
+        >>> int(result.mean_returns.argmax())
+        0
 
     Args:
-        policy: it sees one vector at a time, as `ctx.params`.
-        num_init_states_per_domain, num_domains: each vector runs their product of episodes.
-        num_workers: `Sampler`'s `workers`.
-        randomizer: `randomizer(rng)` returns a domain, which is a task.
-        env, seed, settings: as for `Sampler`. `init_state=hook` applies initial states.
+        env, seed: As for `Sampler`.
+        policy: A function `policy(obs, ctx)`. Each of its calls serves one vector, which it reads
+            as `ctx.params`.
+        num_init_states_per_domain: The number of episodes that each vector runs in each domain.
+        num_domains: The number of domains in one call.
+        num_workers: Where the envs run, as `workers` says for `Sampler`.
+        randomizer: A function `randomizer(rng)` that returns one domain, which is a task. With
+            None, the env runs as it was built.
+        **settings: As for `ParallelRolloutSampler`.
     """
 
     def __init__(
@@ -202,17 +268,24 @@ class ParameterExplorationSampler(BaseSampler):
 
     @property
     def num_rollouts_per_param(self) -> int:
-        """The episodes that each vector runs."""
+        """The number of episodes that each vector runs in one call."""
         return self.num_init_states_per_domain * self.num_domains
 
     def sample(
         self, param_sets: Sequence[Any] | Array, init_states: Sequence[Any] | None = None
     ) -> ParameterSamples:
-        """Return a sequence with each vector's `params`, `rollouts` and `mean_return`.
+        """Run the policy with each parameter vector.
 
         Args:
-            param_sets: (vectors, ...)
-            init_states: `num_init_states_per_domain` of them, used in every domain.
+            param_sets: The vectors, as a sequence or as an array with one row for each.
+            init_states: `num_init_states_per_domain` states to start from in every domain, which
+                the `init_state` hook applies. With None, an episode starts where `reset` leaves the
+                env.
+
+        Returns:
+            A sequence with one entry for each vector. An entry has the vector as `params`, its
+            `Paths` as `rollouts`, and their `mean_return`. The sequence itself has the array
+            `mean_returns`, and the list `domains`, which the paths' `task_ids` index.
         """
         vectors = checks.sequence("param_sets", param_sets)
         quota = Quota(self.num_init_states_per_domain)
@@ -221,7 +294,7 @@ class ParameterExplorationSampler(BaseSampler):
                 init_states, self._runner.settings.init_state, self.num_init_states_per_domain
             )
             quota.options = lambda _, episode: {INIT_STATE: states[episode]}
-        # One task per pair of vector and domain.
+        # Each pair of a vector and a domain runs as a task of its own.
         pairs = range(len(vectors) * self.num_domains)
         plan = Plan(
             policies(*((self.policy, vector) for vector in vectors)),

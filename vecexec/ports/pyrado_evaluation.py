@@ -1,4 +1,7 @@
-"""Evaluating a policy across domains, named as in Pyrado. It sees `ctx.eval` as true."""
+"""Functions that evaluate a policy across domains, with the names that they have in Pyrado.
+
+Each one builds envs, runs them once and closes them. The policy sees `ctx.eval` as true.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ def _run(
     states: list[Any] | None,
     settings: dict[str, Any],
 ) -> Paths:
-    """One episode per task, from that task's state."""
+    """Run one episode for each task, which starts from that task's entry of `states`."""
     quota = Quota()
     if states is not None:
         check_states(states, settings.get("init_state"))
@@ -63,14 +66,24 @@ def eval_domain_params(
     init_state_hook: InitState | None = None,
     **settings: Any,
 ) -> Paths:
-    """One path per domain, in order.
+    """Run one episode in each of the given domains.
+
+    Like the other `eval_*` functions, this one builds the envs and closes them again, and the
+    policy sees `ctx.eval` as true.
 
     Args:
-        params: the domains, which are tasks.
-        init_state: where every episode starts, if it is given.
-        init_state_hook: `hook(env, state) -> observation`, which applies that.
-        pool: any value of `workers`.
-        env, policy, settings: as for `Sampler`.
+        pool: Where the envs run, as `workers` says for `Sampler`. Pass a `ProcessPool` to keep the
+            workers between calls.
+        env, policy: As for `Sampler`.
+        params: The domains, which are tasks.
+        init_state: The state from which every episode starts. With None, an episode starts where
+            `reset` leaves the env.
+        init_state_hook: A function `hook(env, state)` that applies `init_state` and returns the
+            observation, or "options" if the env takes `reset(options={"init_state": state})`.
+        **settings: Further arguments of `Sampler`, except `on_error`.
+
+    Returns:
+        `Paths` with one path for each domain, in their order.
     """
     plan, table = Plan(policies((policy, None))), TaskTable.of_list(params, "params")
     if init_state is not None and (init_state_hook is None or callable(init_state)):
@@ -86,11 +99,15 @@ def eval_domain_params(
 def eval_nominal_domain(
     pool: Workers, env: Any, policy: Policy, init_states: Sequence[Any], **settings: Any
 ) -> Paths:
-    """One path for each of `init_states`, in the env as it is built.
+    """Run one episode from each initial state, in the env as it is built.
 
     Args:
-        pool: any value of `workers`.
-        env, policy, settings: as for `Sampler`, with `init_state=hook`.
+        pool, env, policy: As for `eval_domain_params`.
+        init_states: The states to start from.
+        **settings: As for `ParallelRolloutSampler`. They must include the hook `init_state`.
+
+    Returns:
+        `Paths` with one path for each state, in their order.
     """
     states = checks.sequence("init_states", init_states)
     plan = Plan(policies((policy, None)), num_tasks=len(states))
@@ -108,11 +125,16 @@ def eval_randomized_domain(
     init_states: Sequence[Any],
     **settings: Any,
 ) -> Paths:
-    """One path for each of `init_states`, in a domain of its own from `randomizer(rng)`.
+    """Run one episode from each initial state, each in a newly drawn domain.
 
     Args:
-        pool: any value of `workers`.
-        env, policy, settings: as for `Sampler`, with `init_state=hook`.
+        pool, env, policy: As for `eval_domain_params`.
+        randomizer: A function `randomizer(rng)` that returns one domain, which is a task.
+        init_states: The states to start from.
+        **settings: As for `ParallelRolloutSampler`. They must include the hook `init_state`.
+
+    Returns:
+        `Paths` with one path for each state, in their order. Their `tasks` are the domains.
     """
     checks.function("randomizer", randomizer, "randomizer(rng)")
     states = check_states(init_states, settings.get("init_state"))
@@ -124,12 +146,13 @@ def eval_randomized_domain(
 
 
 def _replay(obs: Any, ctx: Context) -> Any:
+    """Act as a policy that repeats the recorded actions of each row's segment."""
     actions, offsets = ctx.params
     return trees.take(actions, offsets[ctx.task] + ctx.t)
 
 
 def _segment(segment: Any, name: str) -> tuple[Any, Any, int]:
-    """Its first state, its actions and its length."""
+    """Check a recorded segment, and return its first state, its actions and its length."""
     if isinstance(segment, Paths) and len(segment) == 1:
         segment = segment[0]
     if not isinstance(segment, Mapping) or not {"states", "actions"} <= segment.keys():
@@ -156,16 +179,24 @@ def eval_domain_params_with_segmentwise_reset(
     use_rec: bool,
     **settings: Any,
 ) -> list[list[Paths]]:
-    """Replay recorded segments in candidate domains. Index the result `[rollout][segment][domain]`.
+    """Replay recorded segments in candidate domains, to see which domain fits the recording.
+
+    Each segment runs from its first state for its own number of steps. All domains of a segment get
+    the same noise.
 
     Args:
-        segments_real_all: for each rollout, its segments: paths with `states` and `actions`. Each
-            runs from its first state, for its length.
-        domain_params_ml_all: for each rollout, its domains.
-        stop_on_done: if false, stepping goes on when the env ends the episode.
-        use_rec: the recorded actions take the place of `policy`, which may then be None.
-        pool: any value of `workers`.
-        env_sim, settings: as `env` and the rest for `Sampler`, with `init_state=hook`.
+        pool: As for `eval_domain_params`.
+        env_sim: The simulated env, in any form that `Sampler` takes.
+        policy: A function `policy(obs, ctx)`. It may be None if `use_rec` is true.
+        segments_real_all: For each recorded rollout, a sequence of its segments. A segment is one
+            path with `states` and `actions`.
+        domain_params_ml_all: For each recorded rollout, a sequence of its candidate domains.
+        stop_on_done: Whether a replay stops when the env ends the episode. If false, it steps on.
+        use_rec: Whether to take the recorded actions instead of the policy's.
+        **settings: As for `ParallelRolloutSampler`. They must include the hook `init_state`.
+
+    Returns:
+        Nested lists, in which `result[rollout][segment]` is `Paths` with one path for each domain.
     """
     rollouts = checks.sequence("segments_real_all", segments_real_all)
     name = "domain_params_ml_all"
@@ -180,7 +211,7 @@ def eval_domain_params_with_segmentwise_reset(
     ]
     firsts, actions, lengths = zip(*itertools.chain.from_iterable(segments))
     widths = [len(domains) for domains, each in zip(candidates, segments) for _ in each]
-    source = np.repeat(np.arange(len(widths)), widths)  # the segment of each task
+    source = np.repeat(np.arange(len(widths)), widths)  # The index of each task's segment.
     actor: tuple[Any, Any] = policy, None
     if use_rec:
         recorded = trees.apply(lambda *parts: np.concatenate(parts), *actions)
@@ -190,7 +221,7 @@ def eval_domain_params_with_segmentwise_reset(
         policies(actor),
         ignore_done=not stop_on_done,
         lengths=np.take(lengths, source),
-        noise_ids=source.tolist(),  # domains are compared, so they face the same noise
+        noise_ids=source.tolist(),  # Domains are compared, so they face the same noise.
     )
     paths = _run(pool, env_sim, plan, TaskTable(tasks, name), [firsts[i] for i in source], settings)
     paths.task_ids = np.concatenate([np.arange(width, dtype=np.int64) for width in widths])

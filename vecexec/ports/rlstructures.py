@@ -1,4 +1,4 @@
-"""Collecting slices of episodes in the background, named as in rlstructures."""
+"""`Batcher`, which collects slices of episodes in the background. Its name is rlstructures'."""
 
 from __future__ import annotations
 
@@ -35,21 +35,40 @@ from vecexec.protocols import GetState, TaskHook
 
 @public
 class Batcher(BaseSampler):
-    """Runs `policy` in subprocesses, a slice at a time, while the caller does other work.
+    """Runs a policy in workers, one slice of steps at a time, while your process does other work.
 
-    A slice is `Paths` whose `task_ids` are env indices. A path that is neither terminated nor
-    truncated goes on in the next slice, as does the policy's state. If its worker is lost and
-    replaced, a new episode with another `episode_id` begins in its place.
+    Call `reset` to start the episodes. Then call `execute` to start a slice, and `get` to fetch it.
+
+    A slice is `Paths` whose `task_ids` are the indices of the envs. A path that is neither
+    terminated nor truncated goes on in the next slice, and so does the policy's state. If its
+    worker is lost and replaced, a new episode with another number in `episode_ids` begins instead.
+
+    Example:
+        >>> with vecexec.Batcher(
+        ...     "CartPole-v1", vecexec.random_policy, 16, num_envs=4, workers=1, autoreset=True
+        ... ) as batcher:
+        ...     batcher.reset()
+        ...     batcher.execute()  # returns at once, so you can train meanwhile
+        ...     paths, running = batcher.get()
+        >>> len(paths.rewards), running
+        (64, 4)
 
     Args:
-        n_timesteps: the steps of each env in a slice.
-        num_envs: a list of factories says it too.
-        workers: as for `Sampler`, but not 0. "auto" leaves one core to the caller.
-        autoreset: whether new episodes follow finished ones.
-        params: `ctx.params`, until `update`.
-        policy_in: only "workers".
-        env, max_path_length, seed, set_task, timeout, restarts, start_timeout, close_timeout,
-        get_state: as for `Sampler`.
+        env, policy: As for `Sampler`.
+        n_timesteps: The number of steps that each env takes in a slice. Without `autoreset`, an env
+            takes fewer if its episode ends.
+        num_envs: The number of envs. You may leave it out if `env` is a list of factories.
+        workers: Where the envs run, as for `Sampler`, except that 0 is refused. "auto" leaves one
+            core to your process if there are several.
+        autoreset: Whether an env begins a new episode when its last one has ended.
+        params: What the policy reads as `ctx.params`, until you call `update`.
+        policy_in: It must be "workers".
+        restarts: As for `Collector`.
+        max_path_length, seed, set_task, get_state: As for `Sampler`.
+        timeout, start_timeout, close_timeout: As for `Sampler`.
+
+    Attributes:
+        policy: The policy. If you change it, call `update` to send it to the workers.
     """
 
     def __init__(
@@ -81,9 +100,9 @@ class Batcher(BaseSampler):
         workers = max(1, count_processes("auto") - 1) if workers == "auto" else workers
         settings = Settings.of(locals())
         self.policy = policy
-        policies((policy, params)).sealed()  # which fails before any worker is started
+        policies((policy, params)).sealed()  # If they cannot be pickled, fail before workers start.
         self._autoreset = autoreset
-        self._due = "reset"  # the method to call next
+        self._due = "reset"  # The method that the user must call next.
         super().__init__(runner := Runner.of(env, num_envs, settings))
         self._release()
         runner.supervisor.on_close(self._release)
@@ -101,23 +120,28 @@ class Batcher(BaseSampler):
             raise
 
     def _release(self) -> None:
+        """Drop the tasks, the jobs and the copy of the policy."""
         self._tasks: list[Task] = []
-        self._jobs: list[Job] = []  # those of the last `reset`, until a slice has started them
+        self._jobs: list[Job] = []  # Made by `reset`, and kept until a slice has started them.
         self._plan = Plan(policies())
 
     def n_elems(self) -> int:
-        """The number of envs."""
+        """Return the number of envs."""
         return self.num_envs
 
     def update(self, params: Any) -> None:
-        """From the next `execute` on, run `self.policy` as it is now, with these `ctx.params`."""
+        """Take a copy of `policy` as it is now, which runs from the next `execute` on.
+
+        Args:
+            params: What the policy reads as `ctx.params` from then on.
+        """
         sealed = policies((self.policy, params)).sealed()
         with self._runner.serving():
             self._runner.sync.follow_policy((self.policy, params), for_later=True)
             self._plan = self._plan._replace(policies=sealed)
 
     def _batch(self, name: str, entries: Any) -> Any:
-        """One row per env, from a list of entries or a dict of such lists."""
+        """Stack a list with one entry per env into arrays, or do so for each list in a dict."""
         if isinstance(entries, Mapping):
             return {key: self._batch(f"{name}[{key!r}]", value) for key, value in entries.items()}
         return trees.stack(trees.snapshot(checks.sequence(name, entries, self.n_elems())))
@@ -129,10 +153,13 @@ class Batcher(BaseSampler):
     def reset(
         self, agent_info: Any = None, env_info: Any = None, *, tasks: Sequence[Any] | None = None
     ) -> None:
-        """Start an episode in every env. Each argument has one entry per env.
+        """Give every env a new episode, which begins in the next slice.
 
-        `agent_info` becomes `ctx.agent_info`. `env_info` holds reset options. Envs keep their
-        tasks until others are given.
+        Args:
+            agent_info: What the policy reads as `ctx.agent_info`. Pass a list with one entry per
+                env, or a dict of such lists.
+            env_info: The `options` for each env's `reset`, in the same form.
+            tasks: One task for each env. With None, the envs keep their tasks.
         """
         size = self.n_elems()
         batch = None if agent_info is None else self._batch("agent_info", agent_info)
@@ -164,7 +191,12 @@ class Batcher(BaseSampler):
             self._due = "execute"
 
     def execute(self, agent_info: Any = None) -> None:
-        """Start the next slice and return. A new `agent_info` holds from here on."""
+        """Start collecting the next slice, and return without waiting for it.
+
+        Args:
+            agent_info: A new `agent_info`, as for `reset`, which holds from this slice on. With
+                None, the last one stays.
+        """
         batch = None if agent_info is None else self._batch("agent_info", agent_info)
         runner = self._runner
         with runner.serving():
@@ -183,7 +215,15 @@ class Batcher(BaseSampler):
             self._jobs, self._due = [], "get"
 
     def get(self, blocking: bool = True) -> tuple[Paths, int] | tuple[None, None]:
-        """The slice and the number of envs still running. If not `blocking`, maybe two `None`."""
+        """Fetch the slice that `execute` has started.
+
+        Args:
+            blocking: Whether to wait until the slice is complete.
+
+        Returns:
+            The slice as `Paths`, and the number of envs whose episodes go on. If `blocking` is
+            false and the slice is not complete, the result is `(None, None)`.
+        """
         runner = self._runner
         with runner.serving():
             self._expect("get")
