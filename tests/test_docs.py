@@ -1,5 +1,9 @@
-"""The code in the README and the manual runs, and their links and names are true."""
+"""The code in the manual and the docstrings runs, and the reference is complete.
 
+The build of the site checks the links.
+"""
+
+import doctest
 import importlib.util
 import inspect
 import re
@@ -9,7 +13,8 @@ from helpers import ROOT, run
 
 import vecexec
 
-MANUAL = sorted((ROOT / "docs").glob("*.md"))
+WRAPPERS = {"index.md", "changelog.md"}  # They bring the README and the changelog to the site.
+MANUAL = sorted(page for page in (ROOT / "docs").glob("*.md") if page.name not in WRAPPERS)
 PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]}
 BLOCK = re.compile(r"(?s)(?:<!-- needs ([\w.]+) -->\n)?```python\n(.*?)```")
 
@@ -38,16 +43,6 @@ def test_code_blocks_run(blocks, tmp_path, monkeypatch):
     assert out.endswith("ran\n")
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_lead_somewhere(name):
-    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w²-]*)\)", PAGES[name].read_text()):
-        file = PAGES[name].parent / (target or name)
-        assert file.exists(), target
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
 def test_the_readme_links_every_page():
     readme = PAGES["README.md"].read_text()
     assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
@@ -59,22 +54,36 @@ def test_the_source_names_only_pages_that_exist():
             assert name in PAGES, file
 
 
-def test_the_reference_lists_every_export():
-    words = set(re.findall(r"\w+", PAGES["api.md"].read_text()))
-    assert [name for name in vecexec.__all__ if getattr(vecexec, name) and name not in words] == []
+def exports():
+    for module in (vecexec, vecexec.envs, vecexec.states, vecexec.tasks, vecexec.testing):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def test_the_reference_has_every_export():
+    text = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    documented = re.findall(r"\.\. auto\w+:: ([\w.]+)", text)
+    names = [name for name, value in exports() if not inspect.ismodule(value)]
+    assert [name for name in names if name not in documented] == []
 
 
 def public_members():
-    for module in (vecexec, vecexec.envs, vecexec.states, vecexec.tasks, vecexec.testing):
-        for name in module.__all__:
-            yield name, (value := getattr(module, name))
-            ours = [cls for cls in getattr(value, "__mro__", ()) if "vecexec" in cls.__module__]
-            for cls in ours:
-                for attribute, member in vars(cls).items():
-                    is_code = inspect.isfunction(member) or isinstance(member, property)
-                    if is_code and not attribute.startswith("_"):
-                        yield f"{name}.{attribute}", member
+    for name, value in exports():
+        yield name, value
+        ours = [cls for cls in getattr(value, "__mro__", ()) if "vecexec" in cls.__module__]
+        for cls in ours:
+            for attribute, member in vars(cls).items():
+                is_code = inspect.isfunction(member) or isinstance(member, property)
+                if is_code and not attribute.startswith("_"):
+                    yield f"{name}.{attribute}", member
 
 
 def test_everything_public_has_a_docstring():
     assert [name for name, member in public_members() if not member.__doc__] == []
+
+
+@pytest.mark.parametrize("name", [name for name, value in exports() if ">>>" in str(value.__doc__)])
+def test_the_example_in_a_docstring_gives_what_it_shows(name):
+    docstring = dict(exports())[name].__doc__
+    example = doctest.DocTestParser().get_doctest(docstring, {"vecexec": vecexec}, name, None, None)
+    assert doctest.DocTestRunner(verbose=False).run(example).failed == 0
