@@ -336,8 +336,8 @@ class Loop:
         )
         self._buffer.abandon(self._episodes, envs, last_observations)
 
-    def _record(self, failures: Mapping[int, EnvError]) -> None:
-        """Record that these envs' trials have failed.
+    def _record(self, failures: Mapping[int, EnvError]) -> Array:
+        """Record that these envs' trials have failed, and return the envs in ascending order.
 
         In a chunk with `steps`, every env must take its steps in the end. So this raises for an env
         that fails too often in a row.
@@ -345,9 +345,9 @@ class Loop:
         for error in failures.values():
             self._locate(error)
         self._buffer.failures += failures.values()
-        if self._left is None:
-            return
         envs = np.array(sorted(failures), np.intp)
+        if self._left is None:
+            return envs
         self._buffer.abandon(self._episodes, envs, self._engine.observe(envs))
         for env, error in failures.items():
             left_then, count = self._streaks.get(env, (-1, 0))
@@ -357,14 +357,14 @@ class Loop:
             if count == MOST_FAILURES:
                 error.advice = f"\nThis env has failed {count} times in a row, without a good step."
                 raise error
+        return envs
 
     def _skip_failures(self) -> Array:
         """Skip the trials whose `set_task` or reset has just failed, and return their envs."""
         if not self._engine.failures:
             return _NOBODY
         failures, self._engine.failures = self._engine.failures, {}
-        self._record(failures)
-        envs = np.array(sorted(failures), np.intp)
+        envs = self._record(failures)
         self._episodes.skip_trials(envs, replace=False)
         self._has_idle_envs = True
         return envs
