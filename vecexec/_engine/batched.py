@@ -33,8 +33,8 @@ def _check_infos(infos: Any) -> None:
         raise Unusable(f"the infos must be a dict of arrays, got {checks.shown(infos)}")
 
 
-class PerRow(list[Any]):
-    """A result of `call` that holds one entry per row. Any other result applies to all rows."""
+class RowAnswers(list[Any]):
+    """A batched env's answer to `call`, with one entry per row. Other answers hold for all rows."""
 
 
 class BatchedRows(Envs):
@@ -83,7 +83,7 @@ class BatchedRows(Envs):
 
     def apply(self, rows: Sequence[int], doing: str, request: bytes) -> list[Any]:
         (found,) = super().apply([0], doing, request)
-        return [found[row] for row in rows] if type(found) is PerRow else [found] * len(rows)
+        return [found[row] for row in rows] if type(found) is RowAnswers else [found] * len(rows)
 
     def reset(self, rows: Rows, seeds: Seeds, options: Sequence[Any]) -> Infos | None:
         index = np.asarray(rows, np.intp)

@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecexec._engine.batched import PerRow
+from vecexec._engine.batched import RowAnswers
 from vecexec._engine.factory import Batched
 from vecexec._engine.hooks import INIT_STATE
 from vecexec._util import checks, machine
@@ -239,7 +239,7 @@ class BatchedTwin:
             self._task[row] = task
 
     def get_task(self) -> list[Any]:
-        return PerRow(copy.deepcopy(self._task))
+        return RowAnswers(copy.deepcopy(self._task))
 
     def get_states(self, rows: Array) -> Array:
         return self.definition._get_states(rows)
