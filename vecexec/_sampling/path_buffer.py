@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ class Index(NamedTuple):
 
     def where(self, mask: Array) -> Index:
         return Index(*(array[mask] for array in self))
+
+
+def trial_of(failure: EnvError, trial_length: int) -> tuple[int, int]:
+    """Return the task of a failure, and the number of its trial."""
+    return failure.task or 0, (failure.episode or 0) // trial_length
 
 
 class PathBuffer:
@@ -160,24 +166,29 @@ class PathBuffer:
     def index(self, trial_length: int = 1) -> Index:
         """Return the finished paths, without those of trials that have failed."""
         if not self.failures:
-            return self._index(None)
+            return self._finished(missing={})
         if not self.episodes:
             return Index(*np.empty((5, 0), np.int64))
-        tasks, episodes = np.array([(each.task, each.episode) for each in self.failures]).T
-        index = self._index(tasks.repeat(trial_length))
-        failed = (tasks << 32) + episodes // trial_length
-        return index.where(~np.isin((index.tasks << 32) + index.episodes // trial_length, failed))
+        failed = {trial_of(failure, trial_length) for failure in self.failures}
+        missing: Counter[int] = Counter()
+        for task, _ in failed:
+            missing[task] += trial_length
+        index = self._finished(missing)
+        trials = zip(index.tasks.tolist(), (index.episodes // trial_length).tolist())
+        return index.where(np.array([trial not in failed for trial in trials], bool))
 
-    def _index(self, gaps: Array | None) -> Index:
+    def _finished(self, missing: Mapping[int, int]) -> Index:
         """Return the finished paths. Of an episode that ran twice, the last run counts.
 
-        An episode runs twice if a later one of its trial was lost. `gaps` has a task for each
-        episode that may be missing.
+        An episode runs twice if a later one of its trial was lost. `missing` says, by task, how
+        many episodes may never have begun.
         """
         ended = np.frombuffer(self._ids["endings"], np.int32)
         tasks, episodes = self._begun.column(0), self._begun.column(1)
         # Sort by counting: each task gets a block, in which an episode's number is its place.
-        counts = np.bincount(tasks if gaps is None else np.concatenate([tasks, gaps]))
+        counts = np.bincount(tasks, minlength=max(missing, default=0) + 1)
+        for task, count in missing.items():
+            counts[task] += count
         size = int(counts.sum())
         starts = counts.cumsum() - counts
         if self._is_slice:

@@ -20,7 +20,7 @@ from vecexec._random import seeding
 from vecexec._random.sources import Seeded
 from vecexec._sampling.episodes import Episodes
 from vecexec._sampling.loop import Result, Watcher
-from vecexec._sampling.path_buffer import Index, PathBuffer
+from vecexec._sampling.path_buffer import Index, PathBuffer, trial_of
 from vecexec._sampling.plan import MOST_FAILURES, Chunk, Job, Plan, freeze_options
 from vecexec._sampling.runner import Runner
 from vecexec._sampling.tasks import Task, TaskTable
@@ -72,7 +72,7 @@ class Quota:
             cuts = np.searchsorted(index.tasks, np.arange(plan.num_tasks + 1)).tolist()
         units = index.episodes // (self.pooled or plan.trial_length)
         tried = [0] * (len(cuts) - 1)
-        for task, unit in (_place(each, plan) for each in failures):
+        for task, unit in (trial_of(each, plan.trial_length) for each in failures):
             tried[task] = max(tried[task], unit + 1)
         spans = zip(map(slice, cuts, cuts[1:]), tried)
         return [(s, units[s], np.bincount(units[s], index.lengths[s], n)) for s, n in spans]
@@ -135,7 +135,7 @@ class Quota:
         Units are kept by their number and not by when they ended, so short ones are not favoured.
         """
         index = buffer.index(plan.trial_length)
-        failures = sorted(buffer.failures, key=lambda each: _place(each, plan))
+        failures = sorted(buffer.failures, key=lambda each: trial_of(each, plan.trial_length))
         if not self.min_steps:
             return index, failures
         keep, counts = np.zeros(len(index.ids), bool), []
@@ -143,14 +143,9 @@ class Quota:
             enough = int(np.searchsorted(steps.cumsum(), self.min_steps)) + 1
             counts.append(max(min(enough, _given_up_after(steps)), self._units(group)))
             keep[span] = units < counts[-1]
-        places = (_place(each, plan) for each in failures)
+        places = (trial_of(each, plan.trial_length) for each in failures)
         needed = [each for each, (task, unit) in zip(failures, places) if unit < counts[task]]
         return index.where(keep), needed
-
-
-def _place(failure: EnvError, plan: Plan) -> tuple[int, int]:
-    """Return the task and the trial of a failure."""
-    return failure.task or 0, (failure.episode or 0) // plan.trial_length
 
 
 def _given_up_after(steps: Array) -> int:
