@@ -1,5 +1,6 @@
 """Code that draws from the process's generators gets streams of its own, and no other code does."""
 
+import contextlib
 import functools
 import importlib
 import random
@@ -111,6 +112,22 @@ def test_a_path_plays_again_in_own_generators_alone(draw):
     seen = [env.reset(seed=int(paths.seeds[2]))[0], *(env.step(0)[0] for _ in range(3))]
     assert_same(np.array(seen), paths[2]["observations"])
     assert users_generators() == before
+
+
+def test_a_step_that_raises_advances_the_streams(draw):
+    class Fails(Draws):
+        def step(self, action):
+            super().step(action)
+            raise ValueError("after the draw")
+
+    def draws(env):
+        env.reset(seed=0)
+        for _ in range(3):
+            with contextlib.suppress(ValueError):
+                env.step(0)
+            yield env.unwrapped.drawn[2]
+
+    assert list(draws(OwnGenerators(Fails(draw)))) == list(draws(OwnGenerators(Draws(draw))))
 
 
 def test_a_resumed_sampler_goes_on_with_the_episodes_and_tasks_of_the_first(draw, workers, keep):

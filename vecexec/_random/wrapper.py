@@ -66,10 +66,11 @@ class WithStreams:
         """Step the env. This inlines `Streams.run`, which saves a tenth of a cheap env's step."""
         for install in self._streams.installs:
             install()
-        result = self._adapted.step(action)
-        for keep in self._streams.keeps:
-            keep(True)
-        return result
+        try:
+            return self._adapted.step(action)
+        finally:
+            for keep in self._streams.keeps:
+                keep(True)
 
 
 @public
