@@ -10,7 +10,7 @@ project = html_title = "vecexec"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
-smartquotes = False  # Readers copy values such as "auto" from the text.
+smartquotes_action = "D"  # Keep quotes straight, since readers copy values such as "auto".
 myst_heading_anchors = 4  # A link such as `workers.md#globals` names a heading.
 
 default_role = "literal"  # In a docstring, single backticks mark code.
