@@ -232,7 +232,11 @@ print((peak() - before) / size)
 
 
 def cache(rounds: int) -> Table:
-    """By how much collecting raises the process's peak memory, as a ratio to the policy's cache."""
+    """By how much collecting raises the process's peak memory, as a ratio to the policy's cache.
+
+    The transformer has 4 layers of 128 and a window of 400 steps. Its memory is the cache itself,
+    and the one copy that becomes the rollout's `initial_state`.
+    """
     if not importlib.util.find_spec("torch"):
         return {}
     ratio = subprocess.check_output([sys.executable, "-c", _PEAK], cwd=Path(__file__).parent)

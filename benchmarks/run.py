@@ -1,4 +1,4 @@
-"""Print and save the tables of docs/performance.md, and draw the README's chart.
+"""Print and save all tables, those of docs/performance.md among them, and draw the README's chart.
 
 python benchmarks/run.py [SECTION ...] [--docs]
 """
@@ -6,6 +6,7 @@ python benchmarks/run.py [SECTION ...] [--docs]
 from __future__ import annotations
 
 import argparse
+import inspect
 import logging
 import re
 from pathlib import Path
@@ -58,7 +59,7 @@ def main() -> None:
             print(f"\n{name}: left out, as a package that it needs is not installed")
             continue
         texts[name] = timing.markdown(table)
-        print(f"\n{name}: {SECTIONS[name].__doc__ or ''}\n{texts[name]}", flush=True)
+        print(f"\n{name}: {inspect.getdoc(SECTIONS[name])}\n{texts[name]}", flush=True)
         (args.out / f"{name}.md").write_text(f"{environment}\n\n{texts[name]}\n")
         if name == "stock":
             stock.draw(table, (DOCS if args.docs else args.out) / "speed.png")

@@ -24,7 +24,10 @@ from vecexec.envs import PointNavigation
 
 
 def sampling(rounds: int) -> Table:
-    """ProMP's setting, as ratios to the list-appending baseline."""
+    """ProMP's setting, as ratios to a baseline that appends each step to lists.
+
+    That is 40 tasks × 20 episodes × 100 steps of the point env, under a 64×64 NumPy network.
+    """
     params, rows = workloads.weights(), np.zeros((workloads.EPISODES, 2), np.float32)
 
     def network() -> None:
@@ -123,7 +126,10 @@ def peak(work: Any) -> tuple[int, Any]:
 
 
 def memory(rounds: int) -> Table:
-    """The caller's peak allocation during `sample`, as a ratio to the size of what it returns."""
+    """The caller's peak allocation during `sample`, as a ratio to the size of what it returns.
+
+    It is measured by `tracemalloc`. About a megabyte is fixed, which shows beside small results.
+    """
     unlimited = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=-1)
     work = {
         "point, 100 steps": (POINT, 100, 800),
@@ -183,7 +189,11 @@ def _driver_seconds(call: Any) -> float:
 
 
 def ray(rounds: int) -> Table:
-    """`RayPool` beside `ProcessPool`, with the policy in workers."""
+    """`RayPool` beside `ProcessPool`, each with 2 workers that run the policy for 200 steps.
+
+    The driver's costs are CPU time. The last row is a prediction: a worker's time for an episode,
+    divided by the driver's.
+    """
     if not importlib.util.find_spec("ray"):
         return {}
     cheetah, params, cores = (

@@ -143,6 +143,9 @@ def model(rounds: int) -> Table:
     """Fit a serial part, a part per worker and a part per env to step times.
 
     The part per worker is the caller's time to serve one more, measured with one env in each.
+    The speed-ups on more cores are predictions, which ignore memory bandwidth and uneven shares:
+
+        step = serial + first worker + (cores - 2) × further worker + envs per core × per env
     """
     table: Table = {}
     for env_id, sizes in (("CartPole-v1", (4, 16, 64, 128)), ("HalfCheetah-v5", (2, 8, 16, 32))):

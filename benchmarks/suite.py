@@ -108,7 +108,10 @@ def meta_batch(rounds: int) -> Table:
 
 
 def robots(rounds: int) -> Table:
-    """`Executor` over the batched twins, with a task for each env, as ratios to EnvPool."""
+    """`Executor` over the batched twins, with a task for each env, as ratios to EnvPool.
+
+    Our hopper and walker have other physics in each env, and run at EnvPool's time step.
+    """
     if not importlib.util.find_spec("envpool"):
         return {}
     table: Table = {}

@@ -54,7 +54,11 @@ def _ratios(
 
 
 def schedules(rounds: int) -> Table:
-    """Sampling under each schedule, as a share of the speed when nobody waits."""
+    """Sampling in 8 envs under each schedule, as a share of the speed when nobody waits.
+
+    Envs and policy sleep, so the cores do not limit them. The policy that waits takes 4 ms, beside
+    envs of 2 ms on 2 workers. Uneven steps take 1 ms, but 20 ms one time in twenty, on 8 workers.
+    """
     names = ("lockstep", "alternate", "first_ready")
     slow_policy = {"free": {"workers": 2}}
     uneven = {"in workers": {"workers": 8, "policy_in": "workers"}}
