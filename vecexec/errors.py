@@ -97,8 +97,8 @@ class EnvError(_UserCodeError):
     """An env, a factory or a hook raised an exception or exited, or returned something unusable.
 
     The original exception is the `__cause__`, unless it arose in a worker and cannot be pickled. A
-    sampler or collector sets `task`, `episode` and `seed`, which identify the episode. They are
-    enough to run it again.
+    sampler or collector sets `task`, `episode` and `seed`, which identify the episode. In a
+    sampler, `task` is an index into `tasks`, and in a collector it is the task's id.
 
     Args:
         message: what went wrong.
