@@ -76,7 +76,9 @@ def test_nested_actions_come_one_for_each_env(workers, kind, count, keep):
 
 def test_make_vec_env_gives_the_metadata_and_the_live_envs(keep):
     ours = keep(make_vec_env("CartPole-v1", 4, vec_env_cls=SB3VecEnv))
-    assert ours.metadata == make_vec_env("CartPole-v1").metadata
+    expected = dict(make_vec_env("CartPole-v1").metadata)
+    expected.pop("autoreset_mode", None)  # before 1.4, any SyncVectorEnv leaves it in the class
+    assert ours.metadata == expected
     assert [type(env) for env in vec_env.VecMonitor(ours).envs] == [Monitor] * 4
 
 
