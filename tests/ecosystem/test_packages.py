@@ -19,6 +19,7 @@ from vecexec import (
     Sampler,
     random_policy,
 )
+from vecexec._code import walk
 
 
 def test_numpy_to_torch_agrees(workers):
@@ -193,3 +194,13 @@ def test_ale_may_not_report_an_end_that_no_reset_follows():
     pytest.importorskip("ale_py")
     with pytest.raises(ValueError, match="life_loss_info must be False"):
         vecexec.BatchedGymnasium("ALE/Breakout-v5", life_loss_info=True)
+
+
+def test_a_task_may_be_a_row_of_pandas_without_all_of_pandas_being_read():
+    table = pytest.importorskip("pandas").DataFrame({"x": [0.1, 0.2], "y": [0.3, 0.4]})
+    rows = [row for _, row in table.iterrows()]
+    assert not any("plotting" in module for module in walk.Walk(rows[0]).modules)
+    with Sampler(vecexec.envs.PointNavigation, random_policy, max_path_length=1) as sampler:
+        assert sampler.sample(1, tasks=rows).tasks[1].to_dict() == {"x": 0.2, "y": 0.4}
+        with pytest.raises(TypeError, match=r"got a DataFrame\. Pass its rows"):
+            sampler.sample(1, tasks=table)

@@ -15,6 +15,7 @@ _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 # These count as libraries even if they run from a checkout, or have a class that looks like an env.
 LIBRARIES = {"vecexec", "gymnasium", "gym", "numpy", "scipy", "torch", "jax", "jaxlib"}
+LIBRARIES |= {"pandas", "polars", "pyarrow", "xarray"}  # a task may be a row of one of their tables
 LIBRARIES |= sys.stdlib_module_names
 # Some of those libraries ship envs, whose modules are read like those of any other env.
 _ENVS_OF_LIBRARIES = ("vecexec.envs.", "vecexec.adapters.", "gymnasium.envs.", "gym.envs.")

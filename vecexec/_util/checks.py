@@ -81,6 +81,11 @@ def synchronous(name: str, value: object) -> None:
 
 def sequence(name: str, value: Any, length: int | None = None, per: str = "env") -> list[Any]:
     """Return the entries of a non-empty list, tuple or array."""
+    if hasattr(value, "columns"):  # going through a DataFrame gives the names of its columns
+        raise TypeError(
+            f"{name} must be a list, tuple or array, got a {type(value).__name__}. Pass its rows, "
+            'as from to_dict("records").'
+        )
     unordered = isinstance(value, str | bytes | Mapping | set | frozenset)
     if unordered or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
         raise TypeError(f"{name} must be a list, tuple or array, got {shown(value)}.")
