@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import reprlib
 from collections.abc import Callable
@@ -180,6 +181,7 @@ class _WithStates:
             return self._adapted.reset(seed=seed, options=options)
         state = options.pop(INIT_STATE)
         _, info = self._adapted.reset(seed=seed, options=options or None)
+        info = copy.deepcopy(info)  # it may hold arrays of the env, which the hook changes
         return self._init_state(self._env, state), info
 
     def step(self, action: Any) -> Any:
