@@ -163,7 +163,8 @@ def test_each_function_compiles_once_however_many_rows_run(caplog, keep):
         rollouts = [collector.collect(steps) for steps in (1, 70)]
     assert len(set(rollouts[1].episodes["length"])) > 3
     for name in ("_reset_rows", "_step_rows"):
-        assert sum(text.startswith(f"Compiling jit({name})") for text in caplog.messages) == 1
+        starts = f"Compiling jit({name})", f"Compiling {name} "  # the latter before JAX 0.7
+        assert sum(text.startswith(starts) for text in caplog.messages) == 1
 
 
 def test_an_executor_steps_them_with_trials_and_its_seeds_go_on(keep):

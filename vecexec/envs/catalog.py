@@ -107,15 +107,18 @@ def _spec(env_id: str) -> registration.EnvSpec:
 
 
 def batched(env_id: str, **kwargs: Any) -> Batched | Twinned:
-    """The batched twin of `env_id`, to use as an `env`. It gives the same data as the id.
+    """Return the batched twin of an id, which gives the same data as its single envs.
 
-    The id is a benchmark's, a registered `Robot`'s, or one of Gymnasium's classic-control and
-    MuJoCo v5 envs. For Gymnasium's, single envs still run wherever the twin cannot serve.
-    `kwargs` go to the env, but for these two:
+    Pass the result as the `env` of an executor, a sampler or a collector. For Gymnasium's ids,
+    single envs still run wherever the twin cannot serve. For all others, that is an error.
 
     Args:
-        max_episode_steps: in place of the id's time limit. -1 for none.
-        threads: of each shard's robots. By default all cores, or one beside other shards.
+        env_id: The id of a benchmark env, of a registered `Robot`, or of one of Gymnasium's
+            classic-control and MuJoCo v5 envs.
+        max_episode_steps: A time limit in place of the id's own, or -1 for none.
+        threads: How many threads step the robots of one process. By default, that is one for each
+            core, or only one if there are workers.
+        **kwargs: The keywords of the env, as for `gymnasium.make`.
     """
     from vecexec._engine.factory import Twinned
 
@@ -175,7 +178,7 @@ def faster(spec: registration.EnvSpec, settings: Settings) -> Batched | None:
 
 
 def split(env_id: str) -> tuple[list[Any], list[Any]]:
-    """The fixed `(train_tasks, test_tasks)` of the benchmark env `env_id`."""
+    """Return two fixed lists for the benchmark env `env_id`: its training and its test tasks."""
     spec = _spec(env_id)
     if spec.id not in BENCHMARK:
         raise ValueError(f"env_id must be one of {', '.join(BENCHMARK)}, got {env_id!r}.")
