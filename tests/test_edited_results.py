@@ -92,9 +92,14 @@ def test_paths_follow_an_edit_of_both_fields_and_notice_the_next_of_one():
         _ = assigned(data).next_observations
 
 
-def test_next_observations_that_the_user_has_assigned_are_kept():
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_next_observations_that_the_user_has_changed_are_kept(is_in_place):
     data = paths()
-    data.next_observations = expected = -data.next_observations
+    expected = -data.next_observations
+    if is_in_place:
+        data.next_observations[...] = expected
+    else:
+        data.next_observations = expected
     for each in COPIES + OF_PATHS:
         assert_same(each(data).next_observations, expected)
     batch = data.padded()
@@ -114,6 +119,16 @@ def test_map_observations_reaches_every_observation(make):
     assert_same(data.observations, make().observations)
     with pytest.raises(ValueError, match=r"function must return arrays of \d+ rows"):
         data.map_observations(np.mean)
+
+
+@pytest.mark.parametrize("make", [paths, rollout])
+@pytest.mark.parametrize("form", [list, np.array])
+def test_observations_may_be_mapped_to_text(make, form):
+    def text(rows):
+        return form([f"at {row[0]}" for row in rows])
+
+    expected = [f"at {x}" for x in make().next_observations[..., 0].flat]
+    assert make().map_observations(text).next_observations.ravel().tolist() == expected
 
 
 def test_the_critic_gets_mapped_observations():

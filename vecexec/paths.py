@@ -155,8 +155,8 @@ class Paths(Observed):
     def _fields(self) -> dict[str, Any]:
         """Return every field that has a row for each step or for each path."""
         names = [field.name for field in dataclasses.fields(self)]
-        names += "_terminals", "_earlier", "_assigned_next"
-        return {name: getattr(self, name) for name in names}
+        fields = {name: getattr(self, name) for name in (*names, "_terminals", "_earlier")}
+        return fields | {"_assigned_next": self._users_next()}
 
     @functools.cached_property
     def _ends(self) -> Array:
@@ -174,7 +174,7 @@ class Paths(Observed):
 
     def _shifted(self, flat: Array, finals: Array) -> Array:
         """Return the row that follows each row of `flat`, or of `finals` at the end of a path."""
-        following = np.roll(flat, -1, 0)
+        following = np.roll(flat, -1, 0).astype(np.result_type(flat, finals), copy=False)
         following[self._ends - 1] = finals
         return following
 
@@ -243,7 +243,7 @@ class Paths(Observed):
         steps = slice(self._ends[i] - self.lengths[i], self._ends[i])
         flat = {name: getattr(self, name) for name in _FLAT}
         path = {name: trees.take(v, steps) for name, v in flat.items() if v is not None}
-        if self._assigned_next is not None:
+        if self._users_next() is not None:
             path["next_observations"] = trees.take(self._assigned_next, steps)
         elif not self._half_edit():
             path["next_observations"] = trees.apply(

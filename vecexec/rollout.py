@@ -190,7 +190,7 @@ class Rollout(Observed):
             observations=by_step(self.observations),
             last_observations=trees.take(ends, slice(envs)),
             _finals=(cells, trees.take(ends, slice(envs, None))),
-            _assigned_next=by_step(self._assigned_next),
+            _assigned_next=by_step(self._users_next()),
             _marks=None,
         )
 

@@ -11,7 +11,8 @@ checksum of all rows would cost more than collecting images does, and would be p
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +23,27 @@ from vecexec._util import checks, trees
 Sample = list[bytes]
 
 
-class Mark(NamedTuple):
-    ids: list[int]
-    sample: Sample
+class Mark:
+    """Two marks are equal if the field held the same arrays, with the same rows in the sample."""
+
+    def __init__(self, field: Any, leading: int) -> None:
+        arrays = (leaf for leaf in trees.leaves(field) if isinstance(leaf, np.ndarray))
+        self._arrays = list(map(weakref.ref, arrays))  # a new array may get an old one's id
+        self._sample = sample_of(field, leading)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mark) or len(self._arrays) != len(other._arrays):
+            return False
+        pairs = zip(self._arrays, other._arrays)
+        return self._sample == other._sample and all(ours() is theirs() for ours, theirs in pairs)
+
+
+class _Cache(NamedTuple):
+    """The `next_observations` that the user has read."""
+
+    value: Any
+    mark: Mark  # its own, when it was made
+    sources: list[Mark]  # those of the fields that it was made from
 
 
 def sample_of(tree: Any, leading: int = 1) -> Sample:
@@ -45,11 +64,21 @@ def map_rows(function: Callable[[Any], Any], tree: Any) -> Any:
     if tree is None:
         return None
     rows = len(trees.leaves(tree)[0])
-    result = trees.apply(trees.to_numpy, function(tree))
+    result = _as_arrays(function(tree))
     shapes = [leaf.shape for leaf in trees.leaves(result)]
     if not shapes or any(shape[:1] != (rows,) for shape in shapes):
         raise ValueError(f"function must return arrays of {rows} rows, got the shapes {shapes}.")
     return result
+
+
+def _as_arrays(value: Any) -> Any:
+    """Turn each list or tensor of rows into an array. Text becomes objects, as a sampler has it."""
+    if isinstance(value, Mapping):
+        return {key: _as_arrays(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_as_arrays, value))
+    array = trees.to_numpy(trees.stack(value) if isinstance(value, list) and value else value)
+    return array.astype(object) if array.dtype.kind in "US" else array
 
 
 class Observed:
@@ -63,7 +92,7 @@ class Observed:
 
     _marks: Any
     _assigned_next: Any = None
-    _cached_next: tuple[list[Mark], Any] | None = None  # with the marks that it was made under
+    _cached_next: _Cache | None = None
     _leading = 1  # the axes of `observations` that count steps
     _remedy: str
 
@@ -75,10 +104,7 @@ class Observed:
         raise NotImplementedError
 
     def _take_marks(self) -> list[Mark]:
-        return [
-            Mark(list(map(id, trees.leaves(field))), sample_of(field, self._leading))
-            for field in self._observed()
-        ]
+        return [Mark(field, self._leading) for field in self._observed()]
 
     def _half_edit(self) -> list[bool] | None:
         """Return which fields the user has edited, if those are some and not all."""
@@ -101,11 +127,18 @@ class Observed:
                 f"that hold observations have been edited. {self._remedy}"
             )
 
+    def _users_next(self) -> Any:
+        """Return the `next_observations` that the user has assigned or edited in place, or None."""
+        cache = self._cached_next
+        if cache is not None and Mark(cache.value, self._leading) != cache.mark:
+            self.next_observations = cache.value
+        return self._assigned_next
+
     def _has_next(self) -> bool:
-        return self._assigned_next is not None or not self._half_edit()
+        return self._users_next() is not None or not self._half_edit()
 
     def _fresh_next(self) -> Any:
-        if self._assigned_next is not None:
+        if self._users_next() is not None:
             return self._assigned_next
         self._check_edits("next_observations")
         return self._derive_next()
@@ -115,18 +148,19 @@ class Observed:
         """The observation after each step. At an episode's end, that is its final observation.
 
         They are made from the other observations when you first read them, and again after you
-        have edited those. If you assign to this field, your value stays.
+        have edited those. If you assign to this field or edit it, your value stays.
 
         Raises:
             ValueError: You have edited `observations`, but not the observations at the ends of
                 the episodes. Use `map_observations`, which edits them all.
         """
-        if self._assigned_next is not None:
+        if self._users_next() is not None:
             return self._assigned_next
-        marks = self._take_marks()
-        if self._cached_next is None or self._cached_next[0] != marks:
-            self._cached_next = marks, self._fresh_next()
-        return self._cached_next[1]
+        sources = self._take_marks()
+        if self._cached_next is None or self._cached_next.sources != sources:
+            value = self._fresh_next()
+            self._cached_next = _Cache(value, Mark(value, self._leading), sources)
+        return self._cached_next.value
 
     @next_observations.setter
     def next_observations(self, value: Any) -> None:
@@ -149,8 +183,8 @@ class Observed:
         return results.LazyDict(batch, next_observations=results.Later(later))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Store only which fields were edited, since the ids in a mark mean nothing in a copy."""
-        state = {**vars(self), "_marks": self._half_edit()}
+        """Store only which fields were edited, since a mark refers to arrays that a copy lacks."""
+        state = {**vars(self), "_marks": self._half_edit(), "_assigned_next": self._users_next()}
         state.pop("_cached_next", None)
         return state
 
