@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics
@@ -247,6 +249,39 @@ def test_each_task_may_adapt_its_copy_in_place():
 def test_weights_that_tasks_would_share_are_refused(policy, pick):
     with pytest.raises(ValueError, match="weights of its own"):
         returns_by_task(InPlace(policy, pick))
+
+
+LOSSES = []
+
+
+def test_an_adaptation_may_log_to_a_global():
+    class Learner(Linear):
+        def get_exploration_policy(self):
+            return self
+
+        def adapt_policy(self, policy, paths):
+            policy.weights += paths.tasks[paths.task_ids[0]]
+            LOSSES.append(paths.returns())
+            return policy
+
+    assert returns_by_task(Learner()) == [2, 18]
+
+
+def test_switching_the_copy_to_evaluation_is_no_adaptation():
+    def pick(algo, given):
+        given.training = False
+        return algo.policy.weights
+
+    with pytest.raises(ValueError, match="weights of its own"):
+        returns_by_task(InPlace(Linear(), pick))
+
+
+def test_adapting_the_original_of_a_fresh_exploration_policy_is_refused():
+    algo = InPlace(Linear(), lambda algo, given: algo.policy.weights)
+    algo.get_exploration_policy = lambda: copy.deepcopy(algo.policy)
+    adapt, algo.adapt_policy = algo.adapt_policy, lambda given, paths: adapt(given, paths) and given
+    with pytest.raises(ValueError, match="weights of its own"):
+        returns_by_task(algo)
 
 
 def test_an_algorithm_may_restore_one_policy_for_each_task():

@@ -1,5 +1,7 @@
 """A collector's checkpoint keeps what its draws depend on, or refuses to load beside others."""
 
+import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -56,6 +58,23 @@ def test_it_goes_with_the_list_as_it_was_last_edited():
         resumed.load_state_dict(collector.state_dict())
         found = resumed.collect(30).tasks
     assert sorted(found.values()) == [1, 3] and 1 not in found
+
+
+@dataclasses.dataclass
+class Level:
+    size: int
+
+    @functools.cached_property
+    def area(self):
+        return self.size**2
+
+
+def test_reading_a_cached_property_does_not_change_a_task():
+    used, fresh = Level(3), Level(3)
+    assert used.area == 9
+    with make([used]) as collector, make([fresh]) as resumed:
+        resumed.load_state_dict(collector.state_dict())
+        assert resumed.state_dict() == collector.state_dict()
 
 
 def test_other_tasks_can_be_assigned_after_loading():

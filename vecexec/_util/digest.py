@@ -76,6 +76,11 @@ class Scan:
         """Return whether the value is this very object, or holds it."""
         return id(part) in self._visited
 
+    def arrays(self) -> list[Any]:
+        """Return the arrays and tensors that were met."""
+        met = (value for _, value in self._visited.values())
+        return [value for value in met if isinstance(value, np.ndarray) or is_tensor(value)]
+
     def _add(self, atom: Any) -> None:
         if self._contents:
             text = hex(atom) if type(atom) is int else atom if type(atom) is bytes else repr(atom)
@@ -218,7 +223,9 @@ def _content(value: Any, seen: dict[int, tuple[int, Any]]) -> bytes:
     if kind in (list, tuple):
         parts: Any = [_checksum(part, seen) for part in value]
     elif dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
-        parts = kind.__qualname__, _checksum(vars(value), seen)
+        cached = functools.cached_property  # reading one of those must not change a task
+        own = {k: v for k, v in vars(value).items() if type(getattr(kind, k, None)) is not cached}
+        parts = kind.__qualname__, _checksum(own, seen)
     elif kind is dict:
         parts = sorted((_checksum(key, seen), _checksum(part, seen)) for key, part in value.items())
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,7 +33,7 @@ from vecexec.paths import Paths
 
 _PROTOCOLS = ("batch", "sequential", "recurrent")
 _IN_PLACE = (
-    "adapt_policy must return a policy with weights of its own, but it has changed a value in {}. "
+    "adapt_policy must return a policy with weights of its own, but it has changed {}. "
     "All tasks are tested side by side, so they cannot share weights. Keep the weights in the "
     "policy object, and adapt the one that adapt_policy is given, or return a new one."
 )
@@ -59,33 +60,42 @@ def _own_copy(policy: Any) -> Any:
     return pickling.loads(pickling.freeze(policy, "a policy for MetaEvaluator"))
 
 
-def _shared_digest(policy: Any) -> str:
-    """Return a digest of the variables that a policy's code names, which a copy may still share."""
-    return digest(Walk(policy).values())
+def _readable(policy: Any) -> list[Any]:
+    """Return all objects that a call of the policy can read, global variables included."""
+    return Walk(policy.__call__ if inspect.ismethod(policy.__call__) else policy).values()
+
+
+def _weights(value: Any) -> str:
+    """Return a digest of the arrays alone, since `eval()` or a logged loss is no adaptation."""
+    return digest([array for array in Scan(value, contents=False).arrays() if array.ndim])
 
 
 def _adapt(algo: Any, paths: Paths) -> Any:
     """Return a copy of the policy that `algo` makes of one task's exploration `paths`."""
     explorer = algo.get_exploration_policy()
     given = _own_copy(explorer)
-    explorer_before, given_before = _shared_digest(explorer), digest(given)
+    readable, weights, given_weights = (
+        digest(_readable(explorer)),
+        _weights(explorer),
+        _weights(given),
+    )
     adapted = algo.adapt_policy(given, paths)
-    returns_given = Scan(adapted, contents=False).has_met(given) and digest(given) == given_before
-    if returns_given and _shared_digest(explorer) != explorer_before:
-        raise ValueError(
-            _IN_PLACE.format("the exploration policy, but not in the copy that it got")
-        )
+    checks.function("what adapt_policy returns", adapted, "policy(obs, ctx)")
+    if Scan(adapted, contents=False).has_met(given) and _weights(given) == given_weights:
+        has_changed = digest(_readable(explorer)) != readable
+        if has_changed or (adapted is given and _weights(algo.get_exploration_policy()) != weights):
+            raise ValueError(_IN_PLACE.format("the exploration policy, and not its copy"))
     return _own_copy(adapted)
 
 
 def _adapt_to_each(algo: Any, explored: Iterable[Paths]) -> list[Any]:
     """Return a policy for each task. Adapting to one task must not change another's policy."""
-    adapted, digests = [], []
+    adapted, weights = [], []
     for paths in explored:
         adapted.append(_adapt(algo, paths))
-        digests.append(_shared_digest(adapted[-1]))
-    if list(map(_shared_digest, adapted)) != digests:
-        raise ValueError(_IN_PLACE.format("the policy that it had returned for an earlier task"))
+        weights.append(_weights(_readable(adapted[-1])))
+    if [_weights(_readable(policy)) for policy in adapted] != weights:
+        raise ValueError(_IN_PLACE.format("a global variable that an earlier task's policy reads"))
     return adapted
 
 
@@ -210,6 +220,7 @@ class MetaEvaluator(BaseSampler):
         if not callable(self._names):
             self._names = checks.sequence("task_names", self._names, n_test_tasks, "test task")
         super().__init__(port_runner(env, max_path_length=max_path_length, **settings))
+        self._fix_settings(*inspect.signature(MetaEvaluator).parameters)
 
     def evaluate(self, algo: Any, *, seed: int | None = None) -> dict[str, float]:
         """Run one evaluation, and return its figures by name.
