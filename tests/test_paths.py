@@ -410,6 +410,11 @@ def test_a_buffer_that_grows_call_by_call_has_one_id_for_each_task(via):
     assert [len(some) for some in flat.by_task().values()] == [2, 2, 3, 4, 1]
 
 
+def test_tasks_that_differ_in_a_generator_stay_apart():
+    parts = [points([{"maze": np.random.default_rng(seed)}]) for seed in (0, 1, 0)]
+    assert Paths.concatenate(parts).task_ids.tolist() == [0, 1, 0]
+
+
 def test_a_task_that_a_meta_batch_lists_twice_keeps_both_ids():
     twice = points([1, 1, 2])
     assert Paths.concatenate([twice, twice]).task_ids.tolist() == [0, 1, 2] * 2

@@ -81,6 +81,16 @@ def test_pickles_of_the_third_release_load_with_a_task_that_draws(name):
     assert data.next_observations.shape == data.observations.shape
 
 
+def test_a_pickle_of_the_third_release_follows_later_edits():
+    paths = unpickled("dbda17d", "paths")
+    raw = paths.next_observations.copy()
+    state = paths.__getstate__() | {"next_observations": raw}  # as `padded` left it then
+    (loaded := object.__new__(vecexec.Paths)).__setstate__(state)
+    loaded.observations += 100
+    loaded.final_observations += 100
+    assert np.array_equal(loaded.next_observations, raw + 100)
+
+
 def wander(obs, ctx):
     return ctx.uniform(2) / 10
 

@@ -143,6 +143,7 @@ class Paths(Observed):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "tasks": task_maps.thaw(state.get("tasks"))})
         self._compare_samples(vars(self).pop("_samples", None))
+        self._take_stored_next()
 
     def _compare_samples(self, samples: list[Any] | None) -> None:
         """Mark as edited each observation field whose rows differ from its sample.

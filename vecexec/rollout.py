@@ -120,18 +120,18 @@ class Rollout(Observed):
         """Restore a pickled rollout, which may come from an earlier release.
 
         Those releases kept the unedited observations in `_observed`, and some of their rows in
-        `_sample`. Both tell whether the user had edited the observations.
+        `_sample`. Their `next_observations` came from those, whatever the user had assigned since.
         """
         state = dict(state)
         if raw := state.pop("_observed", None):
             sample = sample_of(raw, leading=2)
             is_in_place = state.pop("_sample", sample) != sample
-            is_assigned = (
-                raw[0] is not state["observations"],
-                raw[1] is not state["last_observations"],
-            )
-            state["_marks"] = [is_assigned[0] or is_in_place, is_assigned[1], False]
+            is_kept = raw[0] is state["observations"] and raw[1] is state["last_observations"]
+            state["_marks"] = [is_in_place or not is_kept, False, False]
+            if not is_in_place and not is_kept:
+                state.setdefault("next_observations", _next(*raw, *state["_finals"]))
         super().__setstate__(state)
+        self._take_stored_next()
         self._fill_previous()
 
     def _observed(self) -> list[Any]:
@@ -152,14 +152,7 @@ class Rollout(Observed):
         }
 
     def _derive_next(self) -> Any:
-        cells, _ = self._finals
-
-        def shifted(seen: Array, last: Array, final: Array) -> Array:
-            following = np.concatenate([seen[1:], last[None]])
-            following[np.divmod(cells, seen.shape[1])] = final
-            return following
-
-        return trees.apply(shifted, *self._observed())
+        return _next(self.observations, self.last_observations, *self._finals)
 
     def map_observations(self, function: Callable[[Any], Any]) -> Rollout:
         """Return a rollout in which `function` has been applied to all observations.
@@ -319,6 +312,15 @@ class Rollout(Observed):
         names = (*_PER_STEP, "last_observations", "initial_state")
         batch = {name: tensors(name) for name in names if getattr(self, name) is not None}
         return self._with_next(batch, lambda: tensors("next_observations"))
+
+
+def _next(observations: Any, last_observations: Any, cells: Array, finals: Any) -> Any:
+    def shifted(seen: Array, last: Array, final: Array) -> Array:
+        following = np.concatenate([seen[1:], last[None]])
+        following[np.divmod(cells, seen.shape[1])] = final
+        return following
+
+    return trees.apply(shifted, observations, last_observations, finals)
 
 
 def _joined(*parts: Any) -> Any:

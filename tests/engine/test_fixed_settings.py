@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from zoo import Count
+from zoo import Count, zeros
 
 import vecexec
 
@@ -21,8 +21,26 @@ MAKERS = {
     "MetaSampler": lambda: vecexec.MetaSampler(Count, Still(), 1, 2, 2),
     "Sampler": lambda: vecexec.Sampler(Count, vecexec.random_policy, max_path_length=2),
     "Collector": lambda: vecexec.Collector(Count, vecexec.random_policy, num_envs=2),
+    "MetaEvaluator": lambda: vecexec.MetaEvaluator(
+        Count,
+        sample_tasks=range,
+        n_test_tasks=1,
+        n_exploration_eps=1,
+        n_test_episodes=1,
+        max_path_length=2,
+    ),
+    "rollouts": lambda: vecexec.ParallelRolloutSampler(Count, zeros, 0, min_rollouts=1),
+    "exploration": lambda: vecexec.ParameterExplorationSampler(Count, zeros, 1, 1, 0),
+    "Batcher": lambda: vecexec.Batcher(Count, zeros, 2, num_envs=1, workers=1),
 }
-WRITABLE = {"MetaSampler": {"policy"}, "Sampler": {"policy"}, "Collector": {"policy", "tasks"}}
+WRITABLE = {
+    "MetaSampler": {"policy"},
+    "Sampler": {"policy"},
+    "Collector": {"policy", "tasks"},
+    "rollouts": {"policy", "min_rollouts", "min_steps", "show_progress_bar"},
+    "exploration": {"policy", "num_init_states_per_domain", "num_domains"},
+    "Batcher": {"policy", "n_timesteps"},
+}
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -49,6 +67,19 @@ def test_a_refusal_says_what_to_do_and_leaves_the_executor_as_it_was(keep):
     envs.reset()
     assert envs.max_path_length == 2
     assert [envs.step([0, 0])[3].all() for _ in range(4)] == [False, True, False, True]
+
+
+def test_harmless_assignments_are_allowed(keep):
+    class Mine(vecexec.Sampler):
+        def __init__(self):
+            super().__init__(Count, zeros, max_path_length=2)
+            self.tasks = [1, 2]
+
+    sampler, envs = keep(Mine()), keep(MAKERS["Executor"]())
+    envs.num_envs = 2
+    assert len(sampler.sample(1, tasks=sampler.tasks)) == envs.num_envs
+    with pytest.raises(AttributeError, match="max_path_length cannot be assigned"):
+        sampler.max_path_length = 3
 
 
 def test_the_meta_sampler_follows_what_it_lets_you_assign(keep):

@@ -290,3 +290,12 @@ def test_timestep_is_refused_if_prepare_sets_another(tmp_path):
     assert cls().dt == cls(timestep=0.005).dt == 0.025
     with pytest.raises(ValueError, match=r"timestep must be None, since Cube\.prepare sets"):
         cls(timestep=0.001)
+
+
+@pytest.mark.parametrize("mass", [0.0, -1.0, np.nan])
+def test_an_impossible_mass_is_refused(mass):
+    env = gym.make("Hopper-v5").unwrapped
+    before = env.model.body_mass.copy()
+    with pytest.raises(ValueError, match="the new values must be"):
+        vecexec.tasks.set_attributes(env, {"model.body_mass": [*before[:-1], mass]})
+    assert np.array_equal(env.model.body_mass, before)

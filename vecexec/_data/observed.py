@@ -190,6 +190,12 @@ class Observed:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "next_observations" in state:  # earlier releases stored it there, derived or assigned
-            self.next_observations = vars(self).pop("next_observations")
         self._mark(state.get("_marks"))
+
+    def _take_stored_next(self) -> None:
+        """Earlier releases pickled `next_observations` alike, whether derived or assigned."""
+        stored = vars(self).pop("next_observations", None)
+        if stored is not None and (
+            self._half_edit() or not trees.equal(stored, self._derive_next())
+        ):
+            self.next_observations = stored

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from vecexec._data.storage import plain_value
-from vecexec._util import pickling, trees
-from vecexec._util.digest import digest, task_checksum
+from vecexec._util import generators, pickling, trees
+from vecexec._util.digest import Scan, digest, task_checksum
 from vecexec._util.trees import Array
 
 TaskMap = dict[Any, Any] | None
@@ -42,10 +42,16 @@ def _equal(first: Any, second: Any) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
     if trees.is_numeric(one) and trees.is_numeric(other):
-        return np.shape(one) == np.shape(other) and trees.equal(one, other)
+        return np.array_equal(one, other) or digest(one) == digest(other)  # which holds for NaN
     if _is_sequence(one) and _is_sequence(other):
         return len(one) == len(other) and all(map(_equal, one, other))
-    return digest(one) == digest(other)
+    return _contents(one) == _contents(other)
+
+
+def _contents(value: Any) -> tuple[str, int]:
+    """Two levels that differ only in the state of a generator that they hold are two tasks."""
+    scan = Scan(value)
+    return scan.digest, generators.checksum(*scan.generators)
 
 
 def _class(value: Any) -> str:
@@ -115,13 +121,19 @@ class _Numbering:
         self._unused = itertools.count(first_unused)
         self._tasks: dict[Any, Any] = {}
         self._ids: dict[int, list[int]] = {}  # by checksum
+        self._checksums: dict[int, int] = {}  # by `id(task)`, as each is needed twice
         self._of_unknown: dict[int, int] = {}  # the new ids of tasks that a part does not have
+
+    def _checksum_of(self, task: Any) -> int:
+        if id(task) not in self._checksums:
+            self._checksums[id(task)] = _checksum(task)
+        return self._checksums[id(task)]
 
     def add(self, task_id: Any, task: Any) -> None:
         if task_id not in self._tasks:
             self._tasks[task_id] = task
             if type(task_id) is int and task is not _UNKNOWN:
-                self._ids.setdefault(_checksum(task), []).append(task_id)
+                self._ids.setdefault(self._checksum_of(task), []).append(task_id)
 
     def id_for(self, task_id: int, task: Any) -> int:
         """Return the id of an equal task, or else the task's own id if that is still free."""
@@ -130,7 +142,7 @@ class _Numbering:
             return task_id
         if task is _UNKNOWN:
             return self._of_unknown.setdefault(task_id, next(self._unused)) if is_taken else task_id
-        for other in self._ids.get(_checksum(task), ()) if self._ids else ():
+        for other in self._ids.get(self._checksum_of(task), ()):
             if _alike(self._tasks[other], task):
                 return other
         if not is_taken:

@@ -9,7 +9,9 @@ from vecexec._engine.settings import Settings
 
 # One list serves all classes, so a setting of one class is also refused on a class that lacks it.
 SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings)) | {
+    "autoreset",
     "autoreset_mode",
+    "bernoulli_reset",
     "env",
     "envs_per_task",
     "meta_batch_size",
@@ -17,6 +19,8 @@ SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings)) | {
     "num_tasks",
     "num_workers",
     "parallel",
+    "params",
+    "randomizer",
     "rollouts_per_meta_task",
     "seed_per",
     "task_weights",
@@ -31,18 +35,23 @@ class FixedSettings:
     Python would accept a later assignment to a setting, and the envs would go on as before. So once
     the constructor has called `_fix_settings`, such an assignment raises. A class that can follow a
     change says so with a property that has a setter. All other names stay free, because wrappers
-    and users keep attributes of their own on a vector env.
+    and users keep attributes of their own on a vector env. Assigning the number that a setting has
+    already, as CleanRL's scripts do with `num_envs`, does nothing.
     """
 
     _fixed: frozenset[str] = frozenset()
 
     def _fix_settings(self, *more_names: str) -> None:
-        self._fixed = self._fixed.union(SETTINGS, more_names)
+        names = SETTINGS.union(more_names)
+        if not type(self).__module__.startswith("vecexec"):  # a subclass may keep its own `tasks`
+            names = names.intersection(dir(self))
+        self._fixed |= names
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._fixed and not self._has_setter(name):
+        if name not in self._fixed or self._has_setter(name):
+            super().__setattr__(name, value)
+        elif type(value) is not int or getattr(self, name, None) != value:
             raise AttributeError(self._refusal(name))
-        super().__setattr__(name, value)
 
     def _has_setter(self, name: str) -> bool:
         attribute = getattr(type(self), name, None)

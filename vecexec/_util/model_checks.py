@@ -82,6 +82,10 @@ def _obstacles(model: Any, name: str, new: Array, values: Mapping[str, Any]) -> 
     is_setting = name.endswith(_SETTINGS) or name.startswith(_ONLY_DRAWN)
     if name.startswith(_BUILT_BY_COMPILER) or (old.dtype.kind != "f" and not is_setting):
         yield True, "MuJoCo's compiler has built the rest of the model on it"
+    if new.dtype.kind == "f":
+        yield any_in_row(np.isnan(new)), "the new values must be numbers"
+    if name in ("body_mass", "body_inertia"):
+        yield any_in_row((new <= 0) & (new != old)), "the new values must be positive"
     if name in _OF_LENGTH_ONE:
         yield abs(np.linalg.norm(new, axis=1) - 1) > 1e-6, "each row must have a length of 1"
     if name.endswith(_OFF_AT_ZERO):
