@@ -172,7 +172,7 @@ def test_a_resumed_collector_neither_forgets_tasks_nor_reuses_their_ids():
         collector.load_state_dict(state)
         collector.tasks = lambda rng: 2
         assert collector.collect(1).tasks.keys().isdisjoint(before.tasks)
-    with Collector(Count, zeros, num_envs=5) as collector:
+    with Collector(Count, zeros, num_envs=5, trial_length=3) as collector:
         collector.load_state_dict(state)
         with pytest.raises(ValueError, match="tasks must be set"):
             collector.collect(1)
