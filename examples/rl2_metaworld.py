@@ -109,7 +109,7 @@ def success_by_episode(policy, tasks):
         protocol="recurrent",
         workers="auto",
     ) as evaluator:
-        figures = evaluator.evaluate(policy)
+        figures = evaluator.evaluate(policy, seed=0)
     return [figures[f"MetaTest/Average/SuccessAtPosition/{k}"] for k in range(EPISODES)]
 
 
