@@ -177,7 +177,7 @@ def test_a_resumed_collector_neither_forgets_tasks_nor_reuses_their_ids():
         with pytest.raises(ValueError, match="tasks must be set"):
             collector.collect(1)
         with pytest.raises(AttributeError):
-            collector.trial_length = 3
+            collector.trial_length = 4
 
 
 def test_a_trial_that_starts_with_a_call_gets_that_calls_task():
