@@ -131,6 +131,11 @@ def test_observations_may_be_mapped_to_text(make, form):
     assert make().map_observations(text).next_observations.ravel().tolist() == expected
 
 
+def test_the_fields_can_be_pickled_as_a_dict():
+    fields = pickle.loads(pickle.dumps(dataclasses.asdict(rollout())))
+    assert_same(fields["observations"], rollout().observations)
+
+
 def test_the_critic_gets_mapped_observations():
     raw = rollout()
     mapped = raw.map_observations(lambda obs: obs + 100)

@@ -31,6 +31,10 @@ class Mark:
         self._arrays = list(map(weakref.ref, arrays))  # a new array may get an old one's id
         self._sample = sample_of(field, leading)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A weak reference cannot be pickled, but a user's `vars(rollout)` should be."""
+        return Mark, (None, 1)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mark) or len(self._arrays) != len(other._arrays):
             return False
