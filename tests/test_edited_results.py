@@ -160,6 +160,9 @@ def test_to_torch_makes_next_observations_when_they_are_read(make):
         assert torch.is_tensor(read(data.to_torch())["next_observations"])
     batch, unread = data.to_torch(), data.to_torch()
     assert batch.get("next_observations") is batch.pop("next_observations")
-    assert "next_observations" not in assigned(data).to_torch()
+    edited = assigned(data).to_torch()
+    assert "next_observations" not in edited and edited.get("next_observations") is None
+    with pytest.raises(ValueError, match="would mix"):
+        edited["next_observations"]
     with pytest.raises(ValueError, match="edited since to_torch"):
         unread["next_observations"]

@@ -85,6 +85,22 @@ def _as_arrays(value: Any) -> Any:
     return array.astype(object) if array.dtype.kind in "US" else array
 
 
+class _LeftOut(ValueError, KeyError):
+    """The user has asked a batch for `next_observations` that could not be right."""
+
+
+class _WithoutNext(dict[str, Any]):
+    """A batch that lacks "next_observations", and says why if they are asked for."""
+
+    reason = ""
+
+    def __missing__(self, key: str) -> Any:
+        raise _LeftOut(self.reason) if key == "next_observations" else KeyError(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Observed:
     """The base of `Paths` and `Rollout`.
 
@@ -124,12 +140,15 @@ class Observed:
         edited = half_edit or [False] * len(marks)
         self._marks = [None if is_edited else mark for mark, is_edited in zip(marks, edited)]
 
+    def _refusal(self, what: str) -> str:
+        return (
+            f"{what} would mix edited observations with raw ones, as only some of the fields that "
+            f"hold observations have been edited. {self._remedy}"
+        )
+
     def _check_edits(self, what: str) -> None:
         if self._half_edit():
-            raise ValueError(
-                f"{what} would mix edited observations with raw ones, as only some of the fields "
-                f"that hold observations have been edited. {self._remedy}"
-            )
+            raise ValueError(self._refusal(what))
 
     def _users_next(self) -> Any:
         """Return the `next_observations` that the user has assigned or edited in place, or None."""
@@ -173,7 +192,9 @@ class Observed:
     def _with_next(self, batch: dict[str, Any], make: Callable[[], Any]) -> dict[str, Any]:
         """Add "next_observations" to a batch of tensors, to be made when they are first read."""
         if not self._has_next():
-            return batch
+            without = _WithoutNext(batch)
+            without.reason = self._refusal("next_observations")
+            return without
         marks = self._take_marks()
 
         def later() -> Any:
