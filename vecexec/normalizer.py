@@ -99,8 +99,8 @@ def _check_plain_rows(leaves: dict[str, Array]) -> None:
         )
 
 
-def _row_shapes(leaves: dict[str, Array], batch_dims: int) -> dict[str, tuple[int, ...]]:
-    """Return the shape of one observation in each leaf, after its first `batch_dims` axes."""
+def _check_leading_axes(leaves: dict[str, Array], batch_dims: int) -> None:
+    """Raise unless all leaves have the same first `batch_dims` axes."""
     shapes = {place: leaf.shape for place, leaf in leaves.items()}
     leading = {shape[:batch_dims] for shape in shapes.values()}
     if len(leading) > 1 or len(leading.pop()) < batch_dims:
@@ -108,7 +108,6 @@ def _row_shapes(leaves: dict[str, Array], batch_dims: int) -> dict[str, tuple[in
             f"The arrays of batch must agree in their first batch_dims={batch_dims} axes, got "
             f"{shapes}. For a single observation, pass batch_dims=0."
         )
-    return {place: shape[batch_dims:] for place, shape in shapes.items()}
 
 
 @public
@@ -149,20 +148,18 @@ class Normalizer:
         if isinstance(batch, Rollout | Paths):
             batch, batch_dims = batch.observations, batch.rewards.ndim
         leaves = self._leaves(batch)
-        if batch_dims is not None:
-            shapes = _row_shapes(leaves, batch_dims)
-        elif self._statistics:
-            shapes = {place: self._shape(place, leaf) for place, leaf in leaves.items()}
-        else:
+        if batch_dims is None and not self._statistics:
             _check_plain_rows(leaves)
-            shapes = _row_shapes(leaves, 1)
+            batch_dims = 1
+        if batch_dims is not None:
+            _check_leading_axes(leaves, batch_dims)
         rows = {}
         for place, leaf in leaves.items():
-            shape = shapes[place]
-            if place in self._statistics and shape != (known := self._shape(place, leaf)):
+            shape = self._shape(place, leaf) if self._statistics else leaf.shape[batch_dims:]
+            if batch_dims is not None and leaf.shape[batch_dims:] != shape:
                 raise ValueError(
-                    f"{place} must have observations of shape {known}, as the first update had, "
-                    f"got {shape} with batch_dims={batch_dims}."
+                    f"{place} must have observations of shape {shape}, as the first update had, "
+                    f"got {leaf.shape[batch_dims:]} with batch_dims={batch_dims}."
                 )
             rows[place] = leaf.reshape(math.prod(leaf.shape[: leaf.ndim - len(shape)]), *shape)
             if leaf.dtype.kind == "f":

@@ -539,7 +539,7 @@ class Paths(Observed):
             forms = [trees.apply(lambda array: array.shape[1:], value) for value in values]
             if odd := [form for form in forms if form != forms[0]]:
                 raise ValueError(f"parts must agree in {name}, got shapes {forms[0]} and {odd[0]}.")
-            fields[name] = trees.apply(lambda *arrays: np.concatenate(arrays), *values)
+            fields[name] = trees.concatenate(*values)
         each = task_maps.renumbered([(p.tasks, p.task_ids, p._has_labels) for p in parts])
         ids = [task_ids for _, task_ids in each]
         is_mixed = len({array.dtype.kind for array in ids}) > 1  # NumPy would make numbers text.

@@ -177,7 +177,7 @@ class Rollout(Observed):
 
         # There may be no final observations. Joining them to the last ones avoids an empty batch.
         (cells, finals), envs = self._finals, self.rewards.shape[1]
-        ends = map_rows(function, _joined(self.last_observations, finals))
+        ends = map_rows(function, trees.concatenate(self.last_observations, finals))
         return dataclasses.replace(
             self,
             observations=by_step(self.observations),
@@ -249,7 +249,7 @@ class Rollout(Observed):
         self._check_edits("The critic's input")
         cells, finals = self._finals
         needed = is_truncated.ravel()[cells]
-        rows = _joined(self.last_observations, trees.take(finals, needed))
+        rows = trees.concatenate(self.last_observations, trees.take(finals, needed))
         envs, found = is_truncated.shape[1], critic(rows)
         found = found[:, 0] if getattr(found, "shape", ())[1:] == (1,) else found
         found = checks.numbers("what the critic returns", found, envs + needed.sum(), "row")
@@ -321,7 +321,3 @@ def _next(observations: Any, last_observations: Any, cells: Array, finals: Any) 
         return following
 
     return trees.apply(shifted, observations, last_observations, finals)
-
-
-def _joined(*parts: Any) -> Any:
-    return trees.apply(lambda *arrays: np.concatenate(arrays), *parts)

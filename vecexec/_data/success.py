@@ -34,7 +34,7 @@ def _of_column(key: str, column: Any) -> Array:
         return np.array([_of_value(key, value) for value in column.tolist()], bool)
     if column.dtype.kind == "f":
         column = np.where(column == column, column, 0)
-    return np.asarray(column.astype(bool).any(tuple(range(1, column.ndim))))
+    return trees.any_in_row(column.astype(bool))
 
 
 def _of_value(key: str, value: Any) -> bool:

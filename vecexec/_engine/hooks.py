@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import reprlib
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from vecexec._data.flat_space import Unusable
 from vecexec._engine.spaces import Refusal
 from vecexec._random import seeding
 from vecexec._random.sources import Seeded
-from vecexec._util import checks, generators, gym_compat
+from vecexec._util import checks, generators, gym_compat, trees
 from vecexec._util.digest import task_checksum
 from vecexec.protocols import GetState, InitState, TaskHook
 
@@ -181,7 +180,7 @@ class _WithStates:
             return self._adapted.reset(seed=seed, options=options)
         state = options.pop(INIT_STATE)
         _, info = self._adapted.reset(seed=seed, options=options or None)
-        info = copy.deepcopy(info)  # it may hold arrays of the env, which the hook changes
+        info = trees.snapshot(info)  # it may hold arrays of the env, which the hook changes
         return self._init_state(self._env, state), info
 
     def step(self, action: Any) -> Any:

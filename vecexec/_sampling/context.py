@@ -303,10 +303,8 @@ class Context:
     @property
     def position(self) -> Array:
         """The place of each row's episode in its trial, counted from 0."""
-        positions, first_test = (
-            self.episode % self._episodes.trial_length,
-            self._batch.plan.first_test,
-        )
+        positions = self.episode % self._episodes.trial_length
+        first_test = self._batch.plan.first_test
         return positions if first_test is None else np.minimum(positions, first_test)
 
     @property

@@ -176,7 +176,7 @@ class RolloutBuffer:
 
     def _joined_endings(self) -> Endings | None:
         if len(self._endings) > 1:
-            self._endings = [trees.apply(lambda *parts: np.concatenate(parts), *self._endings)]
+            self._endings = [trees.concatenate(*self._endings)]
         return self._endings[0] if self._endings else None
 
     def __getstate__(self) -> dict[str, Any]:

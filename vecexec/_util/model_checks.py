@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from vecexec._util.trees import Array
+from vecexec._util.trees import Array, any_in_row
 
 # Most arrays of integers describe the model's structure. These are settings, or affect only frames.
 _SETTINGS = (
@@ -26,6 +26,7 @@ _SETTINGS = (
 )
 _ONLY_DRAWN = ("cam_", "light_", "mat_", "tex_data")
 _BUILT_BY_COMPILER = ("mesh_", "oct_", "flex_vert", "flex_node")
+POSITIVE = ("body_mass", "body_inertia")
 _OF_LENGTH_ONE = ("body_quat", "body_iquat", "geom_quat", "site_quat", "cam_quat", "jnt_axis")
 # The compiler makes room for these only where they are not 0.
 _OFF_AT_ZERO = ("_springyield", "_delay", "tendon_armature", "actuator_armature")
@@ -61,11 +62,6 @@ def check(model: Any, values: Mapping[str, Any]) -> None:
                 )
 
 
-def any_in_row(mask: Array) -> Array:
-    """Return, for each row of `mask`, whether any of its elements is true."""
-    return np.asarray(mask.any(tuple(range(1, mask.ndim))))
-
-
 def _shaped(name: str, value: Any, like: Array) -> Array:
     if np.shape(value) == like.shape:
         return np.asarray(value)
@@ -84,7 +80,7 @@ def _obstacles(model: Any, name: str, new: Array, values: Mapping[str, Any]) -> 
         yield True, "MuJoCo's compiler has built the rest of the model on it"
     if new.dtype.kind == "f":
         yield any_in_row(np.isnan(new)), "the new values must be numbers"
-    if name in ("body_mass", "body_inertia"):
+    if name in POSITIVE:
         yield any_in_row((new <= 0) & (new != old)), "the new values must be positive"
     if name in _OF_LENGTH_ONE:
         yield abs(np.linalg.norm(new, axis=1) - 1) > 1e-6, "each row must have a length of 1"

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from vecexec._util import model_checks
-from vecexec._util.trees import Array
+from vecexec._util.trees import Array, any_in_row
 
 _FIXED = ("opt.timestep", "actuator_ctrlrange")  # for a robot, whose steps and spaces follow
 _POSE = slice(3, 10)  # the columns of `eq_data` that `mj_setConst` may compute
-_POSITIVE = ("body_mass", "body_inertia")
 
 
 def split(target: Any, name: str) -> tuple[Any, str]:
@@ -61,7 +60,7 @@ def edit(
     kept_in_edit = dict(kept)
     for name in values.keys() & {"site_pos", "site_quat"}:  # a site that the edit moves must move
         if "site_sameframe" in kept:
-            is_moved = model_checks.any_in_row(np.not_equal(values[name], before[name]))
+            is_moved = any_in_row(np.not_equal(values[name], before[name]))
             kept_in_edit["site_sameframe"] = kept_in_edit["site_sameframe"] & ~is_moved
     try:
         _assign(model, undo)
@@ -112,7 +111,7 @@ def rows_to_keep(model: Any, scratch: Any) -> dict[str, Array]:
     _derive(model, scratch, {})
     changed = {name: getattr(model, name) != old for name, old in before.items()}
     _assign(model, before)
-    return {name: model_checks.any_in_row(mask) for name, mask in changed.items() if mask.any()}
+    return {name: any_in_row(mask) for name, mask in changed.items() if mask.any()}
 
 
 def check_kept(name: str, found: Any, given: Any, original: Any) -> None:
@@ -151,7 +150,7 @@ def times(name: str, nominal: Any, factor: Any) -> Any:
             f"the factor for {name!r} must broadcast to {np.shape(nominal)}, "
             f"got shape {factor.shape}."
         ) from None
-    if name in _POSITIVE and np.any(nominal * (factors <= 0)):
+    if name in model_checks.POSITIVE and np.any(nominal * (factors <= 0)):
         raise ValueError(f"the factor for {name!r} must be positive, got {factor}.")
     if (factor != 1).any() and not np.any(nominal * (factors != 1)):
         raise ValueError(

@@ -75,6 +75,16 @@ def take(tree: Any, index: Any) -> Any:
     return apply(lambda leaf: leaf[index], tree)
 
 
+def concatenate(*parts: Any) -> Any:
+    """Join trees of one structure, leaf by leaf, along their first axis."""
+    return apply(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def any_in_row(mask: Array) -> Array:
+    """Return, for each row of `mask`, whether any of its elements is true."""
+    return np.asarray(mask.any(tuple(range(1, mask.ndim))))
+
+
 def equal(first: Any, second: Any) -> bool:
     """Return whether two trees have equal values throughout. NaN equals NaN here."""
     try:

@@ -171,20 +171,12 @@ class MetaIterativeEnvExecutor(_MetaExecutor):
 class MetaParallelEnvExecutor(_MetaExecutor):
     """ProMP's executor that runs the envs in workers.
 
-    Args:
-        env, max_path_length, workers, set_task: As for `Executor`.
-        meta_batch_size: The number of tasks.
-        envs_per_task: The number of envs that get each task.
-        seed: The seed from which the envs' seeds are derived. With None, the constructor draws it
-            from `np.random`.
-        **limits: `timeout`, `restarts`, `start_timeout` and `close_timeout`, as for `Executor`.
+    It has the arguments and the attributes of `MetaIterativeEnvExecutor`, and these arguments too:
 
-    Attributes:
-        max_path_length: The number of steps after which an episode is truncated.
-        final_observations: After a step, a list with the last observation of each episode that
-            ended, and None for the other envs.
-        truncated: After a step, whether each env's episode was cut short and did not terminate.
-        restarted: After a step, whether each env's episode was lost with its worker.
+    Args:
+        workers: As for `Executor`.
+        **limits: `timeout`, `restarts`, `start_timeout` and `close_timeout`, as for `Executor`.
+            After a step, the attribute `restarted` marks the episodes that were lost with a worker.
     """
 
     def __init__(

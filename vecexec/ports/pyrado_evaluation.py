@@ -214,7 +214,7 @@ def eval_domain_params_with_segmentwise_reset(
     source = np.repeat(np.arange(len(widths)), widths)  # The index of each task's segment.
     actor: tuple[Any, Any] = policy, None
     if use_rec:
-        recorded = trees.apply(lambda *parts: np.concatenate(parts), *actions)
+        recorded = trees.concatenate(*actions)
         actor = _replay, (recorded, (np.cumsum(lengths) - lengths)[source])
     tasks = [d for domains, each in zip(candidates, segments) for d in domains * len(each)]
     plan = Plan(
